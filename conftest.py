@@ -1,0 +1,41 @@
+"""Settings for the tests and the doctests: float64 on, four CPU devices, seeded Hypothesis."""
+
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
+
+hypothesis.settings.register_profile(
+    "gradlib",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("gradlib")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference data beside the checkout. Part of it is third-party, so it is not in the repository."""
+    folder = Path(__file__).resolve().parent.parent / "shared"
+    if not (folder / "deepmd").is_dir():
+        pytest.skip("the reference data in ../shared is absent")
+    return folder
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_programs():
+    """Thousands of live executables exhaust the process's memory maps."""
+    yield
+    jax.clear_caches()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a CUDA card")

@@ -1,0 +1,53 @@
+"""Checks on arguments. Each refusal says what the argument must be and what it was."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+def static(name: str, value: T) -> T:
+    """`value`, which must be known at trace time."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        raise TypeError(f"{name} must be a static Python value, but was traced; close over it or use static_argnames")
+    return value
+
+
+def static_int(name: str, value: Any, *, minimum: int | None = None) -> int:
+    """`value` as a Python integer."""
+    static(name, value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(f"{name} must be an integer, but was {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be {minimum} or more, but was {number}")
+    return number
+
+
+def static_ints(name: str, values: Any, *, minimum: int | None = None) -> tuple[int, ...]:
+    """A list, tuple or concrete vector of integers, as a tuple."""
+    static(name, values)
+    is_vector = isinstance(values, np.ndarray | jax.Array) and values.ndim == 1
+    if not is_vector and (not isinstance(values, Sequence) or isinstance(values, str)):
+        raise ValueError(f"{name} must be a list of integers, but was {values!r}")
+    return tuple(static_int(f"{name}[{i}]", value, minimum=minimum) for i, value in enumerate(values))
+
+
+def static_axis(name: str, value: Any, rank: int) -> int:
+    """An axis of an array with `rank` axes, counted from the front."""
+    axis = static_int(name, value)
+    if not -rank <= axis < rank:
+        raise ValueError(f"{name} must lie in [{-rank}, {rank}), but was {axis}")
+    return axis % rank
+
+
+def one_of(name: str, value: T, choices: Sequence[Any]) -> T:
+    """`value`, which must be among `choices`."""
+    if static(name, value) not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, but was {value!r}")
+    return value

@@ -1,0 +1,55 @@
+"""The register of ops, and of the names in other libraries that each one covers."""
+
+import importlib.util
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LIBRARIES = ("tensorflow", "tensor_stream", "mindspore", "deepmd")
+
+
+class CatalogueEntry(NamedTuple):
+    """One op of `gradlib.catalogue()`."""
+
+    name: str
+    """Its path below `gradlib`, such as `"array.gather"`."""
+    function: Callable[..., Any]
+    summary: str
+    """The first line of its docstring."""
+    covers: tuple[str, ...]
+    """The ops of other libraries that it replaces, such as `"tensorflow:GatherV2"`."""
+
+
+_ENTRIES: dict[str, CatalogueEntry] = {}
+
+
+def op(*covers: str) -> Callable[[F], F]:
+    """Enters a function in the catalogue. Each of `covers` reads `"library:Name"`."""
+    for source in covers:
+        if source.partition(":")[0] not in LIBRARIES:
+            raise ValueError(f"a source name must be 'library:Name' with a library in {LIBRARIES}, but was {source!r}")
+
+    def register(function: F) -> F:
+        name = f"{function.__module__.split('.')[1]}.{function.__name__}"
+        summary = (inspect.getdoc(function) or "").partition("\n")[0]
+        _ENTRIES[name] = CatalogueEntry(name, function, summary, covers)
+        return function
+
+    return register
+
+
+def catalogue() -> dict[str, CatalogueEntry]:
+    """Every op by name, with the TensorFlow, tensor_stream, MindSpore and DeePMD names that it covers.
+
+    A `...Grad` or `...GradGrad` name is covered by its op's backward rule.
+
+    >>> import gradlib
+    >>> gradlib.catalogue()["array.gather"].covers
+    (...'tensorflow:GatherV2'...)
+    """
+    for family in ("array", "compat", "debug", "math", "sparse", "tabulate"):
+        if importlib.util.find_spec(f"gradlib.{family}"):
+            importlib.import_module(f"gradlib.{family}")
+    return dict(sorted(_ENTRIES.items()))

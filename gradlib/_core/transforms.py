@@ -1,0 +1,97 @@
+"""Forward-mode differentiation of code that holds `jax.custom_vjp` functions."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from gradlib._core import versions
+from gradlib._core.rules import is_inexact, with_tangent
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def forward_mode(f: Callable[P, T]) -> Callable[P, T]:
+    """Makes `f` fit for `jax.jvp`, `jax.jacfwd` and `jax.linearize`, which JAX refuses on a `custom_vjp`.
+
+    The tangent is the transposed backward pass, so both modes follow the same rules. `f` may have any arguments,
+    closures and results. It is traced as under `jax.jit`, and its backward pass must be linear and transposable.
+
+    >>> import gradlib, jax
+    >>> jax.jvp(gradlib.forward_mode(gradlib.math.sin), (0.0,), (2.0,))[1].item()
+    2.0
+    """
+
+    @functools.wraps(f)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        run, inputs, _ = _stage(lambda: f(*args, **kwargs))
+        return run(_with_forward_rule, inputs)
+
+    return wrapped
+
+
+def hvp(f: Callable[[T], Any], x: T, v: T) -> T:
+    """The Hessian of the scalar function `f` at the pytree `x`, times `v`. The result is differentiable in turn.
+
+    >>> import gradlib, jax.numpy as jnp
+    >>> gradlib.hvp(lambda x: (x**3).sum(), jnp.array([1.0, 2.0]), jnp.array([1.0, 0.5])).tolist()
+    [6.0, 6.0]
+    """
+    if jax.tree.structure(v) != jax.tree.structure(x):
+        raise ValueError(f"v must have the structure of x, {jax.tree.structure(x)}, but had {jax.tree.structure(v)}")
+
+    def gradient(x: T) -> T:
+        try:
+            run, inputs, jaxpr = _stage(lambda: jax.grad(f)(x))
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError):
+            return jax.grad(f)(x)  # `f` branches on values in Python, so it cannot be staged
+        # A forward rule that calls its own custom_vjp needs help. Otherwise plain forward mode saves memory.
+        return run(_with_forward_rule if _refuses_jvp(jaxpr) else lambda evaluate: evaluate, inputs)
+
+    return jax.jvp(gradient, (x,), (jax.tree.map(_direction, x, v),))[1]
+
+
+def _stage(thunk: Callable[[], T]) -> tuple[Callable[..., T], list[Any], Jaxpr]:
+    """Traces `thunk`, so that each tracer that it uses, closed over or not, becomes an explicit input."""
+    result: dict[str, Any] = {}
+
+    def traced_leaves() -> list[Any]:
+        result["leaves"], result["structure"] = jax.tree.flatten(thunk())
+        return [leaf for leaf in result["leaves"] if isinstance(leaf, jax.core.Tracer)]
+
+    closed = jax.make_jaxpr(traced_leaves)()
+
+    def evaluate(*inputs: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(closed.jaxpr, inputs)
+
+    def run(wrap: Callable[..., Any], inputs: list[Any]) -> T:
+        arrays = iter(wrap(evaluate)(*inputs))
+        leaves = [next(arrays) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in result["leaves"]]
+        return result["structure"].unflatten(leaves)
+
+    return run, list(closed.consts), closed.jaxpr
+
+
+def _with_forward_rule(f: Callable[..., Any]) -> Callable[..., Any]:
+    # The forward pass may hold a custom_vjp in turn, which the next order would meet.
+    return with_tangent(f, f, vjp=forward_mode(jax.vjp))
+
+
+def _refuses_jvp(jaxpr: Jaxpr) -> bool:
+    return any(
+        versions.is_custom_vjp(equation)
+        or (not versions.is_custom_jvp(equation) and any(map(_refuses_jvp, jaxprs_in_params(equation.params))))
+        for equation in jaxpr.eqns
+    )
+
+
+def _direction(x: Any, v: Any) -> Any:
+    if not is_inexact(x):
+        raise TypeError(f"x must hold floats, but held {jax.typeof(x).dtype}")
+    if jnp.shape(v) != jnp.shape(x):
+        raise ValueError(f"v must have the shape of x, {jnp.shape(x)}, but had {jnp.shape(v)}")
+    return jnp.asarray(v, jax.typeof(x).dtype)
