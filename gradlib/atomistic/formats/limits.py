@@ -3,17 +3,23 @@
 MAX_UNPACKED_BYTES = 2**31
 """A file after gunzipping, and the sum of a model's arrays. Real models take 1 to 100 MB."""
 
-MAX_YAML_BYTES = 2**28
-"""A YAML model. Parsing one takes many times its size in memory."""
+MAX_TEXT_BYTES = 2**27
+"""A YAML model, or the JSON or pickle within another format. Parsing takes many times their size in memory."""
+
+MAX_YAML_VALUES = 2**22
+"""Numbers and other nodes in a YAML model. The standard water model has 200,000."""
 
 MAX_NESTING = 64
-"""Levels of dicts and lists within each other. A hybrid model has 14."""
+"""Levels of dicts and lists within each other. A hybrid model in YAML has 15."""
 
 MAX_NODES = 2**20
-"""Dicts, lists and plain values in a model's tree, arrays counting as one. A model of 100 elements has 600,000."""
+"""Dicts, lists and plain values in a model's tree, arrays counting as one. A model of 20 elements has 25,000."""
 
 MAX_YAML_ALIASED_NODES = 2**20
 """Nodes that a YAML file repeats through aliases. DeePMD-kit repeats only short lists such as `sel`."""
+
+MAX_GRAPH_NODES = 2**20
+"""Operations in a frozen graph. One of two elements has about 1,200."""
 
 
 def check_size(size: int, what: str, limit: int | None = None) -> None:
@@ -21,3 +27,14 @@ def check_size(size: int, what: str, limit: int | None = None) -> None:
     limit = MAX_UNPACKED_BYTES if limit is None else limit
     if size > limit:
         raise ValueError(f"{what} is past the size limit of {limit / 2**20:g} MiB")
+
+
+class Budget:
+    """Adds up the arrays that one file asks for, against `MAX_UNPACKED_BYTES`."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+
+    def spend(self, size: int) -> None:
+        self._spent += size
+        check_size(self._spent, "the sum of its arrays")

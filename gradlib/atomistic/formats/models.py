@@ -1,32 +1,105 @@
 """Model files in and out, whatever their format."""
 
+import gzip
+import importlib
 import os
+import re
 from pathlib import Path
+from types import ModuleType
+from typing import IO, Any
 
 from gradlib._core.files import atomic_write
+from gradlib.atomistic.formats import limits
 from gradlib.atomistic.formats.streams import open_bytes
 from gradlib.atomistic.formats.tree import Tree
 
+# How a file starts -> the module that decodes it. A graph starts with its first node's length, name and op; YAML
+# could start with the same newlines, but may not hold the byte 0x12.
+_SIGNATURES = {
+    rb"\x89HDF": "hdf5",
+    rb"PK\x03\x04": "torch_model",
+    rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n.{2,300}?\x12": "graph_model",
+}
+_FOREIGN_SUFFIXES = (".pb", ".pth", ".pt", ".pte", ".pt2", ".pd", ".jax", ".hlo", ".savedmodel")
+
+
+def _codec(name: str) -> ModuleType:
+    """Imported on use, as each brings a library of its own."""
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def _refusal(path: str | os.PathLike[str], cause: object) -> ValueError:
+    name = Path(path).name.removesuffix(".gz")
+    if Path(name).suffix.lower() in (".dp", ".yaml", ".yml"):
+        return ValueError(f"cannot read the model {path}: {cause}")
+    source = name if name.lower().endswith(_FOREIGN_SUFFIXES) else "model.pb"
+    advice = f"If DeePMD-kit can open it, `dp convert-backend {source} model.dp` may give a file that gradlib reads"
+    return ValueError(f"cannot read the model {path}: {cause}. {advice}")
+
+
+def _check_is_model(tree: Any) -> None:
+    if not isinstance(tree, dict) or not isinstance(tree.get("model"), dict):
+        raise ValueError('it has no "model" section, so it is no DeePMD model')
+    if "fitting_net" in tree["model"]:
+        raise ValueError("it is a training input, which holds no weights: give the model that training wrote")
+
+
+def _decode(stream: IO[bytes]) -> Any:
+    head = stream.read(512)
+    if not head:
+        raise ValueError("it is empty")
+    if head.startswith(b"version https://git-lfs"):
+        raise ValueError("it is a Git LFS pointer: fetch the model itself with `git lfs pull`")
+    name = next((name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), "yaml_text")
+    if name == "yaml_text":
+        size = stream.seek(0, os.SEEK_END)
+        limits.check_size(size, "it is in no binary model format, and as YAML it", limits.MAX_TEXT_BYTES)
+    stream.seek(0)
+    return _codec(name).decode(stream.read())
+
 
 def read_model(path: str | os.PathLike[str]) -> Tree:
-    """DeePMD's tree of dicts and lists, with NumPy arrays in place."""
-    from gradlib.atomistic.formats import hdf5, yaml_text
+    """Reads a DeePMD model file as the tree that a .dp file holds: dicts and lists, with NumPy arrays in place.
 
+    The format is recognised by content: .dp, YAML, a frozen .pth, a .pt checkpoint or a frozen .pb graph, each gzipped
+    or not. Nothing in the file is executed, and neither PyTorch nor TensorFlow is needed.
+
+    Raises:
+        FileNotFoundError: if there is no such file.
+        ValueError: naming the file and the cause, if it is damaged, no model, past a limit or not understood in full.
+    """
+    if os.path.isdir(path):
+        raise _refusal(path, "it is a folder")
     with open_bytes(path) as stream:
-        reader = hdf5 if stream.read(4) == b"\x89HDF" else yaml_text
-        stream.seek(0)
         try:
-            tree = reader.read(stream)
-            tree["model"]
-        except Exception as error:
-            raise ValueError(f"{path} is damaged, or is no DeePMD model: {error}") from error
+            tree = _decode(stream)
+            _check_is_model(tree)
+        except ValueError as error:
+            raise _refusal(path, error) from error
+        except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+            # Whole as a container, but some entry is missing or is not the kind of thing that a model has there.
+            raise _refusal(path, f"it is damaged, or no DeePMD model ({type(error).__name__}: {error})") from error
     return tree
 
 
 def write_model(path: str | os.PathLike[str], tree: Tree) -> None:
-    """Writes `tree` atomically: as YAML if `path` ends in .yaml or .yml, else as .dp."""
-    from gradlib.atomistic.formats import hdf5, yaml_text
+    """Writes a tree such as `read_model` gives, whole or not at all.
 
-    writer = yaml_text if Path(path).suffix.lower() in (".yaml", ".yml") else hdf5
+    It is YAML if `path` ends in .yaml or .yml and otherwise .dp, and gzipped if .gz follows.
+
+    Raises:
+        ValueError: if `path` has the ending of a format that only DeePMD-kit writes, such as .pb or .pth.
+    """
+    name = Path(path).name.lower()
+    suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix in _FOREIGN_SUFFIXES:
+        raise ValueError(
+            f"cannot write {path}: gradlib writes .dp and .yaml. "
+            f"Save as model.dp, and run `dp convert-backend model.dp model{suffix}`"
+        )
+    try:
+        data = _codec("yaml_text" if suffix in (".yaml", ".yml") else "hdf5").encode(tree)
+    except ValueError as error:
+        raise ValueError(f"cannot write {path}: {error}") from error
     with atomic_write(path) as scratch:
-        writer.write(scratch, tree)
+        scratch.write_bytes(gzip.compress(data, mtime=0) if name.endswith(".gz") else data)

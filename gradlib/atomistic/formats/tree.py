@@ -1,28 +1,59 @@
 """The tree of dicts, lists and arrays that every model format holds."""
 
+import json
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from gradlib.atomistic.formats import limits
 
 Tree = dict[str, Any]
 
 
-def map_variables(convert: Callable[[Any], Any], tree: Tree) -> Tree:
-    """A copy of `tree` with `convert` applied to what stands for an array: each non-null leaf below "@variables"."""
+def too_deep() -> ValueError:
+    return ValueError(f"its nesting is past the limit of {limits.MAX_NESTING} levels")
+
+
+def map_variables(convert: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of `tree` with `convert` applied to what stands for an array: each non-null leaf below "@variables".
+
+    The copy shares no dict or list, and its other leaves are those of JSON. It is made within the limits, so this also
+    ends on a tree that holds itself.
+    """
     nodes = 0
 
     def visit(node: Any, depth: int, is_variable: bool) -> Any:
         nonlocal nodes
         nodes += 1
         if depth > limits.MAX_NESTING:
-            raise ValueError(f"it is nested deeper than the limit of {limits.MAX_NESTING} levels")
+            raise too_deep()
         if nodes > limits.MAX_NODES:
-            raise ValueError(f"it has more than the limit of {limits.MAX_NODES} entries")
+            raise ValueError(f"its number of entries is past the limit of {limits.MAX_NODES}")
         if isinstance(node, dict) and not (is_variable and node.get("@class") == "np.ndarray"):
             return {key: visit(value, depth + 1, is_variable or key == "@variables") for key, value in node.items()}
         if isinstance(node, list | tuple):
             return [visit(value, depth + 1, is_variable) for value in node]
-        return convert(node) if is_variable and node is not None else node
+        if is_variable and node is not None:
+            return convert(node)
+        node = node.item() if isinstance(node, np.generic) else node
+        if node is not None and not isinstance(node, str | int | float):
+            raise ValueError(f'it has a value of type {type(node).__name__} outside "@variables"')
+        return node
 
     return visit(tree, 0, False)
+
+
+def plain(value: Any) -> Any:
+    """A copy of a value that JSON could hold, made within the limits."""
+    return map_variables(lambda _: None, value)
+
+
+def parse_json(text: str | bytes) -> Any:
+    limits.check_size(len(text), "its JSON", limits.MAX_TEXT_BYTES)
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise too_deep() from None
+    except ValueError as error:
+        raise ValueError(f"its JSON is damaged ({error})") from error
