@@ -44,15 +44,20 @@ def hvp(f: Callable[[T], Any], x: T, v: T) -> T:
     if jax.tree.structure(v) != jax.tree.structure(x):
         raise ValueError(f"v must have the structure of x, {jax.tree.structure(x)}, but had {jax.tree.structure(v)}")
 
-    def gradient(x: T) -> T:
+    return jax.jvp(fit_for_jvp(jax.grad(f)), (x,), (jax.tree.map(_direction, x, v),))[1]
+
+
+def fit_for_jvp(f: Callable[[Any], T]) -> Callable[[Any], T]:
+    """`forward_mode(f)` if `f` holds a `custom_vjp`, and otherwise `f`, whose own tangent needs less memory."""
+
+    def wrapped(x: Any) -> T:
         try:
-            run, inputs, jaxpr = _stage(lambda: jax.grad(f)(x))
+            run, inputs, jaxpr = _stage(lambda: f(x))
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError):
-            return jax.grad(f)(x)  # `f` branches on values in Python, so it cannot be staged
-        # A forward rule that calls its own custom_vjp needs help. Otherwise plain forward mode saves memory.
+            return f(x)  # it branches on values in Python, so it cannot be staged
         return run(_with_forward_rule if _refuses_jvp(jaxpr) else lambda evaluate: evaluate, inputs)
 
-    return jax.jvp(gradient, (x,), (jax.tree.map(_direction, x, v),))[1]
+    return wrapped
 
 
 def _stage(thunk: Callable[[], T]) -> tuple[Callable[..., T], list[Any], Jaxpr]:

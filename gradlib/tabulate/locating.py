@@ -1,0 +1,41 @@
+"""Finds each point's row, and its offset in that row. Kernels see nothing else of the knots."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def locate(knots: Array, x: Array, which: Array | None) -> tuple[Array, Array]:
+    """The int32 row of each `x` among the rows of all stacked tables, and `x` less that row's origin.
+
+    Rows are always in range. The offset is NaN where `x` is, and where `which` names no table.
+    """
+    count = knots.shape[-1]
+    flat = jax.lax.stop_gradient(knots).reshape(-1)
+    point = jax.lax.stop_gradient(x)
+    member = np.int32(0) if which is None else jnp.clip(which, 0, len(knots) - 1).astype("int32")
+    start = member * count
+
+    def knot(index: Array) -> Array:
+        return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    # Bisect for the last interval that starts at or below the point.
+    index, candidates = start + jnp.zeros_like(point, "int32"), count - 1
+    while candidates > 1:
+        half = candidates // 2
+        index = jnp.where(knot(index + half) <= point, index + half, index)
+        candidates -= half
+
+    is_below, is_above = point < knot(start), point > knot(start + (count - 1))
+    index += is_above
+    offset = x - knot(index)
+    if which is not None:
+        offset *= jnp.where((which >= 0) & (which < len(knots)), 1, np.asarray(np.nan, x.dtype))
+    return index + member + ~is_below, offset
+
+
+def locate_on_host(knots: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The same in NumPy, for points inside one table."""
+    interval = np.clip(np.searchsorted(knots, x, side="right") - 1, 0, len(knots) - 2)
+    return interval + 1, x - knots[interval]

@@ -1,0 +1,251 @@
+"""`lookup` and `contract`: the two ops on tables."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from gradlib._core import apply, op
+from gradlib._core.arguments import one_of, static_int
+from gradlib.tabulate import primitives, quintic
+from gradlib.tabulate.kernels.dispatch import IMPLEMENTATIONS, Implementation
+from gradlib.tabulate.locating import locate
+from gradlib.tabulate.primitives import Slots
+from gradlib.tabulate.table import Table
+
+
+@op()
+def lookup(
+    table: Table,
+    x: ArrayLike,
+    *,
+    order: int = 0,
+    which: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "... M"]:
+    """Evaluates a table `G`, or one of its derivatives, at each `x`.
+
+    It is differentiable to any order and in both modes, in `x` and in the table. The gradient for `x` is the lookup of
+    the next order, summed against `g`. From order 3 the result jumps at knots. NaN in gives NaN out.
+
+    >>> import gradlib, jax.numpy as jnp
+    >>> cube = gradlib.Table.from_function(lambda x: x[None] ** 3, jnp.linspace(0, 2, 5))
+    >>> gradlib.tabulate.lookup(cube, jnp.array([1.0, 3.0]), order=1).tolist()  # 3 is beyond the end
+    [[3.0], [12.0]]
+
+    Args:
+        table: the table, of width `M`.
+        x: points of any shape, of the table's dtype.
+        order: which derivative to take.
+        which: for a stacked table, integers that broadcast against `x` and pick a member. One that is out of range is
+            refused, or gives NaN if it is traced.
+        implementation: `"xla"`, `"pallas_gpu"` or `"pallas_tpu"`, which runs or raises. None is the fastest that
+            applies.
+
+    Returns:
+        Shape `[..., M]`.
+    """
+    which = _members(table, which)
+    x = as_operand("x", x, table.dtype)
+    _broadcast(x=x.shape, which=np.shape(which))
+    order = static_int("order", order, minimum=0)
+    return _lookup(table, x, which, order, one_of("implementation", implementation, IMPLEMENTATIONS))
+
+
+@op()
+def contract(
+    table: Table,
+    x: ArrayLike,
+    weights: ArrayLike,
+    *,
+    gate: ArrayLike | None = None,
+    which: ArrayLike | None = None,
+    implementation: Implementation | None = None,
+) -> Float[Array, "... C M"]:
+    """Sums a table `G` over slots: `out[c, m] = sum_k weights[k, c] * G(x[k])[m] * gate[k, m]`.
+
+    It is differentiable to any order and in both modes, in `x`, `weights`, `gate` and the table. Without a gate it
+    stores no `K x M` array at any order. It is a plain sum: the order of slots does not matter, and a zero weight does
+    not mask a NaN. A trailing run of slots with equal `x`, such as padding, costs about as much as one.
+
+    >>> import gradlib, jax.numpy as jnp
+    >>> square = gradlib.Table.from_function(lambda x: x[None] ** 2, jnp.linspace(0, 4, 5))
+    >>> gradlib.tabulate.contract(square, jnp.array([1.0, 2.0]), jnp.array([[1.0], [10.0]])).tolist()
+    [[41.0]]
+
+    Args:
+        table: the table, of width `M`.
+        x: shape `[..., K]`, of the table's dtype, as are `weights` and `gate`.
+        weights: shape `[..., K, C]`. The leading axes of all arguments broadcast.
+        gate: anything that broadcasts to `[..., K, M]`.
+        which: as for `lookup`.
+        implementation: as for `lookup`.
+
+    Returns:
+        Shape `[..., C, M]`.
+    """
+    which = _members(table, which)
+    x, weights = as_operand("x", x, table.dtype), as_operand("weights", weights, table.dtype)
+    if x.ndim < 1 or weights.ndim < 2 or weights.shape[-2] != x.shape[-1]:
+        raise ValueError(
+            f"x and weights must have shapes [..., K] and [..., K, C], but had {x.shape} and {weights.shape}"
+        )
+    shapes = {"x": x.shape, "weights": weights.shape[:-1], "which": np.shape(which)}
+    if gate is not None:
+        gate = as_operand("gate", gate, table.dtype)
+        shapes["gate"] = gate.shape[:-1]
+        if gate.shape[-1:] not in ((), (1,), (table.width,)):
+            raise ValueError(f"gate must broadcast to [..., K, {table.width}], but had shape {gate.shape}")
+    if _broadcast(**shapes)[-1] != x.shape[-1]:
+        raise ValueError(f"gate and which must broadcast to the {x.shape[-1]} slots of x, but the axes were {shapes}")
+    return _contract(table, x, weights, gate, which, one_of("implementation", implementation, IMPLEMENTATIONS))
+
+
+def _fused(table: Array, slots: Slots, weights: Array, order: int) -> Array:
+    """`[N, C, M]`, from rows `[rows, 6, M]`, `[N, K]` slots and weights `[N, K, C]`."""
+    implementation = slots.implementation
+
+    @jax.custom_vjp
+    def body(table: Array, row: Array, offset: Array, gate: Array | None, weights: Array) -> Array:
+        return primitives.contract(Slots(row, offset, gate, implementation), table, {order: weights})
+
+    def forward(out: Array, *arguments: Any) -> tuple[Any, ...]:
+        return arguments
+
+    def backward(saved: tuple[Any, ...], g: Array) -> tuple[Any, ...]:
+        table, row, offset, gate, weights = saved
+        slots = Slots(row, offset, gate, implementation)
+        expanded = primitives.expand(slots, table, g, (order, order + 1))
+        return (
+            primitives.deposit(slots, g, {order: weights}, len(table)),
+            None,
+            (expanded[order + 1] * weights).sum(-1) if order < quintic.DEGREE else None,
+            None if gate is None else primitives.gate_gradient(slots, table, {order: weights}, g),
+            expanded[order],
+        )
+
+    arguments = table, slots.row, slots.offset, slots.gate, weights
+    return apply(body, *arguments, forward=forward, backward=backward, both_modes=True)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _lookup(table: Table, x: Array, which: Array | None, order: int, implementation: str | None) -> Array:
+    def local(table: Table, x: Array, which: Array | None) -> Array:
+        row, offset = (a.reshape(-1, 1) for a in locate(table.knots, x, which))
+        weights = jnp.full_like(offset, order <= quintic.DEGREE)[..., None]
+        out = _fused(_rows(table), Slots(row, offset, None, implementation), weights, min(order, quintic.DEGREE))
+        return out.reshape(*x.shape, table.width)
+
+    shape = jnp.broadcast_shapes(x.shape, np.shape(which))
+    return _on_each_shard(local, len(shape), table, _stretch(x, shape), _stretch(which, shape))
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _contract(
+    table: Table, x: Array, weights: Array, gate: Array | None, which: Array | None, implementation: str | None
+) -> Array:
+    # A gate that is the same for all outputs, or for all slots, needs no place in the kernel.
+    after = None
+    if gate is not None and gate.shape[-1:] in ((), (1,)):
+        weights, gate = weights * _stretch(gate, (1,) * (weights.ndim - gate.ndim) + gate.shape), None
+    elif gate is not None and gate.shape[-2:-1] in ((), (1,)):
+        after, gate = gate, None
+
+    def local(table: Table, x: Array, weights: Array, gate: Array | None, which: Array | None) -> Array:
+        leading = x.shape[:-1]
+
+        def by_atom(array: Any) -> Any:
+            return array if array is None else array.reshape(math.prod(leading), *array.shape[len(leading) :])
+
+        row, offset = locate(table.knots, x, which)
+        out = _fused(
+            _rows(table), Slots(by_atom(row), by_atom(offset), by_atom(gate), implementation), by_atom(weights), 0
+        )
+        return out.reshape(*leading, *out.shape[1:])
+
+    shape = jnp.broadcast_shapes(x.shape, weights.shape[:-1], np.shape(gate)[:-1], np.shape(which))
+    weights, gate = _stretch(weights, (*shape, weights.shape[-1])), _stretch(gate, (*shape, table.width))
+    out = _on_each_shard(local, len(shape) - 1, table, _stretch(x, shape), weights, gate, _stretch(which, shape))
+    return out if after is None else out * _stretch(after, (1,) * (out.ndim - after.ndim) + after.shape)
+
+
+def _on_each_shard(local: Callable[..., Array], leading: int, table: Table, *arrays: Any) -> Array:
+    """Calls `local`. Under explicit mesh axes, each device gets the whole table and its share of the leading axes."""
+    table = Table(table.knots, table.coefficients)
+    shardings = [jax.typeof(array).sharding for array in jax.tree.leaves((arrays, table))]
+    sharded = [sharding for sharding in shardings if any(sharding.spec)]
+    if not sharded:
+        return local(table, *arrays)
+    mesh = sharded[0].mesh
+    splits = [sharding.spec[:leading] for sharding in shardings[:-2]]
+    spec = PartitionSpec(*next(filter(any, splits), ()))
+    table = jax.sharding.reshard(table, jax.NamedSharding(mesh, PartitionSpec()))
+    arrays = jax.sharding.reshard(arrays, jax.NamedSharding(mesh, spec))
+    specs = (PartitionSpec(), *[spec] * len(arrays))
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=spec, axis_names=set(mesh.explicit_axes))(
+        table, *arrays
+    )
+
+
+def _rows(table: Table) -> Array:
+    return _with_straight_ends(table.coefficients).reshape(-1, quintic.TERMS, table.width)
+
+
+@jax.custom_jvp
+def _with_straight_ends(coefficients: Array) -> Array:
+    """Denies the tangent rows a gradient for their zero terms, which would bend them and can overflow."""
+    return coefficients
+
+
+@_with_straight_ends.defjvp
+def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    is_free = np.ones((*primals[0].shape[-3:-1], 1), bool)
+    is_free[[0, -1], 2:] = False
+    return _with_straight_ends(*primals), jnp.where(jnp.broadcast_to(is_free, primals[0].shape), tangents[0], 0)
+
+
+def _stretch(array: Any, shape: tuple[int, ...]) -> Any:
+    return array if array is None else jnp.broadcast_to(array, shape)
+
+
+def as_operand(name: str, value: Any, dtype: np.dtype) -> Array:
+    """`value` as an array of the table's dtype. Only integers and Python numbers are converted."""
+    array = jnp.asarray(value)
+    is_python = all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(value))
+    is_loose = is_python or jax.typeof(array).weak_type or not jnp.issubdtype(array.dtype, jnp.inexact)
+    if array.dtype != dtype and (not is_loose or jnp.iscomplexobj(array)):
+        raise TypeError(f"{name} must have the table's dtype, {dtype}, but had {array.dtype}; cast one with astype")
+    return array.astype(dtype)
+
+
+def _members(table: Table, which: Any) -> Array | None:
+    if not isinstance(table, Table):
+        raise TypeError(f"table must be a gradlib.Table, but was {type(table).__name__}")
+    if table.knots.ndim > 2:
+        raise ValueError(f"table must be one table or one stack, but its stack had shape {table.knots.shape[:-1]}")
+    if (which is None) != (table.knots.ndim == 1):
+        raise ValueError(f"which must be given for a stacked table and only then, but was {which} for {table}")
+    if which is None:
+        return None
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(which))
+    which = jnp.asarray(which) if is_traced else np.asarray(which)
+    if not jnp.issubdtype(which.dtype, jnp.integer):
+        raise TypeError(f"which must hold integers, but held {which.dtype}")
+    if not is_traced and (bad := which[(which < 0) | (which >= len(table.knots))]).size:
+        raise ValueError(f"which must lie in [0, {len(table.knots)}), but held {bad[0]}")
+    return jnp.asarray(which, "int32" if which.dtype.itemsize < 4 else None)
+
+
+def _broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        raise ValueError(f"the arguments must broadcast against the axes of x, but those axes were {shapes}") from None

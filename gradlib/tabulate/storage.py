@@ -1,0 +1,85 @@
+"""Table files: NumPy .npz archives of `format`, `format_version`, `knots`, `coefficients` and, if known, `error`."""
+
+import math
+import os
+import zipfile
+import zlib
+from typing import IO
+
+import numpy as np
+
+from gradlib._core.files import atomic_write
+from gradlib.tabulate import quintic
+
+FORMAT = "gradlib.Table"
+FORMAT_VERSION = 1
+MAX_UNPACKED_BYTES = 2**31
+
+Arrays = tuple[np.ndarray, np.ndarray, np.ndarray | None]
+
+
+def save(path: str | os.PathLike[str], knots: np.ndarray, coefficients: np.ndarray, error: np.ndarray | None) -> None:
+    arrays = {"format": np.array(FORMAT), "format_version": np.array(FORMAT_VERSION)}
+    arrays |= {"knots": knots, "coefficients": coefficients} | ({} if error is None else {"error": error})
+    try:
+        _check_size(sum(array.nbytes + 1024 for array in arrays.values()))
+        _check(knots, coefficients, error)
+    except ValueError as problem:
+        raise ValueError(f"cannot save a table to {path} that could not be loaded again: {problem}") from None
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+def load(path: str | os.PathLike[str]) -> Arrays:
+    with open(path, "rb") as file:
+        try:
+            return _read(file)
+        except (ValueError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as problem:
+            raise ValueError(f"cannot load a table from {path}: {problem}") from problem
+
+
+def _read(file: IO[bytes]) -> Arrays:
+    with zipfile.ZipFile(file) as archive:
+        _check_size(sum(member.file_size for member in archive.infolist()))
+        arrays = {m.filename.removesuffix(".npy"): _read_array(archive, m) for m in archive.infolist()}
+    if str(arrays.get("format")) != FORMAT:
+        raise ValueError("it was not written by Table.save")
+    version = arrays.get("format_version", np.array(None)).tolist()
+    if version != FORMAT_VERSION:
+        raise ValueError(f"its format version is {version}, and this gradlib reads {FORMAT_VERSION}; upgrade gradlib")
+    if set(arrays) - {"error"} != {"format", "format_version", "knots", "coefficients"}:
+        raise ValueError(f"it must hold knots and coefficients, but holds {sorted(arrays)}")
+    table = arrays["knots"], arrays["coefficients"], arrays.get("error")
+    _check(*table)
+    return table
+
+
+def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as stream:
+        stream.read()  # verifies the checksum before the header is believed
+        stream.seek(0)
+        np.lib.format.read_magic(stream)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+        if math.prod(shape) * dtype.itemsize > member.file_size:
+            raise ValueError(f"{member.filename} is too short for its shape {shape}")
+        stream.seek(0)
+        return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise ValueError(f"it unpacks to {size} bytes, above the limit of {MAX_UNPACKED_BYTES}")
+
+
+def _check(knots: np.ndarray, coefficients: np.ndarray, error: np.ndarray | None) -> None:
+    if knots.dtype not in ("float32", "float64") or coefficients.dtype != knots.dtype:
+        raise ValueError(f"its dtypes are {knots.dtype} and {coefficients.dtype}, not both float32 or both float64")
+    stack, count = knots.shape[:-1], knots.shape[-1] if knots.ndim else 0
+    if count < 2 or not coefficients.size or coefficients.shape[:-1] != (*stack, count + 1, quintic.TERMS):
+        raise ValueError(f"knots of shape {knots.shape} do not go with coefficients of shape {coefficients.shape}")
+    if error is not None and (error.shape != (*stack, 3) or error.dtype.kind != "f"):
+        raise ValueError(f"its error must be floats of shape {(*stack, 3)}, but is {error.dtype}{error.shape}")
+    if not np.isfinite(knots).all() or not np.isfinite(coefficients).all():
+        raise ValueError("it holds NaN or inf")
+    if (np.diff(knots) < 0).any() or (knots[..., -2] == knots[..., -1]).any():
+        raise ValueError("its knots do not increase")
