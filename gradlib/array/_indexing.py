@@ -1,0 +1,79 @@
+"""Reads and writes at integer coordinates, where a bad read gives 0 and a bad write is dropped.
+
+`indices` has shape `[*batch, *outer, depth]`. Its last axis holds coordinates along `depth` axes of the array,
+starting at `axis`. The values there have shape `array.shape[:axis] + outer + array.shape[axis + depth:]`.
+
+These call `lax` directly because `x.at[...]` wraps negative indices and narrows 64-bit ones.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradlib._core.arguments import one_of
+from gradlib.array._operands import Shape
+
+_SKIP = lax.GatherScatterMode.FILL_OR_DROP
+
+
+def read(array: jax.Array, indices: jax.Array, axis: int = 0, batch_dims: int = 0) -> jax.Array:
+    """The values of `array` at `indices`."""
+    indexed, batch, windows = _axes(array, indices, axis, batch_dims)
+    array = _never_empty(array, indexed)
+    numbers = lax.GatherDimensionNumbers(windows, indexed, indexed, batch, batch)
+    sizes = [min(n, 1) if i in indexed + batch else n for i, n in enumerate(array.shape)]
+    return lax.gather(array, indices, numbers, sizes, mode=_SKIP, fill_value=array.dtype.type(0).item())
+
+
+def write(
+    scatter: Callable[..., jax.Array],
+    array: jax.Array,
+    indices: jax.Array,
+    values: jax.Array,
+    axis: int = 0,
+    batch_dims: int = 0,
+) -> jax.Array:
+    """`array` combined with `values` by one of `lax`'s scatters. For `lax.scatter` no place may be named twice."""
+    indexed, batch, windows = _axes(array, indices, axis, batch_dims)
+    numbers = lax.ScatterDimensionNumbers(windows, indexed, indexed, batch, batch)
+    out = scatter(
+        _never_empty(array, indexed), indices, values, numbers, unique_indices=scatter is lax.scatter, mode=_SKIP
+    )
+    return out if out.shape == array.shape else lax.slice(out, (0,) * out.ndim, array.shape)
+
+
+def accumulate(shape: Shape, indices: jax.Array, values: jax.Array, axis: int = 0, batch_dims: int = 0) -> jax.Array:
+    """The transpose of `read`: zeros of `shape`, with `values` added at `indices`."""
+    return write(lax.scatter_add, jnp.zeros(shape, values.dtype), indices, values, axis, batch_dims)
+
+
+def checked(indices: jax.Array | np.ndarray, limits: int | Shape, policy: str = "") -> jax.Array:
+    """`indices` in a type that can hold any coordinate, after refusing known ones outside [0, `limits`)."""
+    one_of("bad_indices_policy", policy, ("", "DEFAULT", "ERROR", "IGNORE"))
+    if isinstance(indices, np.ndarray):
+        bad = (indices < 0) | (indices >= np.asarray(limits))
+        if bad.any() and policy != "IGNORE":
+            at = np.argwhere(bad)[0].tolist()
+            limit = limits if isinstance(limits, int) else limits[at[-1]]
+            raise IndexError(f"indices{at or ''} must lie in [0, {limit}), but was {indices[tuple(at)]}")
+        # Mark the bad ones first: narrowing could wrap them into range.
+        return jnp.asarray(
+            np.where(bad, -1, indices.astype(np.int64)), np.int32 if np.all(np.less(limits, 2**31)) else int
+        )
+    return indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)
+
+
+def _axes(array: jax.Array, indices: jax.Array, axis: int, batch_dims: int) -> tuple[Shape, Shape, Shape]:
+    """The indexed and the batch axes of the array, and the axes of the values that run along its other ones."""
+    depth, outer = indices.shape[-1], indices.ndim - 1 - batch_dims
+    windows = (*range(batch_dims, axis), *range(axis + outer, array.ndim - depth + outer))
+    return tuple(range(axis, axis + depth)), tuple(range(batch_dims)), windows
+
+
+def _never_empty(array: jax.Array, axes: Shape) -> jax.Array:
+    """XLA cannot index an empty axis, so give it one zero."""
+    widths = [(0, int(i in axes and n == 0)) for i, n in enumerate(array.shape)]
+    return jnp.pad(array, widths) if (0, 1) in widths else array
