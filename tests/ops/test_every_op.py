@@ -1,0 +1,41 @@
+"""The same checks for every op in the catalogue. tests/ops/case.py says how to add one."""
+
+import importlib
+import inspect
+import pkgutil
+
+import numpy as np
+import pytest
+from jax.tree import leaves
+
+import gradlib
+from tests.ops import cases
+from tests.ops.case import Diff, Held
+from tests.ops.checks import check_case
+
+CATALOGUE = gradlib.catalogue()
+CASES = [
+    case
+    for family in pkgutil.iter_modules(cases.__path__)
+    for case in importlib.import_module(f"{cases.__name__}.{family.name}").CASES
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+def test_op(case):
+    check_case(case, CATALOGUE[case.op].function)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_cases_cover(name):
+    own = [case for case in CASES if case.op == name]
+    assert own, f"{name} has no case in tests/ops/cases"
+
+    calls = [call for case in own for call in case.calls]
+    shapes = [x.shape for call in calls for x in leaves((call.args, call.kwargs)) if isinstance(x, Diff | Held)]
+    assert any(0 in shape for shape in shapes) or any(case.never_empty for case in own), "no call has an empty array"
+
+    signature = inspect.signature(CATALOGUE[name].function)
+    if "axis" in signature.parameters:
+        axes = [signature.bind_partial(*call.args, **call.kwargs).arguments.get("axis") for call in calls]
+        assert np.less(leaves(axes), 0).any(), "no call has a negative axis"
