@@ -18,6 +18,9 @@ MAX_NODES = 2**20
 MAX_YAML_ALIASED_NODES = 2**20
 """Nodes that a YAML file repeats through aliases. DeePMD-kit repeats only short lists such as `sel`."""
 
+MAX_PICKLE_OPCODES = 2**23
+"""Steps in the pickle of a PyTorch file. One of two elements has about 5,000."""
+
 MAX_GRAPH_NODES = 2**20
 """Operations in a frozen graph. One of two elements has about 1,200."""
 

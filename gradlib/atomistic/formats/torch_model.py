@@ -1,0 +1,249 @@
+"""Frozen .pth models and .pt checkpoints of DeePMD-kit's PyTorch backend.
+
+Both name their tensors alike and hold the training input. A frozen model also keeps its options as attributes of its
+modules. Those are what it computes with, so they come before the training input.
+"""
+
+import itertools
+import re
+from typing import Any
+
+import numpy as np
+
+from gradlib.atomistic.formats import limits, nodes
+from gradlib.atomistic.formats.torch_archive import Archive, Module, Tensor
+from gradlib.atomistic.formats.tree import Tree, parse_json, plain, too_deep
+
+# Descriptor -> its class, the module that holds its networks, and its other names in a training input.
+_DESCRIPTORS = {
+    "se_e2_a": ("DescrptSeA", "sea.", ["se_a"]),
+    "se_r": ("DescrptSeR", "", ["se_e2_r"]),
+    "se_e3": ("DescrptSeT", "seat.", ["se_at", "se_a_3be", "se_t"]),
+    "se_e3_tebd": ("DescrptSeTTebd", "se_ttebd.", []),
+    "dpa1": ("DescrptDPA1", "se_atten.", ["se_atten"]),
+    "se_atten_v2": ("DescrptSeAttenV2", "se_atten.", []),
+    "hybrid": ("DescrptHybrid", "", []),
+}
+_ATTRIBUTE_NAMES = {"attn": "attn_dim", "smooth_type_embedding": "smooth"}
+# Options that we can evaluate at one value only.
+_FIXED = {
+    "attn_layer": 0,
+    "tebd_input_mode": "strip",
+    "lmax": 1,
+    "use_econf_tebd": False,
+    "use_aparam_as_mask": False,
+    "dim_case_embd": 0,
+    "bridging_method": "None",
+}
+# Options that have done their work once the weights exist.
+_SPENT = {
+    *nodes.NETWORK_OPTIONS,
+    *("type", "seed", "trainable", "use_tebd_bias", "numb_fparam", "numb_aparam", "layer_name", "preset_out_bias"),
+    *("data_stat_nbatch", "data_stat_protect", "data_bias_nsample", "finetune_head", "model_branch_alias", "info"),
+    *("srtab_add_bias", "bridging_r_inner", "bridging_r_outer", "hessian_mode", "compress", "resuming"),
+}
+# Tensors that add nothing: tables made from the networks, and copies of options.
+_REDUNDANT = re.compile(r"(^|\.)(compress_(info|data)\.\d+|type_embd_data|out_std|default_fparam_tensor|buffer_\w+)$")
+
+
+class _State:
+    """A model's tensors and attributes by dotted name, noting which have been read."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self._read: set[str] = set()
+        self.values: dict[str, Any] = {}
+
+    def add(self, values: dict[str, Any], prefix: str = "", depth: int = 0) -> None:
+        if depth > limits.MAX_NESTING:
+            raise too_deep()
+        for key, value in values.items():
+            # From DeePMD-kit 3.1 a collection has its networks under both names.
+            name = re.sub(r"\b_networks\b", "networks", f"{prefix}{key:.200}")
+            if name in self.values:
+                continue
+            self.values[name] = value
+            if len(self.values) > limits.MAX_NODES:
+                raise ValueError(f"its number of entries is past the limit of {limits.MAX_NODES}")
+            if isinstance(value, Module):
+                self.add(value.attributes, f"{name}.", depth + 1)
+
+    def optional_array(self, name: str) -> np.ndarray | None:
+        return None if self.values.get(name) is None else self.array(name)
+
+    def array(self, name: str) -> np.ndarray:
+        if not isinstance(self.values.get(name), Tensor):
+            raise ValueError(f"it lacks the tensor {name}")
+        self._read.add(name)
+        return self._archive.array(self.values[name])
+
+    def attribute(self, name: str, default: Any) -> Any:
+        return plain(self.values.get(name, default))
+
+    def class_of(self, prefix: str) -> str | None:
+        module = self.values.get(prefix.removesuffix("."))
+        return module.kind if isinstance(module, Module) else None
+
+    def check_all_read(self) -> None:
+        for name, value in self.values.items():
+            if isinstance(value, Tensor) and name not in self._read and not _REDUNDANT.search(name):
+                raise ValueError(f"it has the tensor {name}, whose part in the model gradlib does not know")
+
+
+def _options(state: _State, prefixes: list[str], section: Tree, defaults: Tree) -> Tree:
+    """The values of the options in `defaults`. Any other option that is in use is refused."""
+    options = {**defaults, **{key: value for key, value in section.items() if value is not None}}
+    for prefix, key in itertools.product(prefixes, [*defaults, *_FIXED]):
+        if (name := prefix + _ATTRIBUTE_NAMES.get(key, key)) in state.values:
+            options[key] = state.attribute(name, None)
+    for key, value in options.items():
+        if key in _FIXED:
+            supported = str(value).lower() == str(_FIXED[key]).lower()
+        else:
+            supported = key in defaults or key in _SPENT or key.startswith("_") or not value
+        if not supported:
+            raise ValueError(f"{key} = {value!r:.200} is not supported")
+    return {key: options[key] for key in defaults}
+
+
+def _layers(state: _State, prefix: str, activation: str, *, linear_end: bool = False) -> list[Tree]:
+    count = next(n for n in itertools.count(1) if f"{prefix}layers.{n}.matrix" not in state.values)
+    layers = []
+    for index in range(count):
+        name, is_linear = f"{prefix}layers.{index}.", linear_end and index == count - 1
+        arrays = state.array(name + "matrix"), state.optional_array(name + "bias"), state.optional_array(name + "idt")
+        function = state.attribute(name + "activate_name", "none" if is_linear else activation)
+        layers.append(nodes.layer(*arrays, function, state.attribute(name + "resnet", not is_linear)))
+    return layers
+
+
+def _embeddings(state: _State, prefix: str, section: Tree, ndim: int, ntypes: int) -> Tree:
+    activation = section.get("activation_function", "tanh")
+    networks = [_layers(state, f"{prefix}networks.{index}.", activation) for index in range(ntypes**ndim)]
+    return nodes.collection([nodes.embedding_network(layers) for layers in networks], ndim, ntypes)
+
+
+def _excluded_pairs(state: _State, prefix: str, listed: list[Any], ntypes: int) -> list[Any]:
+    """A frozen model masks by a matrix, whose extra row and column are for padding."""
+    mask = state.optional_array(prefix + "type_mask")
+    if mask is None:
+        return listed
+    excluded = mask.reshape(ntypes + 1, ntypes + 1)[:ntypes, :ntypes] == 0
+    return np.argwhere(np.triu(excluded)).tolist()
+
+
+def _excluded_atoms(state: _State, prefix: str, listed: list[int]) -> list[int]:
+    mask = state.optional_array(prefix + "type_mask")
+    return listed if mask is None else np.flatnonzero(mask == 0).tolist()
+
+
+def _descriptor_kind(state: _State, prefix: str, section: Tree) -> str:
+    named, module = section.get("type", "se_e2_a"), state.class_of(prefix)
+    for kind, (class_name, _, aliases) in _DESCRIPTORS.items():
+        if module == class_name or (module is None and named in (kind, *aliases)):
+            return kind
+    raise ValueError(f"descriptor type = {section.get('type', module)!r} is not supported")
+
+
+def _descriptor(state: _State, prefix: str, section: Tree, type_map: list[str]) -> Tree:
+    kind, ntypes = _descriptor_kind(state, prefix, section), len(type_map)
+    if kind == "hybrid":
+        sections = section.get("list") or [{}] * len(state.values[f"{prefix}descrpt_list"].attributes)
+        prefixes = [f"{prefix}descrpt_list.{index}." for index in range(len(sections))]
+        parts = [pair for pair in zip(prefixes, sections) if pair[1] or state.class_of(pair[0])]
+        return nodes.hybrid([_descriptor(state, *part, type_map) for part in parts])
+
+    section = dict(section)
+    if (stripped := section.pop("stripped_type_embedding", None)) is not None:  # the older name
+        section["tebd_input_mode"] = "strip" if stripped else "concat"
+    block = prefix + _DESCRIPTORS[kind][1]
+    options = _options(state, [prefix, block], section, nodes.DESCRIPTOR_OPTIONS[kind])
+    options["exclude_types"] = _excluded_pairs(state, block + "emask.", options["exclude_types"], ntypes)
+    davg, dstd = state.array(block + "mean"), state.array(block + "stddev")
+    is_mixed = "tebd_dim" in options
+    if is_mixed:
+        options["sel"] = [davg.shape[1]]
+    ndim = 0 if is_mixed else 1 if kind == "se_r" or options.get("type_one_side") else 2
+    embeddings = _embeddings(state, block + "filter_layers.", section, ndim, ntypes)
+    node = nodes.descriptor(kind, options, type_map, embeddings, davg, dstd)
+    if is_mixed:
+        layers = _layers(state, prefix + "type_embedding.embedding.embedding_net.", "Linear")
+        strip = _embeddings(state, block + "filter_layers_strip.", section, 0, ntypes)
+        nodes.add_type_embedding(node, nodes.embedding_network(layers), strip)
+    return node
+
+
+def _fitting(state: _State, prefix: str, section: Tree, type_map: list[str], is_mixed: bool) -> Tree:
+    module = state.class_of(prefix)
+    if section.get("type", "ener") != "ener" or module not in (None, "EnergyFittingNet"):
+        raise ValueError(f"fitting type = {section.get('type', module)!r} is not supported")
+    options = _options(state, [prefix], section, nodes.FITTING_OPTIONS)
+    if prefix + "remove_vaccum_contribution" in state.values:  # sic; only whether an entry is null matters
+        subtracted = state.attribute(prefix + "remove_vaccum_contribution", None) or []
+        stated = [*options["atom_ener"], *[None] * len(subtracted)]
+        options["atom_ener"] = [(value or 0.0) if flag else None for flag, value in zip(subtracted, stated)]
+    is_mixed = state.attribute(prefix + "mixed_types", is_mixed)
+    activation = section.get("activation_function", "tanh")
+    networks = [
+        nodes.fitting_network(_layers(state, f"{prefix}filter_layers.networks.{index}.", activation, linear_end=True))
+        for index in range(1 if is_mixed else len(type_map))
+    ]
+    names = ("fparam_avg", "fparam_inv_std", "aparam_avg", "aparam_inv_std")
+    variables = {name: state.optional_array(prefix + name) for name in names}
+    variables["bias_atom_e"] = state.array(prefix + "bias_atom_e")
+    return nodes.fitting(options, type_map, nodes.collection(networks, 0 if is_mixed else 1, len(type_map)), variables)
+
+
+def _model(state: _State, script: Tree) -> Tree:
+    prefix = "atomic_model."
+    if script.get("type", "standard") != "standard":
+        raise ValueError(f"model type = {script['type']!r} is not supported")
+    defaults: Tree = {"type_map": None, "atom_exclude_types": [], "pair_exclude_types": []}
+    own = {key: value for key, value in script.items() if key not in ("descriptor", "fitting_net")}
+    type_map, atoms, pairs = _options(state, [prefix], own, defaults).values()
+    if not type_map:
+        raise ValueError("it has no type_map")
+    descriptor = _descriptor(state, prefix + "descriptor.", script.get("descriptor", {}), type_map)
+    is_mixed = any("type_embedding" in part for part in descriptor.get("list", [descriptor]))
+    fitting = _fitting(state, prefix + "fitting_net.", script.get("fitting_net", {}), type_map, is_mixed)
+    if state.class_of(prefix) not in (None, "DPEnergyAtomicModel", "DPAtomicModel"):
+        raise ValueError(f"the model class {state.class_of(prefix)} is not supported")
+    if state.class_of(prefix):
+        atoms, pairs = [], []  # a frozen model that excludes anything has masks
+    atoms = _excluded_atoms(state, prefix + "atom_excl.", atoms)
+    pairs = _excluded_pairs(state, prefix + "pair_excl.", pairs, len(type_map))
+    if not set(_excluded_atoms(state, prefix + "fitting_net.emask.", [])) <= set(atoms):
+        raise ValueError("exclude_types of the fitting net, beyond the model's atom_exclude_types, is not supported")
+    return nodes.model(descriptor, fitting, state.array(prefix + "out_bias"), atoms, pairs)
+
+
+def _open_checkpoint(root: Any, state: _State) -> Tree:
+    weights = root.get("model", root) if isinstance(root, dict) else None
+    if not isinstance(weights, dict) or "_extra_state" not in weights:
+        raise ValueError("it is a PyTorch file, but no DeePMD checkpoint")
+    script = plain(weights["_extra_state"]["model_params"])
+    if "model_dict" in script:
+        heads = ", ".join(script["model_dict"])
+        raise ValueError(f"it is a multi-task checkpoint: choose among {heads} with `dp --pt freeze --head NAME`")
+    prefix = "model.Default."
+    state.add({name.removeprefix(prefix): value for name, value in weights.items() if name.startswith(prefix)})
+    return script
+
+
+def decode(data: bytes) -> Tree:
+    archive = Archive(data)
+    state = _State(archive)
+    if isinstance(archive.root, Module):
+        if "model_def_script" not in archive.root.attributes:
+            raise ValueError(f"it is a TorchScript {archive.root.kind}, and no DeePMD model")
+        state.add(archive.root.attributes)
+        script = plain(parse_json(state.values["model_def_script"] or "{}"))
+    else:
+        script = _open_checkpoint(archive.root, state)
+    model = _model(state, script)
+    is_tensor = isinstance(state.values.get("min_nbor_dist"), Tensor)
+    min_distance = state.array("min_nbor_dist").item() if is_tensor else state.attribute("min_nbor_dist", None)
+    state.check_all_read()
+    if isinstance(archive.root, Module) and archive.root.kind != "EnergyModel":
+        raise ValueError(f"the model class {archive.root.kind} is not supported")
+    return nodes.top_level(model, "PyTorch", min_distance)
