@@ -1,0 +1,235 @@
+"""The neighbour list: its fixed-shape layout, and how the host fills it."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradlib._core.arguments import static_int, static_ints
+from gradlib.atomistic.environment import spans
+from gradlib.atomistic.network import static_field
+from gradlib.atomistic.search import MAX_NEIGHBORS, REACH, Pairs
+from gradlib.atomistic.structure import Periodicity, Structure
+
+if TYPE_CHECKING:
+    from gradlib.atomistic.potential import Potential
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """What is fixed about a neighbour list. Lists of one layout and one number of atoms stack."""
+
+    type_map: tuple[str, ...]
+    cutoffs: tuple[float, ...]
+    """`rcut` of each part of the descriptor."""
+    widths: tuple[tuple[int, ...], ...]
+    """For each part and type: how many slots it reads, from the start of that type's segment."""
+    one_type_per_block: bool
+
+    @property
+    def segments(self) -> tuple[int, ...]:
+        """The number of slots for each type."""
+        return tuple(map(max, zip(*self.widths)))
+
+    def slots_of(self, part: int, array: Any) -> Any:
+        """The slots that one part reads, out of `array` [atoms, slots, ...]."""
+        if self.widths[part] == self.segments:
+            return array
+        starts = (span.start for span in spans(self.segments))
+        return jnp.concatenate([array[:, i : i + width] for i, width in zip(starts, self.widths[part])], axis=1)
+
+
+class Blocks(NamedTuple):
+    """The atoms in blocks of equal size, with their neighbours. The number of atoms, n, stands for no atom."""
+
+    atoms: Any
+    """[blocks, size]. The empty places of a block are at its end."""
+    types: Any
+    """[blocks, size], with a valid type in the empty places too."""
+    index: Any
+    """[blocks, size, slots]: a segment of slots for each type, nearest neighbour first, empty slots last."""
+    shifts: Any
+    """[blocks, size, slots, 3]: the neighbour is at `positions[index] + shifts @ cell`."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Neighbors:
+    """A neighbour list of fixed shape, made by `Potential.neighbors`. It is a pytree, and carries the atoms' types.
+
+    Attributes:
+        types: [n], indices into the model's `type_map`.
+        positions: [n, 3], where the atoms were when the list was built.
+        cell: [3, 3], the cell at that time, with zeros for open axes.
+        overflow: whether a neighbour within the cutoff plus the skin was left out for lack of `capacity`.
+        skin: how far beyond the cutoff the list reaches, in Å.
+        pbc: which axes are periodic.
+    """
+
+    blocks: Blocks
+    types: Array
+    positions: Array
+    cell: Array
+    overflow: Array
+    layout: Layout = static_field()
+    skin: float = static_field()
+    pbc: Periodicity = static_field()
+
+    @property
+    def capacity(self) -> tuple[int, ...]:
+        """The slots for each type, a hybrid's parts joined. Pass it on to get lists that stack with this one."""
+        return sum(self.layout.widths, ())
+
+    def is_stale(self, positions: Any, cell: Any) -> Array:
+        """Whether the cell has changed, or an atom has moved by more than half the skin. True for NaN."""
+        positions, cell = self.checked(positions, cell)
+        moved = _difference(positions, self.positions)
+        return ~(((moved**2).sum(-1) <= (self.skin / 2) ** 2).all() & (_difference(cell, self.cell) == 0).all())
+
+    def checked(self, positions: Any, cell: Any) -> tuple[Array, Array]:
+        """`positions` and `cell` as float arrays that fit this list, with zeros for the vectors of open axes."""
+        if self.types.ndim != 1:
+            raise ValueError("neighbors must be one list, but was a stack of them; map over it with jax.vmap")
+        positions = _as_floats(positions)
+        if positions.shape != self.positions.shape:
+            raise ValueError(
+                f"positions must have shape {self.positions.shape}, as in the neighbour list, but had {positions.shape}"
+            )
+        if not any(self.pbc):
+            return positions, jnp.zeros((3, 3), positions.dtype)
+        if cell is None:
+            raise ValueError("cell must be given, since the neighbour list is periodic, but was None")
+        cell = _as_floats(cell)
+        if cell.shape != (3, 3):
+            raise ValueError(f"cell must have shape (3, 3), but had {cell.shape}")
+        return positions, cell if all(self.pbc) else jnp.where(np.array(self.pbc)[:, None], cell, 0)
+
+
+def count_pairs(structure: Structure, pairs: Pairs, cutoffs: list[float], type_count: int) -> np.ndarray:
+    """The neighbours of each atom within each cutoff: [cutoffs, n, types]."""
+    groups = pairs.first * type_count + structure.types[pairs.second]
+    shape = len(structure.types), type_count
+    return np.stack(
+        [np.bincount(groups[pairs.distances <= r * REACH], minlength=math.prod(shape)).reshape(shape) for r in cutoffs]
+    )
+
+
+def needed_slots(model: "Potential", structure: Structure, pairs: Pairs, skin: float) -> np.ndarray:
+    """The slots [parts, types] that would just hold `pairs`."""
+    reaches = [part.settings.rcut + skin for part in model.parts]
+    return count_pairs(structure, pairs, reaches, len(model.type_map)).max(1, initial=0)
+
+
+def stackable(model: "Potential", structure: Structure, pairs: Pairs, skin: float, capacity: Any) -> Neighbors:
+    """A list whose shape depends only on the number of atoms and on `capacity`."""
+    needed = needed_slots(model, structure, pairs, skin)
+    layout = layout_for(model, _chosen_widths(model, capacity, needed, skin))
+    count, size = block_shape(len(structure.types), len(model.type_map) if layout.one_type_per_block else 1)
+    return build(structure, pairs, layout, skin, needed, size, count)
+
+
+def require_fit(model: "Potential", neighbors: Neighbors) -> None:
+    """Raises unless `neighbors` is a list that `model` can use."""
+    if not isinstance(neighbors, Neighbors):
+        raise TypeError(f"neighbors must be the result of model.neighbors, but was a {type(neighbors).__name__}")
+    theirs, ours = neighbors.layout, layout_for(model, neighbors.layout.widths)
+    if (theirs.type_map, theirs.cutoffs) != (ours.type_map, ours.cutoffs):
+        raise ValueError(
+            f"neighbors must be built for type_map {ours.type_map} and cutoffs {ours.cutoffs}, but were built by "
+            f"another model, for {theirs.type_map} and {theirs.cutoffs}"
+        )
+    if ours.one_type_per_block and not theirs.one_type_per_block:
+        raise ValueError("neighbors must have their atoms sorted by type, but were built by another kind of model")
+
+
+def layout_for(model: "Potential", widths: Any) -> Layout:
+    """The layout with `widths` [parts, types] slots."""
+    cutoffs = tuple(part.settings.rcut for part in model.parts)
+    return Layout(model.type_map, cutoffs, tuple(map(tuple, np.asarray(widths).tolist())), model.needs_one_type)
+
+
+def _chosen_widths(model: "Potential", capacity: Any, needed: np.ndarray, skin: float) -> np.ndarray:
+    """The slots [parts, types] that the user's `capacity` asks for, where `needed` would just do."""
+    parts, types = needed.shape
+    if capacity is None:
+        # A skin means that the atoms will move, and that the list will be rebuilt in the same shape.
+        roomy = np.where(needed > 0, np.ceil(1.15 * needed) + 4, 0) if skin else needed
+        return -(-roomy.astype(int) // 4) * 4
+    if np.ndim(capacity) == 0:
+        numbers = (static_int("capacity", capacity, minimum=0),) * types
+    else:
+        numbers = static_ints("capacity", capacity, minimum=0)
+    if max(numbers, default=0) > MAX_NEIGHBORS:
+        raise ValueError(f"capacity must be at most the limit of {MAX_NEIGHBORS} neighbours, but was {capacity}")
+    if len(numbers) in (types, parts * types):
+        return np.broadcast_to(np.reshape(numbers, (-1, types)), needed.shape)
+    if len(numbers) == len(model.sel):
+        like_sel = spans([len(part.settings.sel) for part in model.parts])
+        return np.stack([np.broadcast_to(numbers[span], types) for span in like_sel])
+    raise ValueError(
+        f"capacity must be one number, one for each of the {types} types, or another list's capacity, "
+        f"but was {capacity}"
+    )
+
+
+def block_shape(atoms: int, groups: int) -> tuple[int, int]:
+    """The number and size of blocks that hold `atoms` atoms cheaply, however they fall into `groups` types."""
+    largest, overhead = (128, 12) if jax.default_backend() == "cpu" else (1024, 64)  # a block's own cost, in atoms
+    groups = max(1, min(groups, atoms))
+    sizes = [*range(1, 8), *range(8, largest + 1, 8)]
+    shapes = [(max(1, (atoms + groups * (size - 1)) // size), size) for size in sizes]
+    return min(shapes, key=lambda shape: shape[0] * (shape[1] + overhead))
+
+
+def arrange(types: np.ndarray, chosen: np.ndarray, by_type: bool, size: int, count: int = 0) -> tuple[Any, Any]:
+    """`Blocks.atoms` and `Blocks.types` for the `chosen` atoms, in as many blocks as needed and at least `count`."""
+    groups = [chosen[types[chosen] == t] for t in np.unique(types[chosen])] if by_type else [chosen]
+    rows = [np.pad(group, (0, -len(group) % size), constant_values=len(types)).reshape(-1, size) for group in groups]
+    spare = max(0, count - sum(map(len, rows)))
+    atoms = np.concatenate([*rows, np.full((spare, size), len(types))]).astype(np.int32)
+    return atoms, np.append(types, np.int32(0))[np.where(atoms < len(types), atoms, atoms[:, :1])]
+
+
+def build(
+    structure: Structure, pairs: Pairs, layout: Layout, skin: float, needed: np.ndarray, size: int, count: int = 0
+) -> Neighbors:
+    """The list, in NumPy arrays. Where slots are too few for `needed` [parts, types], the nearest neighbours stay."""
+    n, type_count = len(structure.types), len(layout.type_map)
+    atoms, types = arrange(structure.types, np.arange(n), layout.one_type_per_block, size, count)
+    place = np.empty(n + 1, np.int64)
+    place[atoms.ravel()] = np.arange(atoms.size)
+
+    groups = place[pairs.first] * type_count + structure.types[pairs.second]
+    order = np.argsort(groups + pairs.distances / (2 * (max(layout.cutoffs) + skin)))
+    sizes = np.bincount(groups, minlength=atoms.size * type_count).reshape(-1, type_count)
+    starts = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
+
+    slot_types = np.repeat(np.arange(type_count), layout.segments)
+    ranks = np.concatenate([np.arange(width) for width in layout.segments])
+    filled = ranks < sizes[:, slot_types]
+    index, shifts = np.full(filled.shape, n, np.int32), np.zeros((*filled.shape, 3), np.int32)
+    if len(order):
+        chosen = order.take(starts[:, slot_types] + ranks, mode="clip")
+        np.copyto(index, pairs.second.take(chosen), where=filled, casting="unsafe")
+        shifts = pairs.shifts.take(chosen, axis=0)
+        shifts[~filled] = 0
+    shape = (*atoms.shape, len(ranks))
+    blocks = Blocks(atoms, types, index.reshape(shape), shifts.reshape(*shape, 3))
+    overflow = np.asarray((needed > np.array(layout.widths)).any())
+    fields: Any = structure.types, structure.positions, structure.cell, overflow
+    return Neighbors(blocks, *fields, layout=layout, skin=skin, pbc=structure.pbc)  # type: ignore[misc]
+
+
+def _as_floats(values: Any) -> Array:
+    array = jnp.asarray(values if isinstance(values, Array | list | tuple) else np.asarray(values))
+    return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
+
+
+def _difference(a: Array, b: Array) -> Array:
+    """In the coarser of the two dtypes, so that a cast is no movement."""
+    dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+    return a.astype(dtype) - b.astype(dtype)

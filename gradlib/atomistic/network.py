@@ -1,0 +1,92 @@
+"""DeePMD's multilayer perceptron."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "gelu": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+    "relu6": jax.nn.relu6,
+    "softplus": jax.nn.softplus,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+    "none": lambda x: x,
+}
+
+Weights = list[dict[str, Array]]
+
+
+def static_field() -> Any:
+    """Marks a dataclass field as part of the pytree's structure."""
+    return dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
+    """`activation(x w + b) * idt`, plus `x`, or `x` twice over, if it has a skip connection."""
+
+    w: Array
+    b: Array | None
+    idt: Array | None
+    activation: str = static_field()
+    skip: bool = static_field()
+
+    def __call__(self, x: Array) -> Array:
+        inputs, outputs = self.w.shape
+        y = x * self.w[0] if inputs == 1 else jnp.matmul(x, self.w, precision="highest")
+        y = ACTIVATIONS[self.activation](y if self.b is None else y + self.b)
+        if self.idt is not None:
+            y = y * self.idt
+        if self.skip:
+            y = y + (x if outputs == inputs else jnp.concatenate([x, x], axis=-1))
+        return y
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Networks:
+    """Networks of one shape, their weights stacked on a leading axis. Index it to get one that can be called."""
+
+    layers: tuple[Layer, ...]
+
+    def __getitem__(self, index: int | Array) -> "Networks":
+        return jax.tree.map(lambda weights: weights[0 if len(weights) == 1 else index], self)
+
+    def __call__(self, x: Array) -> Array:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    @property
+    def count(self) -> int:
+        return self.layers[0].w.shape[-3]
+
+    @property
+    def inputs(self) -> int:
+        return self.layers[0].w.shape[-2]
+
+    @property
+    def outputs(self) -> int:
+        return self.layers[-1].w.shape[-1]
+
+    @property
+    def weights(self) -> Weights:
+        """The arrays of each layer, by name."""
+        named = ({"w": layer.w, "b": layer.b, "idt": layer.idt} for layer in self.layers)
+        return [{name: array for name, array in arrays.items() if array is not None} for arrays in named]
+
+    def with_weights(self, weights: list[dict[str, Any]]) -> "Networks":
+        return Networks(tuple(dataclasses.replace(layer, **new) for layer, new in zip(self.layers, weights)))
+
+
+def at_scalar(network: Networks, x: Array) -> Array:
+    """An embedding network as a function of its one input: [...] -> [..., M]."""
+    return network(jnp.asarray(x)[..., None])
