@@ -12,7 +12,7 @@ from jax import Array
 
 from gradlib import tabulate
 from gradlib.atomistic.environment import Environment, Segment, Settings, environment
-from gradlib.atomistic.network import Networks, at_scalar, static_field
+from gradlib.atomistic.network import STATIC, Networks, at_scalar
 from gradlib.tabulate.table import Table
 
 
@@ -32,7 +32,7 @@ class Descriptor:
     """[types], `davg` of the first column. That of the others is zero."""
     deviation: Array
     """[types, 4], `dstd`."""
-    settings: Settings = static_field()
+    settings: Settings = dataclasses.field(metadata=STATIC)
 
     def __call__(self, vectors: Array, filled: Array, centres: Array, widths: Sequence[int]) -> Array:
         """The features [atoms, size] of a block of atoms, all of one type if `needs_one_type`."""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib.atomistic.network import Networks, static_field
+from gradlib.atomistic.network import STATIC, Networks
 
 
 @jax.tree_util.register_dataclass
@@ -27,9 +27,9 @@ class Fitting:
     """[2, fparams]: the mean and the inverse of the deviation."""
     aparam_statistics: Array | None
     default_fparam: Array | None
-    relative_to_vacuum: tuple[bool, ...] = static_field()
+    relative_to_vacuum: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     """By type: whether the network's value for features of zero is subtracted (`atom_ener`)."""
-    silent: tuple[bool, ...] = static_field()
+    silent: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     """By type: whether the atom's energy is zero (`atom_exclude_types`)."""
 
     def __call__(self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None) -> Array:

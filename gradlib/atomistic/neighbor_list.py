@@ -11,7 +11,7 @@ from jax import Array
 
 from gradlib._core.arguments import static_int, static_ints
 from gradlib.atomistic.environment import spans
-from gradlib.atomistic.network import static_field
+from gradlib.atomistic.network import STATIC
 from gradlib.atomistic.search import MAX_NEIGHBORS, REACH, Pairs
 from gradlib.atomistic.structure import Periodicity, Structure
 
@@ -75,9 +75,9 @@ class Neighbors:
     positions: Array
     cell: Array
     overflow: Array
-    layout: Layout = static_field()
-    skin: float = static_field()
-    pbc: Periodicity = static_field()
+    layout: Layout = dataclasses.field(metadata=STATIC)
+    skin: float = dataclasses.field(metadata=STATIC)
+    pbc: Periodicity = dataclasses.field(metadata=STATIC)
 
     @property
     def capacity(self) -> tuple[int, ...]:

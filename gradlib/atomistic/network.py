@@ -22,10 +22,8 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 
 Weights = list[dict[str, Array]]
 
-
-def static_field() -> Any:
-    """Marks a dataclass field as part of the pytree's structure."""
-    return dataclasses.field(metadata={"static": True})
+STATIC = {"static": True}
+"""The metadata of a dataclass field that is part of the pytree's structure."""
 
 
 @jax.tree_util.register_dataclass
@@ -36,8 +34,8 @@ class Layer:
     w: Array
     b: Array | None
     idt: Array | None
-    activation: str = static_field()
-    skip: bool = static_field()
+    activation: str = dataclasses.field(metadata=STATIC)
+    skip: bool = dataclasses.field(metadata=STATIC)
 
     def __call__(self, x: Array) -> Array:
         inputs, outputs = self.w.shape

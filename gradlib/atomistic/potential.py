@@ -20,7 +20,7 @@ from gradlib.atomistic.evaluation import Evaluation
 from gradlib.atomistic.fitting import Fitting
 from gradlib.atomistic.hessians import Progress
 from gradlib.atomistic.neighbor_list import Neighbors
-from gradlib.atomistic.network import static_field
+from gradlib.atomistic.network import STATIC
 from gradlib.atomistic.search import find_pairs
 from gradlib.atomistic.source import Source
 from gradlib.atomistic.structure import Structure, checked_structure
@@ -48,8 +48,8 @@ class Potential:
     fitting: Fitting
     min_nbor_dist: Array
     min_distance: Array | None
-    type_map: tuple[str, ...] = static_field()
-    source: Source = static_field()
+    type_map: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    source: Source = dataclasses.field(metadata=STATIC)
 
     @property
     def dtype(self) -> np.dtype:
