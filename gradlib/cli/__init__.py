@@ -1,1 +1,5 @@
 """The `gradlib` command."""
+
+from gradlib.cli.program import main
+
+__all__ = ["main"]

@@ -1,0 +1,102 @@
+"""The files that `gradlib evaluate` writes. They grow frame by frame, and take their names only when complete."""
+
+import contextlib
+import gzip
+import itertools
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+
+import ase
+import numpy as np
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.constraints import FixAtoms, FixCartesian
+from ase.io.extxyz import save_calc_results, write_xyz
+from ase.stress import full_3x3_to_voigt_6_stress
+
+from gradlib._core.files import atomic_write
+from gradlib.atomistic import Evaluation
+from gradlib.cli.evaluating.frames import Frame
+
+_RESULT_NAMES = ("energy", "free_energy", "energies", "forces", "stress", "stresses", "virial")
+
+
+@contextlib.contextmanager
+def extxyz(path: str) -> Iterator[Callable[[Frame, Evaluation], None]]:
+    """Yields a function that appends a frame and its results."""
+    opener = gzip.open if path.lower().endswith(".gz") else open
+    with atomic_write(path) as scratch, opener(scratch, "wt", encoding="utf-8") as file:
+        yield lambda frame, result: write_xyz(file, _with_results(frame, result))
+
+
+@contextlib.contextmanager
+def hessians(path: str, count: int) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that appends one of `count` Hessians."""
+    single = path.lower().endswith(".npy")
+    if single and count > 1:
+        raise ValueError(f"{path} can hold one Hessian, but there are {count} frames; end it in .npz, or use --frames")
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
+        if single:
+            yield lambda hessian: np.save(file, hessian)
+            return
+        with zipfile.ZipFile(file, "w") as archive:  # np.savez would need all the Hessians in memory at once
+
+            def append(hessian: np.ndarray) -> None:
+                with archive.open(f"hessian_{len(archive.filelist)}.npy", "w", force_zip64=True) as member:
+                    np.save(member, hessian)
+
+            yield append
+
+
+def stress(atoms: ase.Atoms, result: Evaluation) -> np.ndarray | None:
+    """ASE's stress, [3, 3], for a periodic structure whose cell has a volume."""
+    return -result.virial / atoms.get_volume() if atoms.pbc.any() and atoms.cell.volume > 0 else None
+
+
+def _with_results(frame: Frame, result: Evaluation) -> ase.Atoms:
+    atoms = frame.atoms.copy()
+    if frame.atoms.calc is not None:
+        _set_aside(atoms, tuple(frame.atoms.calc.results))
+        save_calc_results(atoms, frame.atoms.calc, calc_prefix="")
+    _set_aside(atoms, (*_RESULT_NAMES, *frame.from_options))
+    _fit_for_extxyz(atoms)
+
+    atoms.info["virial"] = result.virial
+    if "fparam" in frame.from_options:
+        atoms.info["fparam"] = frame.from_options["fparam"]
+    if "aparam" in frame.from_options:
+        atoms.arrays["aparam"] = np.tile(frame.from_options["aparam"], (len(atoms), 1))
+    results = {"energy": result.energy, "energies": result.atomic_energy, "forces": result.forces}
+    if (tensor := stress(atoms, result)) is not None:
+        results["stress"] = full_3x3_to_voigt_6_stress(tensor)
+    atoms.calc = SinglePointCalculator(atoms, **results)
+    return atoms
+
+
+def _set_aside(atoms: ase.Atoms, names: tuple[str, ...]) -> None:
+    """Renames the input's own values of `names` to ref_NAME, or ref2_NAME and so on if that is taken."""
+    for name, holder in itertools.product(names, (atoms.info, atoms.arrays)):
+        if name in holder:
+            candidates = (f"ref{i if i > 1 else ''}_{name}" for i in itertools.count(1))
+            holder[next(key for key in candidates if key not in holder)] = holder.pop(name)
+
+
+def _fit_for_extxyz(atoms: ase.Atoms) -> None:
+    """ASE would write a file that nothing can read back, given a blank in a column or a line break in a key's value."""
+    for key, value in list(atoms.info.items()):
+        if isinstance(value, str):
+            atoms.info[key] = re.sub(r"\s", " ", value).replace("\\", "\\\\")
+        if isinstance(value, str | np.ndarray) and not (value.size if isinstance(value, np.ndarray) else value):
+            del atoms.info[key]  # an empty value would swallow the next key
+    for name, array in list(atoms.arrays.items()):
+        if array.ndim > 2 or array.dtype.kind not in "fiubUO" or re.search(r"[\s:]", name):
+            warnings.warn(f"extended XYZ cannot hold the array {name!r}, so it is left out", stacklevel=1)
+            del atoms.arrays[name]
+        elif array.dtype.kind in "UO":
+            words = ["_".join(str(text).split()) or "_" for text in array.flat]
+            atoms.arrays[name] = np.array(words, str).reshape(array.shape)
+        elif array.dtype.kind == "u":
+            atoms.arrays[name] = array.astype(np.int64)
+    for kind in {type(constraint) for constraint in atoms.constraints} - {FixAtoms, FixCartesian}:
+        warnings.warn(f"extended XYZ cannot hold the constraint {kind.__name__}, so it is left out", stacklevel=1)

@@ -1,0 +1,34 @@
+"""Reads and checks every frame, evaluates them, writes the files, and only then prints."""
+
+import argparse
+import contextlib
+
+from gradlib import atomistic
+from gradlib.cli import console
+from gradlib.cli.evaluating import files, summary
+from gradlib.cli.evaluating.frames import checked_frames
+
+
+def run(args: argparse.Namespace) -> None:
+    model = atomistic.load(args.model, args.dtype)
+    frames = checked_frames(model, args)
+    results = []
+    with contextlib.ExitStack() as stack:
+        add_frame = None if args.output is None else stack.enter_context(files.extxyz(args.output))
+        add_hessian = None if args.hessian is None else stack.enter_context(files.hessians(args.hessian, len(frames)))
+        report = stack.enter_context(console.progress("frames"))
+        for done, frame in enumerate(frames):
+            report(done, len(frames))
+            with console.working_on(frame.place):
+                results.append(model.evaluate(**frame.arguments))
+                if add_frame:
+                    add_frame(frame, results[-1])
+                if add_hessian:
+                    with console.progress("Hessian") as report_blocks:
+                        add_hessian(model.hessian(**frame.arguments, progress=report_blocks))
+
+    # Printing last means that a closed pipe, as with `| head`, costs no result.
+    print(f"{args.model}: {console.describe(model)}\n")
+    summary.print_results(frames, results)
+    if written := [path for path in (args.output, args.hessian) if path is not None]:
+        print(f"\nWrote {' and '.join(written)}")

@@ -1,0 +1,97 @@
+"""Parses the command line, runs a command, and turns whatever stops it into one line and an exit status."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+from gradlib.cli import console
+
+# Each is a module here with `add_arguments(parser)` and `run(args)`, whose docstring is its help. A command imports
+# the library inside `run`, which keeps `--help` quick.
+COMMANDS = (
+    "evaluate",
+    "tabulate",
+    "ops",
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command in `argv`, by default the process's own arguments, and gives its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # not every terminal has Å
+    try:
+        try:
+            args = _parser().parse_args(argv)
+            with _unwinding_on_termination(), console.warnings_as_lines():
+                args.run(args)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails as well
+        return 141
+    except KeyboardInterrupt:
+        console.note("interrupted")
+        return 130
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except OSError as error:
+        console.note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        return 1
+    except ValueError as error:
+        console.note(f"error: {error}")
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        console.note(f"error: out of memory. {error}")
+        return 1
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        console.note(f"error: {message} (see `{self.prog} --help`)")
+        self.exit(2)
+
+
+class _Version(argparse.Action):
+    """Looks the version up only when it is asked for."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib import metadata
+
+        print("gradlib", metadata.version("gradlib"))
+        parser.exit()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="gradlib", description="Tabulate and evaluate DeePMD potentials, and look up gradlib's ops.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        module = importlib.import_module(f"gradlib.cli.{name}")
+        about = module.__doc__ or ""
+        command = commands.add_parser(name, help=about.partition("\n")[0], description=about, allow_abbrev=False)
+        command.set_defaults(run=module.run)
+        module.add_arguments(command)
+    return parser
+
+
+@contextlib.contextmanager
+def _unwinding_on_termination() -> Iterator[None]:
+    """Lets a job that is terminated, as at a batch queue's time limit, remove its unfinished files."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

@@ -1,0 +1,67 @@
+"""Replace a model's embedding networks by tables, and report their size and accuracy.
+
+The new file keeps the networks, so DeePMD-kit opens it too.
+"""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradlib.cli import console
+from gradlib.cli.arguments import check_outputs, positive_number
+
+if TYPE_CHECKING:
+    from gradlib.atomistic import Potential
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a DeePMD model: .dp, .yaml, .pth, .pt or .pb")
+    parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file to write: .dp or .yaml")
+    parser.add_argument(
+        "--tol",
+        type=positive_number,
+        help="the largest relative error of value, slope and curvature (default: 1e-7, or 1e-5 for a float32 model)",
+    )
+    parser.add_argument(
+        "--min-distance",
+        metavar="R",
+        type=positive_number,
+        help="the shortest distance between atoms to cover, in Å (default: that of the training data, else 0.5)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    check_outputs([args.output], [args.model])
+    if (ending := Path(args.output.lower().removesuffix(".gz")).suffix) in (".pb", ".pth", ".pt"):
+        raise ValueError(
+            f"cannot write {args.output}: write a .dp file, from which `dp convert-backend` makes {ending}"
+        )
+
+    import jax
+
+    from gradlib import atomistic
+
+    with jax.enable_x64(True):
+        model = atomistic.load(args.model)
+        with console.working_on(args.model), console.progress("tabulating") as report:
+            model = model.tabulated(args.tol, args.min_distance, progress=report)
+        model.save(args.output)
+        print(f"{args.model}: {console.describe(model)} from {model.min_distance:.4g} Å\n")
+        _print_tables(model)
+    print(f"Wrote {args.output}")
+
+
+def _print_tables(model: "Potential") -> None:
+    tables = model.tables
+    sizes = [table.knots.nbytes + table.coefficients.nbytes for table in tables.values()]
+    rows = [
+        [name, table.rows, table.width, _size(size), *(f"{error:.1e}" for error in table.error or ())]
+        for (name, table), size in zip(tables.items(), sizes)
+    ]
+    console.print_table(["network", "rows", "width", "size", "value error", "slope error", "curvature error"], rows)
+    print(f"\nIn all, {sum(table.rows for table in tables.values())} rows and {_size(sum(sizes))}.", end=" ")
+    print("Each error is relative to that quantity's largest magnitude.")
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**10:.1f} KiB" if size < 2**20 else f"{size / 2**20:.1f} MiB"
