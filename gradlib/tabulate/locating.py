@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradlib._core.rules import vary_alike
+
 
 def locate(knots: Array, x: Array, which: Array | None) -> tuple[Array, Array]:
     """The int32 row of each `x` among the rows of all stacked tables, and `x` less that row's origin.
@@ -18,21 +20,31 @@ def locate(knots: Array, x: Array, which: Array | None) -> tuple[Array, Array]:
     start = member * count
 
     def knot(index: Array) -> Array:
-        return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        sharding = jax.typeof(index).sharding  # under vmap, an explicitly sharded batch axis needs this
+        placed = sharding if sharding.mesh.explicit_axes else None
+        return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=placed)
 
-    # Bisect for the last interval that starts at or below the point.
-    index, candidates = start + jnp.zeros_like(point, "int32"), count - 1
-    while candidates > 1:
-        half = candidates // 2
-        index = jnp.where(knot(index + half) <= point, index + half, index)
-        candidates -= half
+    def bisect(first: Array, unroll: bool) -> Array:
+        """The last interval that starts at or below the point."""
+
+        def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+            index, candidates = state
+            half = candidates >> 1
+            return (jnp.where(knot(index + half) <= point, index + half, index), candidates - half), None
+
+        steps = (count - 2).bit_length()
+        return jax.lax.scan(step, (first, np.int32(count - 1)), length=steps, unroll=unroll)[0][0]
+
+    # Unrolled, the steps fuse into one pass on an accelerator, but on a CPU each would repeat those before it.
+    first, *_ = vary_alike((start + jnp.zeros_like(point, "int32"), point, flat))
+    index = jax.lax.platform_dependent(first, cpu=lambda i: bisect(i, False), default=lambda i: bisect(i, True))
 
     is_below, is_above = point < knot(start), point > knot(start + (count - 1))
-    index += is_above
+    index += is_above.astype("int32")
     offset = x - knot(index)
     if which is not None:
         offset *= jnp.where((which >= 0) & (which < len(knots)), 1, np.asarray(np.nan, x.dtype))
-    return index + member + ~is_below, offset
+    return index + member + (~is_below).astype("int32"), offset
 
 
 def locate_on_host(knots: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -96,8 +96,8 @@ def _primitive(name: str, shapes: Callable[..., list[tuple[tuple[int, ...], bool
         with jax.disable_jit(False):
             return compiled(**params)(*operands)
 
-    @primitive.def_abstract_eval
-    def _(*types: Any, gated: bool, implementation: str | None, **params: Any) -> list[Any]:
+    @primitive.def_effectful_abstract_eval
+    def _(*types: Any, gated: bool, implementation: str | None, **params: Any) -> tuple[list[Any], set[Any]]:
         slots, first, rest = _unpack(types, gated, implementation)
         like = slots.offset  # carries the dtype, the mesh and the axes that vary under shard_map
         atoms = next(filter(None, (t.sharding.spec[0] for t in types)), None)
@@ -107,7 +107,7 @@ def _primitive(name: str, shapes: Callable[..., list[tuple[tuple[int, ...], bool
             mesh = next((t.sharding.mesh for t in types if not t.sharding.mesh.empty), like.sharding.mesh)
             return like.update(shape=shape, weak_type=False, sharding=jax.sharding.NamedSharding(mesh, spec))
 
-        return [result(*pair) for pair in shapes(slots, first, rest, **params)]
+        return [result(*pair) for pair in shapes(slots, first, rest, **params)], dispatch.effects(name, implementation)
 
     def lower(platform: str, ctx: Any, *values: Any, gated: bool, implementation: str | None, **params: Any) -> Any:
         def run(kernel: Callable[..., Any], *operands: Array) -> list[Array]:

@@ -1,0 +1,114 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import gradlib
+from gradlib import Table
+from gradlib.tabulate import contract, lookup
+from tests.tabulate.oracle import assert_close, plain_contract, plain_lookup, random_table, slots
+
+
+@pytest.fixture
+def inputs():
+    rng = np.random.default_rng(0)
+    return random_table(rng, 3), *map(jnp.asarray, slots(rng, 8, 30, 2, live=range(4, 28, 3)))
+
+
+def gradients(op):
+    return jax.value_and_grad(lambda *args: jnp.sin(0.1 * op(*args)).sum(), (0, 1, 2))
+
+
+def second_order(op):
+    """The gradient of a loss on forces, which runs all three primitives."""
+    return jax.grad(lambda *args: (gradients(op)(*args)[1][1] ** 2).sum(), (0, 1, 2))
+
+
+@pytest.mark.parametrize("axes", [(0, None, None, None), (None, 1, None, None), (None, None, 2, None), (0, 0, 1, 2)])
+def test_vmap_over_any_arguments(axes):
+    rng = np.random.default_rng(1)
+    lanes = [(random_table(rng, 3), *slots(rng, 2, 4, 2), rng.normal(size=(2, 4, 3))) for _ in range(3)]
+    args = [
+        parts[0] if axis is None else jax.tree.map(lambda *a, axis=axis: jnp.stack(a, axis), *parts)
+        for axis, parts in zip(axes, zip(*lanes))
+    ]
+
+    def batched(op):
+        return jax.jit(jax.vmap(gradients(lambda t, x, w, gate: op(t, x, w, gate=gate)), axes))(*args)
+
+    assert_close(batched(contract), batched(plain_contract))
+
+
+def test_hessian_reads_each_row_once_for_all_directions(inputs):
+    table, x, weights = inputs
+    hessians = [
+        jax.hessian(lambda x, op=op: (op(table, x, weights[0]) ** 2).sum()) for op in (contract, plain_contract)
+    ]
+    assert "i32[30,30]" not in str(jax.make_jaxpr(hessians[0])(x[0]))
+    assert_close(*(jax.jit(hessian)(x[0]) for hessian in hessians))
+
+
+def test_second_order_through_scan_and_checkpoint(inputs):
+    def scanned(table, x, weights):
+        return jax.lax.map(jax.checkpoint(lambda atom: jnp.tanh(0.1 * contract(table, *atom))), (x, weights))
+
+    want = jax.jit(second_order(lambda *args: jnp.tanh(0.1 * plain_contract(*args))))(*inputs)
+    assert_close(jax.jit(second_order(scanned))(*inputs), want)
+
+
+def test_linearize_and_forward_mode(inputs):
+    table, x, weights = inputs
+    want = jax.jvp(lambda x: plain_contract(table, x, weights), (x,), (x,))[1]
+    assert_close(jax.linearize(lambda x: contract(table, x, weights), x)[1](x), want)
+    assert_close(jax.jvp(gradlib.forward_mode(lambda x: contract(table, x, weights)), (x,), (x,))[1], want)
+
+
+def test_without_jit(inputs):
+    table, x, weights = inputs
+    want = jax.jit(gradients(plain_contract))(*inputs)
+    with jax.disable_jit():
+        assert_close(gradients(contract)(table, x, weights), want)
+
+
+def mesh_of(kind):
+    return jax.sharding.Mesh(jax.devices("cpu"), ["atoms"], axis_types=(kind,))
+
+
+def spread(mesh, table, *arrays):
+    return jax.device_put(table, NamedSharding(mesh, P())), *jax.device_put(arrays, NamedSharding(mesh, P("atoms")))
+
+
+def test_shard_map(inputs):
+    mesh = mesh_of(AxisType.Auto)
+    op = jax.shard_map(contract, mesh=mesh, in_specs=(P(), P("atoms"), P("atoms")), out_specs=P("atoms"))
+    assert_close(jax.jit(second_order(op))(*spread(mesh, *inputs)), jax.jit(second_order(plain_contract))(*inputs))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("op", [contract, jax.vmap(contract, (None, 0, 0))], ids=["direct", "vmap"])
+def test_sharded_atoms_stay_sharded(inputs, kind, op):
+    mesh, want = mesh_of(kind), jax.jit(gradients(plain_contract))(*inputs)
+    args = spread(mesh, *inputs)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(gradients(op)).lower(*args).compile()
+        got = compiled(*args)
+    assert_close(got, want)
+    assert "all-gather" not in compiled.as_text()
+    assert got[1][1].sharding.is_equivalent_to(args[1].sharding, 2)
+
+
+def test_lookup_under_explicit_axes_with_no_mesh_set(inputs):
+    table, x, _ = inputs
+    out = lookup(table, spread(mesh_of(AxisType.Explicit), table, x)[1])
+    assert_close(out, plain_lookup(table, x))
+    assert out.sharding.spec[0] == "atoms"
+
+
+def test_memory_has_no_slots_by_width_term_at_second_order():
+    atoms, count, width = 2048, 128, 128
+    table = Table(jax.ShapeDtypeStruct((65,), float), jax.ShapeDtypeStruct((66, 6, width), float))
+    args = table, jax.ShapeDtypeStruct((atoms, count), float), jax.ShapeDtypeStruct((atoms, count, 1), float)
+    plan = jax.jit(second_order(contract)).lower(*args).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < atoms * count * width * 8 / 4
