@@ -4,13 +4,12 @@ The atoms go through one compiled function a block at a time, so that one compil
 and on a CPU the blocks run on all cores at once.
 """
 
-import collections
-import contextlib
+import dataclasses
 import functools
-import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+import operator
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,14 +18,20 @@ from gradlib.atomistic import neighbor_list
 from gradlib.atomistic.diagnostics import Survey, report, survey
 from gradlib.atomistic.energy import Sites, site_gradients
 from gradlib.atomistic.neighbor_list import Blocks, Layout, Neighbors
+from gradlib.atomistic.network import Networks
 from gradlib.atomistic.search import find_pairs
 from gradlib.atomistic.structure import Structure
+from gradlib.atomistic.threads import in_parallel
 
 if TYPE_CHECKING:
     from gradlib.atomistic.potential import Potential
 
-T = TypeVar("T")
-U = TypeVar("U")
+_SINGLE_NETS: "weakref.WeakKeyDictionary[Networks, list[Networks]]" = weakref.WeakKeyDictionary()
+
+# Each core has a block of its own, so it only costs time when XLA spreads a block's loops over all of them.
+block_jit = functools.partial(
+    jax.jit, static_argnums=0, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+)
 
 
 class Evaluation(NamedTuple):
@@ -55,10 +60,8 @@ def host_neighbors(model: "Potential", structure: Structure, skin: float = 0.0) 
         [_rung(count, limit, is_small) if count or type_count <= 3 else 0 for count, limit in zip(counts, limits)]
         for counts, limits in zip(needed.tolist(), (part.settings.slots_by_type for part in model.parts))
     ]
-    if jax.default_backend() == "cpu":
-        size = 8 if is_small else 64
-    else:
-        size = 256 if n <= 1024 else 4096
+    small, large = (8, 64) if jax.default_backend() == "cpu" else (256, 4096)
+    size = small if n <= 4 * small else large
     return neighbor_list.build(structure, pairs, neighbor_list.layout_for(model, widths), skin, needed, size)
 
 
@@ -77,7 +80,7 @@ def evaluate(
 
     def run(block: Blocks) -> tuple[np.ndarray, np.ndarray, np.ndarray, Survey]:
         sites = sites_of(block)
-        energies, slopes, virial, found = jax.tree.map(np.asarray, compiled(model, sites))
+        energies, slopes, virial, found = jax.tree.map(np.asarray, compiled(sites))
         return energies, slopes.astype(np.float64, copy=False), virial, found
 
     energies, forces, virial, surveys = np.zeros(n + 1), np.zeros((3, n + 1)), np.zeros((3, 3)), []
@@ -108,32 +111,33 @@ def host_sites(model: "Potential", structure: Structure, block: Blocks, fparam: 
     return Sites(vectors.astype(dtype, copy=False), block.index < len(positions), block.types, fparam, aparam)
 
 
-def compile_for(function: Any, model: "Potential", layout: Layout, *args: Any) -> Callable[..., Any]:
-    """The jitted `function(layout, model, *args)` as a function of `(model, *args)` that any thread may call."""
+def compile_for(function: Any, model: "Potential", layout: Layout, sites: Sites, *args: Any) -> Callable[..., Any]:
+    """The jitted `function(layout, model, sites, *args)` as one of `(sites, *args)`, which any thread may call."""
     scope = functools.partial(jax.enable_x64, model.dtype == np.float64)  # JAX keeps this setting for each thread
     with scope():
-        compiled = function.lower(layout, model, *args).compile()
+        models = _with_one_fitting_net(model)
+        compiled = function.lower(layout, models[0], sites, *args).compile()
 
-    def call(*args: Any) -> Any:
+    def call(sites: Sites, *args: Any) -> Any:
         with scope():
-            return compiled(*args)
+            return compiled(models[sites.types[0] % len(models)], sites, *args)
 
     return call
 
 
-def in_parallel(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """`map` on all cores, in order, and never far ahead of its consumer. Compiled calls release the GIL."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    pending: collections.deque[Future[U]] = collections.deque()
-    with contextlib.ExitStack() as stack:
-        pool = ThreadPoolExecutor(cores, thread_name_prefix="gradlib")
-        stack.callback(pool.shutdown, cancel_futures=True)
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * cores:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def _with_one_fitting_net(model: "Potential") -> list["Potential"]:
+    """`model` with each of its fitting nets alone. To pick one inside compiled code copies megabytes for each block."""
+    fitting = model.fitting
+    if fitting.networks.count == 1:
+        return [model]
+    if fitting.networks not in _SINGLE_NETS:
+        stacked = jax.tree.map(np.asarray, fitting.networks)
+        singles = [jax.tree.map(operator.itemgetter(slice(t, t + 1)), stacked) for t in range(stacked.count)]
+        _SINGLE_NETS[fitting.networks] = jax.device_put(singles)
+    return [
+        dataclasses.replace(model, fitting=dataclasses.replace(fitting, networks=single))
+        for single in _SINGLE_NETS[fitting.networks]
+    ]
 
 
 def report_blocks(model: "Potential", blocks: Blocks, surveys: list[Survey], n: int) -> None:
@@ -150,7 +154,7 @@ def require_finite(model: "Potential", *results: np.ndarray) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@block_jit
 def _evaluate_block(layout: Layout, model: "Potential", sites: Sites) -> Any:
     energies, slopes = site_gradients(model, layout, sites)
     virial = -jax.numpy.einsum("aki,akj->ij", sites.vectors, slopes, precision="highest")

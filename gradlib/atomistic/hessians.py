@@ -4,7 +4,6 @@ The energy is a sum over centres, and a centre feels only its neighbours. So eac
 the displacements of those, and the cost is linear in atoms where 3n Hessian-vector products would be quadratic.
 """
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ from gradlib.atomistic.diagnostics import Survey, survey
 from gradlib.atomistic.energy import Sites, site_gradients
 from gradlib.atomistic.neighbor_list import Blocks, Layout, arrange
 from gradlib.atomistic.structure import Structure
+from gradlib.atomistic.threads import in_parallel
 
 if TYPE_CHECKING:
     from gradlib.atomistic.potential import Potential
@@ -48,7 +48,7 @@ def force_constants(
         return evaluation.host_sites(model, structure, block, fparam, aparam), signs
 
     compiled = evaluation.compile_for(_responses, model, neighbors.layout, *arguments(tasks[0]))
-    results = evaluation.in_parallel(lambda task: jax.tree.map(np.asarray, compiled(model, *arguments(task))), tasks)
+    results = in_parallel(lambda task: jax.tree.map(np.asarray, compiled(*arguments(task))), tasks)
     surveys = []
     for done, ((i, first), (responses, found)) in enumerate(zip(tasks, results), start=1):
         moved = displaced[i][:, first : first + _TOGETHER].T
@@ -94,7 +94,7 @@ def _affected_blocks(
     return Blocks(centres, types, index[place[centres]], shifts[place[centres]]), displaced
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@evaluation.block_jit
 def _responses(layout: Layout, model: "Potential", sites: Sites, signs: Array) -> tuple[Array, Survey]:
     """How each dE/d(vector) changes as the vectors move by `signs` [moved, atoms, slots] along each axis."""
     directions = signs[:, None, :, :, None] * jnp.eye(3, dtype=signs.dtype)[:, None, None, :]

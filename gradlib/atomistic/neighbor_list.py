@@ -14,9 +14,13 @@ from gradlib.atomistic.environment import spans
 from gradlib.atomistic.network import STATIC
 from gradlib.atomistic.search import MAX_NEIGHBORS, REACH, Pairs
 from gradlib.atomistic.structure import Periodicity, Structure
+from gradlib.atomistic.threads import in_parallel
 
 if TYPE_CHECKING:
     from gradlib.atomistic.potential import Potential
+
+_CHUNK = 256  # atoms whose slots are filled together, in cache
+_COLUMN_BITS = 13  # enough for MAX_NEIGHBORS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,11 +115,10 @@ class Neighbors:
 
 def count_pairs(structure: Structure, pairs: Pairs, cutoffs: list[float], type_count: int) -> np.ndarray:
     """The neighbours of each atom within each cutoff: [cutoffs, n, types]."""
-    groups = pairs.first * type_count + structure.types[pairs.second]
-    shape = len(structure.types), type_count
-    return np.stack(
-        [np.bincount(groups[pairs.distances <= r * REACH], minlength=math.prod(shape)).reshape(shape) for r in cutoffs]
-    )
+    groups = pairs.first * type_count + structure.types.take(pairs.second)
+    shape, farthest = (len(structure.types), type_count), pairs.distances.max(initial=0)
+    inside = (groups if farthest <= r * REACH else groups[pairs.distances <= r * REACH] for r in cutoffs)
+    return np.stack([np.bincount(some, minlength=math.prod(shape)).reshape(shape) for some in inside])
 
 
 def needed_slots(model: "Potential", structure: Structure, pairs: Pairs, skin: float) -> np.ndarray:
@@ -198,30 +201,42 @@ def build(
     structure: Structure, pairs: Pairs, layout: Layout, skin: float, needed: np.ndarray, size: int, count: int = 0
 ) -> Neighbors:
     """The list, in NumPy arrays. Where slots are too few for `needed` [parts, types], the nearest neighbours stay."""
-    n, type_count = len(structure.types), len(layout.type_map)
+    n, slots = len(structure.types), sum(layout.segments)
     atoms, types = arrange(structure.types, np.arange(n), layout.one_type_per_block, size, count)
-    place = np.empty(n + 1, np.int64)
-    place[atoms.ravel()] = np.arange(atoms.size)
+    index, shifts = np.full((atoms.size, slots), n, np.int32), np.zeros((atoms.size, slots, 3), np.int32)
 
-    groups = place[pairs.first] * type_count + structure.types[pairs.second]
-    order = np.argsort(groups + pairs.distances / (2 * (max(layout.cutoffs) + skin)))
-    sizes = np.bincount(groups, minlength=atoms.size * type_count).reshape(-1, type_count)
-    starts = (np.cumsum(sizes) - sizes.ravel()).reshape(sizes.shape)
+    def fill(start: int) -> None:
+        rows = slice(start, start + _CHUNK)
+        chosen, filled = _slots(structure, pairs, layout.segments, atoms.ravel()[rows])
+        np.copyto(index[rows], pairs.second.take(chosen, mode="clip"), where=filled, casting="unsafe")
+        pairs.shifts.take(chosen, axis=0, mode="clip", out=shifts[rows])
+        shifts[rows] *= filled[..., None]
 
-    slot_types = np.repeat(np.arange(type_count), layout.segments)
-    ranks = np.concatenate([np.arange(width) for width in layout.segments])
-    filled = ranks < sizes[:, slot_types]
-    index, shifts = np.full(filled.shape, n, np.int32), np.zeros((*filled.shape, 3), np.int32)
-    if len(order):
-        chosen = order.take(starts[:, slot_types] + ranks, mode="clip")
-        np.copyto(index, pairs.second.take(chosen), where=filled, casting="unsafe")
-        shifts = pairs.shifts.take(chosen, axis=0)
-        shifts[~filled] = 0
-    shape = (*atoms.shape, len(ranks))
-    blocks = Blocks(atoms, types, index.reshape(shape), shifts.reshape(*shape, 3))
+    if len(pairs.first):
+        list(in_parallel(fill, range(0, atoms.size, _CHUNK)))
+    blocks = Blocks(atoms, types, index.reshape(*atoms.shape, slots), shifts.reshape(*atoms.shape, slots, 3))
     overflow = np.asarray((needed > np.array(layout.widths)).any())
     fields: Any = structure.types, structure.positions, structure.cell, overflow
     return Neighbors(blocks, *fields, layout=layout, skin=skin, pbc=structure.pbc)  # type: ignore[misc]
+
+
+def _slots(structure: Structure, pairs: Pairs, segments: tuple[int, ...], atoms: np.ndarray) -> tuple[Any, Any]:
+    """For each slot of `atoms`: which pair it holds, and whether it holds any."""
+    starts, ends = pairs.bounds[atoms, None], pairs.bounds.take(atoms + 1, mode="clip")[:, None]
+    columns = np.arange(max(1, (ends - starts).max()))
+    own = starts + columns
+    types = np.where(own < ends, structure.types.take(pairs.second.take(own, mode="clip")), len(segments))
+    # Type, distance and column share one integer, since NumPy sorts several times faster than it argsorts.
+    distances = pairs.distances.take(own, mode="clip").view(np.int64) >> 24 << _COLUMN_BITS  # they order like floats
+    keys = np.sort(types.astype(np.uint64) << 52 | (distances | columns).view(np.uint64), axis=1)
+
+    bins = len(segments) + 1
+    sizes = np.bincount((types + bins * np.arange(len(atoms))[:, None]).ravel(), minlength=bins * len(atoms))
+    sizes = sizes.reshape(-1, bins)
+    slot_types = np.repeat(np.arange(len(segments)), segments)
+    ranks = np.concatenate([np.arange(width) for width in segments])
+    places = (np.cumsum(sizes, 1) - sizes + len(columns) * np.arange(len(atoms))[:, None])[:, slot_types] + ranks
+    return starts + (keys.view(np.int64).take(places, mode="clip") & 2**_COLUMN_BITS - 1), ranks < sizes[:, slot_types]
 
 
 def _as_floats(values: Any) -> Array:

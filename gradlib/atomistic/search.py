@@ -17,12 +17,14 @@ REACH = 1 + 1e-12
 
 
 class Pairs(NamedTuple):
-    """Each pair in both directions. Its vector is `positions[second] - positions[first] + shifts @ cell`."""
+    """Pairs in both directions, by first atom. A vector is `positions[second] - positions[first] + shifts @ cell`."""
 
     first: np.ndarray
     second: np.ndarray
     shifts: np.ndarray
     distances: np.ndarray
+    bounds: np.ndarray
+    """[n + 1]: the pairs of atom i are those from `bounds[i]` to `bounds[i + 1]`."""
 
 
 def find_pairs(structure: Structure, cutoff: float) -> Pairs:
@@ -31,7 +33,7 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
 
     positions, _, cell, pbc = structure
     if not len(positions):
-        return Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 3), np.int32), np.zeros(0))
+        return Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 3), np.int32), np.zeros(0), np.zeros(1, int))
     cutoff *= REACH
     box, change = _search_box(cell, np.array(pbc), cutoff)
     fractions = positions @ np.linalg.inv(box)
@@ -39,18 +41,20 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
         raise ValueError(f"positions must lie within 1e9 cells of the origin, but reached {np.abs(positions).max():g}")
     _refuse_crowding(fractions, box, np.array(pbc), cutoff)
 
-    search = vesin.NeighborList(cutoff=cutoff, full_list=True)
+    search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=True)
     first, second, shifts, distances = search.compute(positions, box, list(pbc), "ijSd")
     first, second = first.astype(np.int64, copy=False), second.astype(np.int64, copy=False)
+    bounds = np.searchsorted(first, np.arange(len(positions) + 1))
     if len(first):
         nearest = distances.argmin()
         if distances[nearest] < COINCIDENT:
             a, b = sorted((first[nearest], second[nearest]))
             image = ", counting periodic images" if shifts[nearest].any() else ""
             raise ValueError(f"atoms {a} and {b} coincide: they are within {COINCIDENT:g} Å of each other{image}")
-        if (most := np.bincount(first).max()) > MAX_NEIGHBORS:
+        if (most := np.diff(bounds).max()) > MAX_NEIGHBORS:
             _refuse(most, cutoff)
-    return Pairs(first, second, shifts if change is None else (shifts @ change).astype(np.int32), distances)
+    shifts = shifts if change is None else (shifts @ change).astype(np.int32)
+    return Pairs(first, second, shifts, distances, bounds)
 
 
 def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray | None]:

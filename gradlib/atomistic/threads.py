@@ -1,0 +1,29 @@
+"""Work on all cores. Compiled calls and NumPy's loops release the GIL, so threads will do."""
+
+import collections
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def in_parallel(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+    """`map`, in order, and never far ahead of its consumer, so that the results need not all fit in memory."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if len(items) < 2:
+        yield from map(function, items)
+        return
+    pending: collections.deque[Future[U]] = collections.deque()
+    pool = ThreadPoolExecutor(cores, thread_name_prefix="gradlib")
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * cores:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
