@@ -3,7 +3,7 @@
 `indices` has shape `[*batch, *outer, depth]`. Its last axis holds coordinates along `depth` axes of the array,
 starting at `axis`. The values there have shape `array.shape[:axis] + outer + array.shape[axis + depth:]`.
 
-These call `lax` directly because `x.at[...]` wraps negative indices and narrows 64-bit ones.
+Indices that come from a caller go through `checked` first: JAX narrows 64-bit ones, which wraps them.
 """
 
 from collections.abc import Callable
@@ -39,9 +39,11 @@ def write(
     """`array` combined with `values` by one of `lax`'s scatters. For `lax.scatter` no place may be named twice."""
     indexed, batch, windows = _axes(array, indices, axis, batch_dims)
     numbers = lax.ScatterDimensionNumbers(windows, indexed, indexed, batch, batch)
-    out = scatter(
-        _never_empty(array, indexed), indices, values, numbers, unique_indices=scatter is lax.scatter, mode=_SKIP
-    )
+    # A running sum in bfloat16 would stop growing at 256.
+    adds_floats = scatter in (lax.scatter_add, lax.scatter_sub) and jnp.issubdtype(array.dtype, jnp.floating)
+    dtype = jnp.promote_types(array.dtype, jnp.float32) if adds_floats else array.dtype
+    start, unique = _never_empty(array, indexed).astype(dtype), scatter is lax.scatter
+    out = scatter(start, indices, values.astype(dtype), numbers, unique_indices=unique, mode=_SKIP).astype(array.dtype)
     return out if out.shape == array.shape else lax.slice(out, (0,) * out.ndim, array.shape)
 
 
@@ -53,17 +55,18 @@ def accumulate(shape: Shape, indices: jax.Array, values: jax.Array, axis: int = 
 def checked(indices: jax.Array | np.ndarray, limits: int | Shape, policy: str = "") -> jax.Array:
     """`indices` in a type that can hold any coordinate, after refusing known ones outside [0, `limits`)."""
     one_of("bad_indices_policy", policy, ("", "DEFAULT", "ERROR", "IGNORE"))
+    dtype = np.int32 if np.all(np.less(limits, 2**31)) else jax.dtypes.canonicalize_dtype(np.int64)
+    # Narrowing could wrap a bad index into range, so those that it might are set to -1 first.
     if isinstance(indices, np.ndarray):
         bad = (indices < 0) | (indices >= np.asarray(limits))
         if bad.any() and policy != "IGNORE":
             at = np.argwhere(bad)[0].tolist()
             limit = limits if isinstance(limits, int) else limits[at[-1]]
             raise IndexError(f"indices{at or ''} must lie in [0, {limit}), but was {indices[tuple(at)]}")
-        # Mark the bad ones first: narrowing could wrap them into range.
-        return jnp.asarray(
-            np.where(bad, -1, indices.astype(np.int64)), np.int32 if np.all(np.less(limits, 2**31)) else int
-        )
-    return indices.astype(jnp.int64 if indices.dtype.itemsize == 8 else jnp.int32)
+        return jnp.asarray(np.where(bad, -1, indices.astype(dtype)))
+    if indices.dtype.itemsize > np.dtype(dtype).itemsize:
+        return jnp.where((indices < 0) | (indices > np.iinfo(dtype).max), -1, indices.astype(dtype))
+    return indices.astype(dtype)
 
 
 def _axes(array: jax.Array, indices: jax.Array, axis: int, batch_dims: int) -> tuple[Shape, Shape, Shape]:

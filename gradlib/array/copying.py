@@ -75,7 +75,7 @@ def tile(input: Operand, multiples: Sequence[int]) -> jax.Array:
 
     def backward(_: None, g: jax.Array) -> tuple:
         copies = g.reshape([n for pair in zip(counts, shape) for n in pair])
-        return (copies.sum(range(0, copies.ndim, 2)),)
+        return (jnp.sum(copies, tuple(range(0, copies.ndim, 2))),)
 
     return apply(body, x, backward=backward)
 

@@ -49,11 +49,16 @@ class Subject:
 
     def require_independent_oracle(self, arrays):
         """Comparing an op with itself would pass whatever its rule."""
-        if self.moves and not self.case.reference:
-            with _bodies_only() as plain_call:
-                jaxpr = jax.make_jaxpr(lambda arrays: self.ours(arrays))(arrays).jaxpr
-            assert plain_call.called, "the op does not go through `apply`, so its case needs a `reference`"
-            assert not _has_custom_vjp(jaxpr), "the op keeps a custom_vjp without `apply`, so it needs a `reference`"
+        if not self.moves or self.case.reference:
+            return
+        # Ours goes first, so that a `jit` inside the op keeps the trace that has the rule.
+        with_rule = jax.make_jaxpr(lambda arrays: self.ours(arrays))(arrays).jaxpr
+        with _bodies_only() as plain_call:
+            without = jax.make_jaxpr(lambda arrays: self.ours(arrays))(arrays).jaxpr
+        advice = "so its case needs a `reference`"
+        assert plain_call.called, f"the op does not go through `apply`, {advice}"
+        assert _holds(with_rule, versions.is_custom_vjp) or _holds(with_rule, versions.is_custom_jvp), "no rule ran"
+        assert not _holds(without, versions.is_custom_vjp), f"the op keeps a custom_vjp without `apply`, {advice}"
 
     def of_floats(self, f, arrays):
         """`f` as a function of the float arrays alone, and those arrays."""
@@ -246,8 +251,8 @@ def _bodies_only():
             module.apply = rules.apply
 
 
-def _has_custom_vjp(jaxpr):
+def _holds(jaxpr, wanted):
     return any(
-        versions.is_custom_vjp(equation) or any(map(_has_custom_vjp, jaxprs_in_params(equation.params)))
+        wanted(equation) or any(_holds(inner, wanted) for inner in jaxprs_in_params(equation.params))
         for equation in jaxpr.eqns
     )
