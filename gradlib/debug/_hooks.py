@@ -24,9 +24,11 @@ def prevent_gradient(input: ArrayLike, message: str = "") -> jax.Array:
         LookupError: from the backward pass, quoting `message`.
 
     >>> import gradlib, jax
-    >>> jax.grad(lambda x: gradlib.debug.prevent_gradient(x, "labels are data"))(1.0)
-    Traceback (most recent call last):
-    LookupError: prevent_gradient forbids this gradient: labels are data
+    >>> try:
+    ...     jax.grad(lambda x: gradlib.debug.prevent_gradient(x, "labels are data"))(1.0)
+    ... except LookupError as error:
+    ...     print(error)
+    prevent_gradient forbids this gradient: labels are data
     """
     reason = f": {message}" if text("message", message) else ""
 

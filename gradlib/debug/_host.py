@@ -37,6 +37,23 @@ def send_to_host(receive: Callable[..., None], arrays: Sequence[Any], *, beside:
     send(*jax.lax.stop_gradient((list(arrays), list(beside))))
 
 
+def wait_for_host() -> None:
+    """Waits for the callbacks that this thread has under way. If a program among them failed, raises that once."""
+    try:
+        jax.effects_barrier()
+    except jax.errors.JaxRuntimeError:
+        # JAX raises it at every barrier until each device has run another program with a callback.
+        for device in jax.local_devices():
+            _empty_callback(jax.device_put(0, device))
+        jax.effects_barrier()
+        raise
+
+
+@jax.jit
+def _empty_callback(x: jax.Array) -> None:
+    jax.debug.callback(lambda _: None, x)
+
+
 def text(name: str, value: Any) -> str:
     """`value`, which must be a string."""
     if not isinstance(static(name, value), str):

@@ -29,9 +29,11 @@ def check_numerics(tensor: ArrayLike, message: str) -> jax.Array:
             `jax.errors.JaxRuntimeError`, at the latest when a result is read.
 
     >>> import gradlib, jax
-    >>> jax.grad(lambda x: gradlib.math.sqrt(gradlib.debug.check_numerics(x, "before the root")))(0.0)
-    Traceback (most recent call last):
-    FloatingPointError: before the root: the gradient holds +inf
+    >>> try:
+    ...     jax.grad(lambda x: gradlib.math.sqrt(gradlib.debug.check_numerics(x, "before the root")))(0.0)
+    ... except FloatingPointError as error:
+    ...     print(error)
+    before the root: the gradient holds +inf
     """
     x, message = jnp.asarray(tensor), text("message", message)
     if not is_inexact(x):

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from gradlib._core.arguments import static
+from gradlib.debug._host import wait_for_host
 
 # Callbacks run on JAX's threads, where context variables are unset, so the open writers belong to the process.
 _LOCK = threading.RLock()
@@ -54,7 +55,8 @@ class SummaryWriter:
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError(f"logdir must be a folder, but {logdir} is a file")
         folder.mkdir(parents=True, exist_ok=True)
-        jax.effects_barrier()  # summaries still under way belong to the time before this writer
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            wait_for_host()  # what is still under way belongs to the time before this writer, and so do its failures
         self._event, self._step = Event, 0
         # The name has the time in whole seconds, so without the suffix a second writer would overwrite the first.
         self._file = EventsWriter(str(folder / "events"), filename_suffix=f".{uuid.uuid4().hex}")
@@ -65,7 +67,7 @@ class SummaryWriter:
     def set_step(self, n: int) -> None:
         """Sets the step of later summaries that give none. It starts at 0. Those still under way keep the old one."""
         step = checked_step(static("the writer's step", n))
-        jax.effects_barrier()
+        wait_for_host()
         with _LOCK:
             if self not in _OPEN:
                 raise ValueError("cannot set the step of a closed SummaryWriter")
@@ -73,7 +75,7 @@ class SummaryWriter:
 
     def flush(self) -> None:
         """Waits until every summary that this thread has under way is in the file."""
-        jax.effects_barrier()
+        wait_for_host()
 
     def close(self) -> None:
         """Flushes and closes the file. Closing it again does nothing."""

@@ -122,14 +122,16 @@ def cond(pred: ArrayLike, true_fn: Branch, false_fn: Branch) -> Any:
 def _staged(branch: Branch) -> tuple[Callable[[], list[Any]], Any]:
     """Traces `branch` once. Returns a function that gives the leaves of its result, and the result's types."""
     traced, types = jax.make_jaxpr(lambda: branch() if callable(branch) else jnp.asarray(branch), return_shape=True)()
-    return lambda: jax.core.eval_jaxpr(traced.jaxpr, traced.consts), types
+    return lambda: jax.core.eval_jaxpr(traced.jaxpr, traced.consts), jax.tree.structure(types).unflatten(
+        traced.out_avals
+    )
 
 
 def _common_dtype(first: Any, second: Any) -> Any:
     """The dtype of both branches. Only what came from a Python scalar may change its own."""
     if first.shape != second.shape:
         raise ValueError(f"both branches must give one shape, but gave {first.shape} and {second.shape}")
-    dtype = jnp.result_type(first, second)
+    dtype = jnp.result_type(*(side.dtype.type(0).item() if side.weak_type else side.dtype for side in (first, second)))
     if any(side.dtype != dtype and not side.weak_type for side in (first, second)):
         raise TypeError(f"both branches must give one dtype, but gave {first.dtype} and {second.dtype}")
     return dtype
