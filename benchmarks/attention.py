@@ -29,27 +29,29 @@ def with_backward(attend: Callable[..., jax.Array], **options: Any) -> Callable[
         out, pull = jax.vjp(functools.partial(attend, mask=mask, **options), q, k, v)
         return out, *pull(g)
 
-    return jax.jit(step)
+    return step
 
 
 def compare(batch: int, heads: int, length: int, causal: bool, dtype: Any, cudnn: bool) -> list[list[object]]:
     """One row for each contestant. Each gets the arrays in its own layout, and pays for no transposition."""
-    ours = list(jax.random.normal(jax.random.key(0), (4, batch, heads, length, DEPTH), dtype))
+    ours = [jnp.asarray(x, dtype) for x in np.random.default_rng(0).normal(size=(4, batch, heads, length, DEPTH))]
     theirs = [x.swapaxes(1, 2) for x in ours]
     dense = jax.nn.dot_product_attention
     contestants = {
         "gradlib": (with_backward(fixed_sparse_attention, causal=causal), ours),
         "masked dense, XLA": (with_backward(dense), [*theirs, pattern_mask(heads, length, causal)]),
     }
-    got, want = (step(*args) for step, args in contestants.values())
+    got, want = (jax.jit(step)(*args) for step, args in contestants.values())
     require_agreement("attention", [x.swapaxes(1, 2) for x in got], want, 1e-5 if dtype == jnp.float32 else 3e-2)
     if cudnn:
         # Attention over all keys: another function, but the one that a sparse pattern is meant to undercut.
         fused = with_backward(dense, is_causal=causal, implementation="cudnn")
-        require_agreement("cuDNN", fused(*theirs), with_backward(dense, is_causal=causal)(*theirs), 3e-2)
+        plain = with_backward(dense, is_causal=causal)
+        require_agreement("cuDNN", jax.jit(fused)(*theirs), jax.jit(plain)(*theirs), 3e-2)
         contestants["unmasked dense, cuDNN"] = (fused, theirs)
 
-    times = race({name: functools.partial(step, *args) for name, (step, args) in contestants.items()}, repeats=3)
+    calls = {name: functools.partial(jax.jit(step), *args) for name, (step, args) in contestants.items()}
+    times = race(calls, repeats=5)
     memory = {name: peak_bytes(step, *args) for name, (step, args) in contestants.items()}
     return [
         [
