@@ -38,6 +38,7 @@ def apply(
         return out, forward(out, *xs)
 
     def backward_rule(saved: Any, g: Any) -> tuple[Any, ...]:
+        g = jax.tree.map(lambda x: jnp.asarray(x) if is_inexact(x) else x, g)  # JAX passes NumPy cotangents on as is
         gradients = zip(backward(saved, g), types, strict=True)
         return tuple(d if d is None else jax.tree.map(_fit_gradient, like, d) for d, like in gradients)
 

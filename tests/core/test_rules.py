@@ -123,3 +123,15 @@ def test_hvp_refuses_a_direction_of_another_shape():
         gradlib.hvp(jnp.sum, jnp.ones(2), jnp.ones(3))
     with pytest.raises(ValueError, match="structure of x"):
         gradlib.hvp(jnp.sum, jnp.ones(2), [jnp.ones(2)])
+
+
+def test_a_numpy_cotangent_reaches_the_rule_as_a_jax_array():
+    seen = []
+
+    def backward(_, g):
+        seen.append(g)
+        return (g,)
+
+    with jax.enable_x64(False):
+        jax.vjp(lambda x: apply(jax.custom_vjp(lambda x: x), x, backward=backward), jnp.ones(2))[1](np.ones(2))
+    assert [(isinstance(g, jax.Array), g.dtype) for g in seen] == [(True, np.float32)]
