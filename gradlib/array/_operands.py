@@ -33,8 +33,8 @@ def as_array(name: str, value: Operand, *, min_rank: int = 0) -> jax.Array:
 def as_dtype(name: str, value: Operand, dtype: DTypeLike) -> jax.Array:
     """`value` in `dtype`. Floats may be rounded, but no fraction or imaginary part is cut off."""
     known, dtype = _read(name, value), jnp.dtype(dtype)
-    if isinstance(known, np.ndarray) and _kind(dtype) <= 1 and _kind(known.dtype) <= 2:
-        _require_exact(name, known, dtype)
+    if not isinstance(known, jax.core.Tracer) and _kind(dtype) <= 1 and _kind(known.dtype) <= 2:
+        _require_exact(name, known, jax.dtypes.canonicalize_dtype(dtype))
     elif _kind(known.dtype) > _kind(dtype):
         raise TypeError(f"{name} must fit the dtype {dtype}, but was {known.dtype}")
     return jnp.asarray(known, dtype)
@@ -181,8 +181,9 @@ def _kind(dtype: DTypeLike) -> int:
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), len(_KINDS))
 
 
-def _require_exact(name: str, values: np.ndarray, dtype: np.dtype) -> None:
+def _require_exact(name: str, values: jax.Array | np.ndarray, dtype: np.dtype) -> None:
     if values.dtype != dtype:
+        values = np.asarray(values)
         with np.errstate(invalid="ignore"):
             changed = values[values.astype(dtype) != values]
         if changed.size:

@@ -1,5 +1,7 @@
 """Ops that pass their input on, once or many times."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +11,9 @@ import jax.numpy as jnp
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_ints
 from gradlib.array._operands import Operand, Shape, as_array, named_items, per_axis, require_broadcast, require_scalar
+
+# Up to here, adding the copies of a tile one to another is several times as fast as a reduction on a CPU.
+_FEW_COPIES = 16
 
 
 @op("tensorflow:Identity", "tensorflow:RefIdentity", "tensorflow:PlaceholderWithDefault", "tensor_stream:identity")
@@ -74,6 +79,11 @@ def tile(input: Operand, multiples: Sequence[int]) -> jax.Array:
         return jnp.tile(x, counts)
 
     def backward(_: None, g: jax.Array) -> tuple:
+        if 0 < math.prod(counts) <= _FEW_COPIES:
+            total = g.astype(jnp.promote_types(g.dtype, jnp.float32))
+            for axis, count in enumerate(counts):
+                total = functools.reduce(jnp.add, jnp.split(total, count, axis))
+            return (total,)
         copies = g.reshape([n for pair in zip(counts, shape) for n in pair])
         return (jnp.sum(copies, tuple(range(0, copies.ndim, 2))),)
 

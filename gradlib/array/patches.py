@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import one_of
-from gradlib.array import _indexing
 from gradlib.array._operands import Operand, Shape, as_array, per_axis
+from gradlib.array._windows import Window
 
 
 @op("tensorflow:ExtractImagePatches")
@@ -60,34 +62,51 @@ def extract_volume_patches(input: Operand, ksizes: Sequence[int], strides: Seque
 
 def _patches(x: jax.Array, sizes: Shape, strides: Shape, rates: Shape, padding: str) -> jax.Array:
     one_of("padding", padding, ("SAME", "VALID"))
-    shape = x.shape
-    counts, starts = zip(*(_positions(*axis, padding) for axis in zip(shape[1:], sizes, strides, rates)))
-
-    def pixels() -> jax.Array:
-        """The coordinates of each element of each window. Those in the padding are out of range, so they read 0."""
-        grid = jnp.indices((*counts, *sizes), jnp.int32)
-        axes = enumerate(zip(starts, strides, rates))
-        return jnp.stack(
-            [start + stride * grid[i] + rate * grid[len(sizes) + i] for i, (start, stride, rate) in axes], -1
+    batch, *space, channels = x.shape
+    counts, margins = zip(*(_positions(*axis, padding) for axis in zip(space, sizes, strides, rates)))
+    padded = (batch, *(n + sum(margin) for n, margin in zip(space, margins)), channels)
+    image, total = Window.inside(padded, [(0, 0), *margins, (0, 0)]), math.prod(padded)
+    index_type = np.dtype(np.int32) if total < 2**31 else jax.dtypes.canonicalize_dtype(np.int64)
+    if total > np.iinfo(index_type).max:
+        raise ValueError(
+            f"the padded input must have under 2**31 elements unless jax_enable_x64 is on, but had {total}"
         )
+
+    # Each row of a window is one run of the flattened input, or each pixel if the row has gaps. On a CPU, copying
+    # such runs is up to four times as fast as slicing once for each element of the window.
+    runs, length = (sizes, channels) if rates[-1] > 1 else ((*sizes[:-1], 1), sizes[-1] * channels)
+    grid = (batch, *counts, *runs)
+    pitches = [math.prod(padded[axis + 1 :]) for axis in range(len(padded) - 1)]
+    steps = [pitches[0], *np.multiply(strides, pitches[1:]), *np.multiply(rates, pitches[1:])]
+    window_axis, shape = (len(grid),), (batch, *counts, math.prod(sizes) * channels)
+
+    def starts() -> jax.Array:
+        moving = [(axis, int(step)) for axis, step in enumerate(steps) if grid[axis] > 1]
+        offsets = (step * lax.broadcasted_iota(index_type, (*grid, 1), axis) for axis, step in moving)
+        return sum(offsets, jnp.zeros((*grid, 1), index_type))
 
     @jax.custom_vjp
     def body(x: jax.Array) -> jax.Array:
-        return _indexing.read(x, pixels(), axis=1).reshape(shape[0], *counts, math.prod(sizes) * shape[-1])
+        numbers = lax.GatherDimensionNumbers(window_axis, (), (0,))
+        return lax.gather(image.embed(x).ravel(), starts(), numbers, (length,), mode="promise_in_bounds").reshape(shape)
 
     def backward(_: None, g: jax.Array) -> tuple:
-        return (_indexing.accumulate(shape, pixels(), g.reshape(shape[0], *counts, *sizes, shape[-1]), axis=1),)
+        parts = g.reshape(*grid, length).astype(jnp.promote_types(g.dtype, jnp.float32))
+        numbers = lax.ScatterDimensionNumbers(window_axis, (), (0,))
+        flat = lax.scatter_add(jnp.zeros(total, parts.dtype), starts(), parts, numbers, mode="promise_in_bounds")
+        return (image.cut(flat.reshape(padded)),)
 
-    return apply(body, x, backward=backward)
+    return apply(body, x, backward=backward) if math.prod(shape) else jnp.zeros_like(x, shape=shape)
 
 
-def _positions(length: int, size: int, stride: int, rate: int, padding: str) -> tuple[int, int]:
-    """How many positions the window takes along one axis, and where the first starts."""
+def _positions(length: int, size: int, stride: int, rate: int, padding: str) -> tuple[int, Shape]:
+    """How many positions the window takes along one axis, and the zeros that it needs before and after."""
     span = (size - 1) * rate + 1
     if padding == "VALID":
-        return max((length - span) // stride + 1, 0), 0
+        return max((length - span) // stride + 1, 0), (0, 0)
     count = -(-length // stride)
-    return count, -(max((count - 1) * stride + span - length, 0) // 2)
+    extra = max((count - 1) * stride + span - length, 0)
+    return count, (extra // 2, extra - extra // 2)
 
 
 def _with_rank(name: str, value: Operand, rank: int) -> jax.Array:

@@ -50,7 +50,7 @@ def quantize_and_dequantize(
     bottom, top = (-(2.0 ** (bits - 1)) + narrow, 2.0 ** (bits - 1) - 1) if signed else (0.0, 2.0**bits - 1)
     axis = None if axis is None else static_axis("axis", axis, x.ndim)
     others = tuple(i for i in range(x.ndim) if i != axis)
-    shapes = [()] if axis is None else [(), (x.shape[axis],)]
+    shapes: list[Shape] = [()] if axis is None else [(), (x.shape[axis],)]
     ends = _range("input_min", input_min, "input_max", input_max, shapes, x, ordered=range_given)
 
     @jax.custom_vjp
@@ -194,7 +194,7 @@ def _gradients_and_inputs(gradients: Operand, inputs: Operand) -> tuple[jax.Arra
 
 def _range(
     low_name: str, low: Operand, high_name: str, high: Operand, shapes: list[Shape], x: jax.Array, ordered: bool = True
-) -> list[jax.Array]:
+) -> tuple[jax.Array, jax.Array]:
     """The two ends of a range as constants, in the precision of `x` but at least float32."""
     ends = []
     for name, value in ((low_name, low), (high_name, high)):
@@ -205,7 +205,7 @@ def _range(
     known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((low, high)))
     if ordered and known and not np.all(np.asarray(low) <= np.asarray(high)):
         raise ValueError(f"{low_name} must not be above {high_name}, but they were {low} and {high}")
-    return ends
+    return ends[0], ends[1]
 
 
 def _num_bits(value: int, fewest: int, most: int) -> int:

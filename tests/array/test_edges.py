@@ -39,6 +39,14 @@ def test_every_order_follows_the_choice_at_a_kink(op, shares):
     assert_allclose(third, 6 * np.einsum("i,j,k", shares, shares, shares))
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="before JAX 0.12, scan drops custom rules from order 2")
+def test_higher_orders_follow_the_rule_inside_scan():
+    def f(x):
+        return jax.lax.scan(lambda c, _: (array.quantize_and_dequantize(c, 0, 2, False, 1), None), x, length=2)[0] ** 3
+
+    assert three_orders(f, 2.0) == (12, 12, 12, 6)
+
+
 def test_stop_gradient_holds_at_every_order():
     assert three_orders(lambda x: x**2 * array.stop_gradient(x), 3.0) == (18, 6, 6, 0)
 

@@ -141,6 +141,7 @@ BAD_TYPES = [
     (a.identity, (None,), "input must hold numbers"),
     (a.pad, (np.arange(3), [[1, 1]], "CONSTANT", 0.5), "constant_values must fit the dtype int64"),
     (a.pad, (np.uint8([1]), [[1, 1]], "CONSTANT", -1), "held -1"),
+    (a.tensor_scatter_update, (np.int8([1]), [[0]], jax.device_put(np.array([300]))), "held 300"),
     (a.tensor_scatter_add, (V, [[0]], [1j]), "updates must fit the dtype float64"),
     (a.tensor_scatter_sub, (V > 0, [[0]], [True]), "bool"),
     (a.tensor_scatter_max, (V * 1j, [[0]], [1]), "real numbers"),

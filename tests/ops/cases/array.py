@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from gradlib import array
-from tests.ops.case import ALL, Call, Case, Diff, Held
+from tests.ops.case import ALL, REAL, Call, Case, Diff, Held
 
 
 def nothing(*shape):
@@ -19,7 +19,6 @@ def straight_through(x, *args, **kwargs):
 
 
 STATIC = "takes only static arguments"
-REAL = ("float32", "bfloat16")
 ONES = [1, 1, 1, 1]
 FLOATS, NO_FLOATS = Held([[0.5, -1.5, 2.0]]), Held(np.zeros((0, 2)))
 INPUTS = Held([[-1.5, 0.25], [0.5, 1.75]])
@@ -62,7 +61,7 @@ CASES = [
     case("expand_dims", Call(Diff(3), -1), Call(Diff(0), 0)),
     case("squeeze", Call(Diff(1, 3, 1), [-1]), Call(Diff(1, 0))),
     case("transpose", Call(Diff(2, 1, 3), [-1, 0, 1], conjugate=True), Call(Diff(0, 2))),
-    case("tile", Call(Diff(2, 2), [2, 3]), Call(Diff(0, 2), [2, 0])),
+    case("tile", Call(Diff(2, 2), [2, 3]), Call(Diff(2, 2), [6, 3]), Call(Diff(0, 2), [2, 0])),
     case("broadcast_to", Call(Diff(2, 1), [2, 2, 3]), Call(Diff(1, 0), [0, 0])),
     case("fill", Call([2, 3], Diff()), Call([0], Diff()), never_empty="takes a scalar"),
     case("reverse", Call(Diff(2, 3), [-1]), Call(Diff(0), [0])),
