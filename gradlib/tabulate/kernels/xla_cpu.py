@@ -43,7 +43,13 @@ def expand(
 
         def one_tile(tile: Tile, outs: list[Array]) -> list[Array]:
             values = _values(tile.of(row), tile.of(offset), tile.of(gate), table, orders)
-            sums = jnp.matmul(values, columns, precision="highest").reshape(tile.atoms, tile.slots, -1, components)
+            if tile.slots == components == 1:
+                # A lookup's gradient. XLA would turn a sum into tiny products, and write out each gather for them.
+                terms = (values * tile.atoms_of(y)).reshape(-1, width)
+                sums = jnp.matmul(terms, jnp.ones((width, 1), y.dtype), precision="highest")
+            else:
+                sums = jnp.matmul(values, columns, precision="highest")
+            sums = sums.reshape(tile.atoms, tile.slots, -1, components)
             return [tile.write(out, sums[:, :, i]) for i, out in enumerate(outs)]
 
         return walk.over_slots(first, one_tile, outs)
@@ -89,19 +95,25 @@ def _values(row: Array, offset: Array, gate: Array | None, table: Array, orders:
 
     The order is an axis of the gather: if two expressions shared a gathered array, XLA would write it to memory.
     """
-    shape, width = (*row.shape, len(orders)), table.shape[2]
-    first = jnp.broadcast_to(quintic.TERMS * row[..., None], shape)
-    which = lax.broadcasted_iota("int32", shape, 2)
-    bases = [quintic.powers(jnp.broadcast_to(offset[..., None], shape), order) for order in orders]
+    width = table.shape[2]
+    shape = (row.size,) if len(orders) == 1 else (row.size, len(orders))  # an axis of length 1 can hinder fusion
+
+    def for_each_order(array: Array) -> Array:
+        return lax.broadcast_in_dim(array.reshape(-1), shape, (0,))
+
+    first = for_each_order(quintic.TERMS * row)
+    bases = [quintic.powers(for_each_order(offset), order) for order in orders]
 
     def term(p: int) -> Array:
         factor = bases[0][p]
         for i, basis in enumerate(bases[1:], 1):
-            factor = jnp.where(which == i, basis[p], factor)
+            factor = jnp.where(lax.broadcasted_iota("int32", shape, 1) == i, basis[p], factor)
         return factor[..., None] * table.reshape(-1, width).at[first + p].get(**IN_BOUNDS)
 
     values = _total([term(p) for p in range(min(orders), quintic.TERMS)])
-    return (values if gate is None else values * gate[:, :, None]).reshape(len(row), -1, width)
+    if gate is not None:
+        values *= lax.broadcast_in_dim(gate.reshape(-1, width), values.shape, (0, len(shape)))
+    return values.reshape(len(row), -1, width)
 
 
 def _total(parts: Sequence[Array]) -> Array:
