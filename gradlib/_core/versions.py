@@ -1,5 +1,8 @@
 """Every difference between the supported versions of JAX."""
 
+import inspect
+from typing import Any
+
 from jax.extend.core import JaxprEqn
 
 
@@ -17,3 +20,9 @@ def _calls(equation: JaxprEqn, primitive: str, hijax_class: str) -> bool:
     # With JAX_CUSTOM_VJP3 or JAX_CUSTOM_JVP3 the primitive is a generic one, and a parameter says what it does.
     parameters = (type(value).__name__ for value in equation.params.values())
     return equation.primitive.name.startswith(primitive) or any(name.startswith(hijax_class) for name in parameters)
+
+
+def mosaic_ref_type(mosaic_gpu: Any, *, write: bool) -> Any:
+    """The type of a ref that inline Mosaic GPU code takes. From JAX 0.12 it must say whether the code writes."""
+    declares_writes = "write" in inspect.signature(mosaic_gpu.RefType).parameters
+    return mosaic_gpu.RefType(write=write) if declares_writes else mosaic_gpu.RefType()

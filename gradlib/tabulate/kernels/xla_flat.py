@@ -1,27 +1,46 @@
-"""XLA kernels with no loop over atoms, so that they stay sharded and fill an accelerator."""
+"""XLA kernels with no loop over atoms, so that they stay sharded and fill an accelerator.
 
-from collections.abc import Sequence
+They loop over tiles of slots instead. A tile's `[N, T, M]` values take about as much memory as the operands do.
+"""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from gradlib.tabulate import quintic
+from gradlib.tabulate.kernels import runs
 
 
 def contract(
     row: Array, offset: Array, gate: Array | None, table: Array, weights: Sequence[Array], *, orders: tuple[int, ...]
 ) -> Array:
-    parts = [
-        jnp.einsum("nkc,nkm->ncm", part, _values(row, offset, gate, table, order), precision="highest")
-        for order, part in zip(orders, weights)
-    ]
-    return sum(parts[1:], parts[0])
+    (atoms, slots, components), width = weights[0].shape, table.shape[2]
+
+    def add_tile(total: Array, tile: _Tile) -> Array:
+        for part, values in zip(weights, _values(tile.of(row), tile.of(offset), tile.of(gate), table, orders)):
+            part, values = tile.only_new(tile.of(part), 0), tile.only_new(values, 0)
+            total += jnp.einsum("nkc,nkm->ncm", part, values, precision="highest")
+        return total
+
+    zeros = jnp.zeros((atoms, components, width), table.dtype)
+    return _over_tiles(add_tile, zeros, slots, components, width, arrays=1)
 
 
 def expand(
     row: Array, offset: Array, gate: Array | None, table: Array, y: Array, *, orders: tuple[int, ...]
 ) -> list[Array]:
-    return [jnp.einsum("ncm,nkm->nkc", y, _values(row, offset, gate, table, d), precision="highest") for d in orders]
+    (atoms, components, width), slots = y.shape, row.shape[1]
+
+    def fill_tile(outs: list[Array], tile: _Tile) -> list[Array]:
+        values = _values(tile.of(row), tile.of(offset), tile.of(gate), table, orders)
+        parts = [jnp.einsum("ncm,nkm->nkc", y, part, precision="highest") for part in values]
+        return [jax.lax.dynamic_update_slice_in_dim(out, part, tile.start, 1) for out, part in zip(outs, parts)]
+
+    zeros = [jnp.zeros((atoms, slots, components), table.dtype)] * len(orders)
+    return _over_tiles(fill_tile, zeros, slots, components, width, arrays=1)
 
 
 def deposit(
@@ -34,18 +53,63 @@ def deposit(
     orders: tuple[int, ...],
     rows: int,
 ) -> Array:
-    basis = jnp.stack([jnp.stack(quintic.powers(offset, order), -1) for order in orders])
-    moments = jnp.einsum("dnkp,dnkc->nkpc", basis, jnp.stack(weights), precision="highest")
-    updates = jnp.einsum("nkpc,ncm->nkpm", moments, y, precision="highest")
-    if gate is not None:
-        updates *= gate[:, :, None]
-    return jnp.zeros((rows, *updates.shape[2:]), y.dtype).at[row].add(updates, mode="promise_in_bounds")
+    (_, components, width), slots = y.shape, row.shape[1]
+    if gate is None and slots != 1:
+        # Padding would queue up on one row. Slots that name the row after the last are dropped.
+        start = runs.last_run_start(row, offset, gate)
+        weights = [runs.fold_last_run(part, start) for part in weights]
+        row = jnp.where(runs.slot_numbers(row) <= start[:, None], row, rows)
+
+    def add_tile(total: Array, tile: _Tile) -> Array:
+        terms = []
+        for order, part in zip(orders, weights):
+            values = jnp.einsum("nkc,ncm->nkm", tile.of(part), y, precision="highest")
+            values = values if gate is None else values * tile.of(gate)
+            terms.append(jnp.stack(quintic.powers(tile.of(offset), order), -1)[..., None] * values[:, :, None])
+        return total.at[tile.only_new(tile.of(row), rows)].add(sum(terms[1:], terms[0]), mode="drop")
+
+    zeros = jnp.zeros((rows, quintic.TERMS, width), y.dtype)
+    return _over_tiles(add_tile, zeros, slots, components, width, arrays=quintic.TERMS)
 
 
-def _values(row: Array, offset: Array, gate: Array | None, table: Array, order: int) -> Array:
-    basis = quintic.powers(offset, order)
-    terms = [
-        basis[p][..., None] * table[:, p].at[row].get(mode="promise_in_bounds") for p in range(order, quintic.TERMS)
-    ]
-    values = sum(terms[1:], terms[0])
-    return values if gate is None else values * gate
+class _Tile:
+    """The slots from `first` on. The last tile is moved back to fit, so it may repeat some."""
+
+    def __init__(self, first: Any, size: int, slots: int) -> None:
+        self.first, self.size, self.may_repeat = first, size, size != slots and slots % size != 0
+        self.start = jnp.minimum(first, slots - size) if self.may_repeat else first
+
+    def of(self, array: Any) -> Any:
+        return array if array is None else jax.lax.dynamic_slice_in_dim(array, self.start, self.size, 1)
+
+    def only_new(self, part: Array, fill: int) -> Array:
+        return jnp.where(runs.slot_numbers(part) >= self.first - self.start, part, fill) if self.may_repeat else part
+
+
+def _over_tiles(
+    step: Callable[[Any, _Tile], Any], carry: Any, slots: int, components: int, width: int, *, arrays: int
+) -> Any:
+    """Folds `step` over tiles for which `arrays` of `[T, M]` hold about twice `KC + CM` numbers."""
+    tiles = 1
+    if not any(map(jax.export.is_symbolic_dim, (slots, components, width))):
+        tiles = -(-slots // max(1, 2 * components * (slots + width) // (arrays * width)))
+    if tiles == 1:
+        return step(carry, _Tile(0, slots, slots))
+    size = -(-slots // tiles)
+    firsts = jnp.arange(0, slots, size, dtype="int32")
+    return jax.lax.scan(lambda carry, first: (step(carry, _Tile(first, size, slots)), None), carry, firsts)[0]
+
+
+def _values(row: Array, offset: Array, gate: Array | None, table: Array, orders: tuple[int, ...]) -> list[Array]:
+    """`[N, T, M]` for each order. With a gather for each power, XLA fuses them all into the sums."""
+    coefficients = {
+        power: table.at[row, power].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        for power in range(min(orders), quintic.TERMS)
+    }
+    results = []
+    for order in orders:
+        basis = quintic.powers(offset, order)
+        terms = [basis[power][..., None] * coefficients[power] for power in range(order, quintic.TERMS)]
+        values = sum(terms[1:], terms[0])
+        results.append(values if gate is None else values * gate)
+    return results

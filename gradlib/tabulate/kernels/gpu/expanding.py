@@ -1,0 +1,123 @@
+"""`expand` on a GPU. Each lane keeps its channels of `y` in registers, and the warp sums a batch of slots at once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax import Array, ShapeDtypeStruct
+
+from gradlib.tabulate.kernels.gpu import per_thread as pt
+from gradlib.tabulate.kernels.gpu import warps
+from gradlib.tabulate.kernels.gpu.warps import LANES, Channels, ceil_div, log2
+from gradlib.tabulate.quintic import TERMS
+
+
+class _Plan(NamedTuple):
+    channels: Channels
+    group: int  # components in a pass: 1, 2 or 4
+    batch: int  # slots whose sums are finished together
+    warpgroups: int
+
+
+def _plan(width: int, slots: int, components: int, itemsize: int, orders: Sequence[int], is_gated: bool) -> _Plan:
+    words, channels = itemsize // 4, Channels.deal(width, itemsize, 4)
+    group = min(4, 1 << log2(components))
+    batch = min(8 if len(orders) <= 2 else 4, 1 << log2(slots))
+    held = channels.per_lane * (group + TERMS + 2 * is_gated)
+    addresses = 32 + 4 * max(channels.vectors - words, 0) + 8 * (channels.slices > 1)
+    return _Plan(channels, group, batch, warps.warpgroups_for(words * (held + 4 * len(orders)) + addresses))
+
+
+def expand(
+    row: Array, offset: Array, gate: Array | None, run_start: Array, table: Array, y: Array, orders: tuple[int, ...]
+) -> list[Array]:
+    (atoms, components, width), slots, rows, dtype = y.shape, row.shape[1], len(table), table.dtype
+    channels, group, batch, warpgroups = _plan(width, slots, components, dtype.itemsize, orders, gate is not None)
+
+    def table_expand(
+        row_ref: Any, offset_ref: Any, gate_ref: Any, run_start_ref: Any, table_ref: Any, y_ref: Any, out_refs: Any
+    ) -> None:
+        lane, zero = pt.thread_index() & (LANES - 1), pt.constant(0, dtype)
+        # Which of a batch's sums ends up in this lane.
+        my_component = pt.block_index()[1] * group + (lane & (group - 1))
+        my_slot = (lane >> log2(group)) & (batch - 1)
+
+        def one_slice(atom: Any, run_start: Any, slice_: Any) -> None:
+            starts = channels.starts(slice_, lane)
+            # Register i holds component my_component ^ i, so lanes can trade partial sums without any select.
+            lines = [pt.minimum(my_component ^ i, components - 1) for i in range(group)]
+            ys = [channels.read(y_ref, atom, line, starts, padded=True) for line in lines]
+
+            def read_row(row: Any) -> list[Any]:
+                return warps.read_row(table_ref, row, channels, starts, orders)
+
+            def read_batch(i: Any) -> tuple[Any, Any]:
+                return warps.read_slot(row_ref, offset_ref, atom, i * batch + my_slot, rows, "global.nc")
+
+            def write(slot: Any, sums: Sequence[Any], where: Any) -> None:
+                where &= (slot < slots) & (my_component < components)
+                index = pt.select(where, slot * components + my_component, 0)
+                for ref, total in zip(out_refs, sums):
+                    if channels.slices > 1:  # this very thread wrote the earlier slices' sum
+                        total = total + pt.select(slice_ > 0, pt.load(ref, atom, index, space="global")[0], zero)
+                    pt.store(ref, atom, index, [total], where=where)
+
+            def one_batch(i: Any, carry: Any) -> Any:
+                (my_row, my_offset), held, _ = carry
+
+                def sum_slots(first: int, count: int, held: Any) -> tuple[list[Any], Any]:
+                    if count > 1:
+                        low, held = sum_slots(first, count // 2, held)
+                        high, held = sum_slots(first + count // 2, count // 2, held)
+                        return [_keep_one(a, b, lane, group * count // 2) for a, b in zip(low, high)], held
+                    gates = None
+                    if gate_ref is not None:
+                        gates = channels.read(gate_ref, atom, pt.minimum(i * batch + first, slots - 1), starts)
+                    held = warps.hold_row(read_row, pt.shuffle(my_row, group * first), held)
+                    offset = pt.shuffle(my_offset, group * first)
+                    values = warps.evaluate(held[1], offset, warps.without_infinity(offset), gates, orders)
+                    return [_project(ys, part) for part in values], held
+
+                ahead = read_batch(i + 1)
+                sums, held = sum_slots(0, batch, held)
+                sums = [warps.sum_over_lanes(total, group * batch, LANES) for total in sums]
+                sums = [warps.times_factorial(total, order) for total, order in zip(sums, orders)]
+                write(i * batch + my_slot, sums, lane < group * batch)
+                return ahead, held, sums
+
+            batches = (run_start >> log2(batch)) + 1
+            no_row = pt.constant(-1, "int32"), [(zero,) * (TERMS - min(orders))] * channels.per_lane
+            *_, sums = pt.loop(batches, one_batch, (read_batch(0), no_row, [zero] * len(orders)))
+
+            if gate_ref is None:
+                # The last slot summed lies in the last run, so all later slots have its result.
+                repeated = [pt.shuffle(total, group * (batch - 1) + (lane & (group - 1))) for total in sums]
+                first, stride = batches * batch + (lane >> log2(group)), LANES // group
+                count = ceil_div(pt.maximum(slots - batches * batch, 0), stride)
+                pt.loop(count, lambda i, _: write(first + i * stride, repeated, True))
+
+        def one_atom(atom: Any, run_start: Any) -> None:
+            pt.loop(channels.slices, lambda slice_, _: one_slice(atom, run_start, slice_))
+
+        warps.for_each_atom(one_atom, run_start_ref, warpgroups)
+
+    return pt.launch(
+        table_expand,
+        (row, offset, gate, run_start, table, y),
+        [ShapeDtypeStruct((atoms, slots, components), dtype)] * len(orders),
+        grid=(1, ceil_div(components, group), warps.blocks_for(atoms)),
+        warpgroups=warpgroups,
+    )
+
+
+def _project(ys: Sequence[Sequence[Any]], values: Sequence[Any]) -> Any:
+    """This lane's component of `y` times `values`, summed over the channels of its group of `len(ys)` lanes."""
+    sums = [warps.dot(y, values) for y in ys]
+    while half := len(sums) // 2:
+        sums = [kept + pt.shuffle_xor(given, half) for kept, given in zip(sums[:half], sums[half:])]
+    return sums[0]
+
+
+def _keep_one(low: Any, high: Any, lane: Any, mask: int) -> Any:
+    """Two lanes each hold a part of two sums. Each keeps one sum, and hands over its part of the other."""
+    is_high = (lane & mask) != 0
+    return pt.select(is_high, high, low) + pt.shuffle_xor(pt.select(is_high, low, high), mask)

@@ -1,0 +1,24 @@
+"""Horner's rule for a row and its derivatives, on whatever a kernel holds in its registers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gradlib.tabulate.quintic import DEGREE
+
+
+def taylor_terms(coefficients: Sequence[Any], offset: Any, finite: Any, orders: Sequence[int]) -> list[Any]:
+    """For each of `orders`, that derivative over its factorial. Callers put the factorial where it costs least.
+
+    Args:
+        coefficients: those of the powers from `min(orders)` to 5. Lower ones do not matter.
+        offset: where to evaluate.
+        finite: `offset` with 0 in place of infinity, which would turn a straight row's zeros into NaN.
+        orders: distinct, between 0 and 5.
+    """
+    lowest = min(orders)
+    terms = dict(enumerate(coefficients, lowest))
+    for division in range(max(orders) + 1):
+        for power in reversed(range(max(division, lowest), DEGREE)):
+            terms[power] = terms[power + 1] * (finite if power else offset) + terms[power]
+    # The last term is constant, and has yet to learn of a NaN.
+    return [terms[order] + 0 * finite if order == DEGREE else terms[order] for order in orders]

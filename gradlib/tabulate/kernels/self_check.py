@@ -1,0 +1,59 @@
+"""Compares the GPU kernels with XLA on a tiny input, since they lean on more than Pallas promises."""
+
+import concurrent.futures
+import functools
+import importlib
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradlib.tabulate.kernels import xla_flat
+
+
+@functools.cache
+def gpu_kernels_work(device: Any, dtype: np.dtype) -> bool:
+    """Whether they give XLA's results on `device`. If not, this warns, once."""
+    # The caller is in the middle of lowering. A new thread is free of its traces, meshes and local settings.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        failure = pool.submit(_compare, device, dtype).exception()
+    if failure is not None:
+        warnings.warn(
+            f"gradlib's {dtype} GPU kernels failed their self-check under JAX {jax.__version__}, so tables will run on "
+            f"XLA, which is slower. {type(failure).__name__}: {failure}",
+            stacklevel=2,
+        )
+    return failure is None
+
+
+def _compare(device: Any, dtype: np.dtype) -> None:
+    kernels = importlib.import_module("gradlib.tabulate.kernels.gpu")
+    with jax.enable_x64(dtype == np.float64), jax.default_device(device):
+        operands = _operands(dtype)
+        got, expected = (jax.jit(functools.partial(_results, each))(*operands) for each in (kernels, xla_flat))
+        for name in expected:
+            for ours, theirs in zip(jax.device_get(got[name]), jax.device_get(expected[name]), strict=True):
+                error = abs(ours - theirs).max() / abs(theirs).max()
+                if not error < 100 * np.finfo(dtype).eps:
+                    raise ArithmeticError(f"{name} differs from XLA's by {error:.1e} of its largest entry")
+
+
+def _operands(dtype: np.dtype) -> list[np.ndarray]:
+    """Lists with no padding, some, and nothing else, for more atoms than there are blocks, at a width with a rest."""
+    atoms, slots, components, width, rows = 150, 37, 4, 68 if dtype == np.float32 else 34, 5
+    rng = np.random.default_rng(0)
+    is_live = np.arange(slots) < np.arange(atoms)[:, None] % (slots + 1)
+    row = np.where(is_live, rng.integers(rows, size=is_live.shape), 1).astype("int32")
+    offset = np.where(is_live, rng.random(is_live.shape), 0.5)
+    others = [rng.normal(size=s) for s in ((rows, 6, width), (atoms, slots, components), (atoms, components, width))]
+    return [row, *(array.astype(dtype) for array in (offset, *others))]
+
+
+def _results(kernels: Any, row: Any, offset: Any, table: Any, weights: Any, y: Any) -> dict[str, list[Any]]:
+    results = {}
+    for label, end in ("", None), (" of single slots", 1):
+        slots = row[:, :end], offset[:, :end], None, table
+        results[f"contract{label}"] = [kernels.contract(*slots, [weights[:, :end]], orders=(0,))]
+        results[f"expand{label}"] = kernels.expand(*slots, y, orders=(0, 1))
+    return results

@@ -1,0 +1,95 @@
+"""The three kernels as plain NumPy sums in float64, and inputs that are awkward for them."""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from numpy.polynomial import polynomial
+
+
+class Case(NamedTuple):
+    row: np.ndarray
+    offset: np.ndarray
+    gate: np.ndarray | None
+    table: np.ndarray
+    weights: list
+    y: np.ndarray
+    orders: tuple
+
+
+def make_case(live, slots, components, width, orders, gated, dtype, rows=5, seed=0):
+    """An atom for each of `live`. Its other slots share a row and an offset, but have weights of their own."""
+    rng = np.random.default_rng(seed)
+    shape = len(live), slots
+    is_live = np.arange(slots) < np.array(live)[:, None]
+    row = np.where(is_live, rng.integers(rows, size=shape), rng.integers(rows, size=(len(live), 1))).astype("int32")
+    offset = np.where(is_live, rng.uniform(-1, 1, shape), 0.375).astype(dtype)
+    # Decoys, which must not count as part of the last run: its twin, and slots that share only its row or its offset.
+    for atom, count in enumerate(np.minimum(live, slots)):
+        if count >= 3:
+            row[atom, 0], offset[atom, 0] = row[atom, -1], offset[atom, -1]
+        if 1 <= count < slots and atom % 2:
+            row[atom, count - 1] = row[atom, -1]
+        elif 1 <= count < slots:
+            row[atom, count - 1], offset[atom, count - 1] = (row[atom, -1] + 1) % rows, offset[atom, -1]
+
+    def normal(*shape):
+        return rng.normal(size=shape).astype(dtype)
+
+    gate = normal(*shape, width) if gated else None
+    weights = [normal(*shape, components) for _ in orders]
+    return Case(row, offset, gate, normal(rows, 6, width), weights, normal(len(live), components, width), tuple(orders))
+
+
+def values(case, order):
+    """`[N, K, M]`."""
+    derivative = polynomial.polyder(np.moveaxis(case.table.astype(float)[case.row], 2, 0), order)
+    result = polynomial.polyval(case.offset.astype(float)[..., None], derivative, tensor=False)
+    return result if case.gate is None else result * case.gate
+
+
+def contract(case):
+    return sum(np.einsum("nkc,nkm->ncm", part, values(case, d)) for d, part in zip(case.orders, case.weights))
+
+
+def expand(case):
+    return [np.einsum("ncm,nkm->nkc", case.y, values(case, order)) for order in case.orders]
+
+
+def deposit(case):
+    """`contract` is linear in the table, so a table of one power gives that power's gradient."""
+    result = np.zeros(case.table.shape)
+    for power in range(6):
+        monomial = np.zeros(case.table.shape)
+        monomial[:, power] = 1
+        for order, part in zip(case.orders, case.weights):
+            each = np.einsum("nkc,ncm,nkm->nkm", part, case.y, values(case._replace(table=monomial), order))
+            np.add.at(result[:, power], case.row, each)
+    return result
+
+
+def run_contract(kernels, case):
+    return kernels.contract(case.row, case.offset, case.gate, case.table, case.weights, orders=case.orders)
+
+
+def run_expand(kernels, case):
+    return kernels.expand(case.row, case.offset, case.gate, case.table, case.y, orders=case.orders)
+
+
+def run_deposit(kernels, case):
+    return kernels.deposit(
+        case.row, case.offset, case.gate, case.y, case.weights, orders=case.orders, rows=len(case.table)
+    )
+
+
+def compiled(run, kernels, case):
+    """`run(kernels, case)` under `jit`, as NumPy arrays."""
+    function = jax.jit(lambda arrays: run(kernels, Case(*arrays, case.orders)))
+    return jax.device_get(function(case[:-1]))
+
+
+def assert_close(got, expected, dtype):
+    """Entry by entry, within rounding of the largest one."""
+    assert got.dtype == dtype and got.shape == expected.shape
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(got, expected, rtol=0, atol=64 * np.finfo(dtype).eps * abs(expected).max())
