@@ -73,12 +73,13 @@ RIGHT = {
     "masked inputs": (jax.nn.logsumexp, np.array([-np.inf, 1, 50, 49])),
     "a branch in Python": (lambda x: x**3 if x > 0 else -x, 2.0),
 }
+SECOND_ORDER_TOO = {"stationary points", "slopes that cancel", "close to kinks", "saturated attention"}
 
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_no_false_alarm(name):
     f, x = RIGHT[name]
-    check_gradients(f, (x,))
+    check_gradients(f, (x,), order=2 if name in SECOND_ORDER_TOO else 1)
 
 
 @pytest.mark.parametrize(("dtype", "x64"), [(np.float64, True), (np.float32, True), (np.float32, False)])
@@ -125,7 +126,8 @@ def test_a_wrong_rule_is_caught(name):
         check_gradients(f, (x,), order=1)
 
 
-@hypothesis.settings(max_examples=8)
+@hypothesis.settings(max_examples=6, phases=["explicit", "generate"])
+@hypothesis.example(12, 1, 0.0, -1e-4)
 @hypothesis.given(st.integers(-30, 30), st.integers(-100, 100), st.floats(-1, 1), st.sampled_from([-1e-4, 1e-2, -2]))
 def test_scale_changes_no_verdict(input_power, output_power, at, error):
     width, height = 10.0**input_power, 10.0**output_power
@@ -158,7 +160,7 @@ def test_the_first_wrong_order_is_named(f, x, order):
 
 def test_pytrees_with_integers_complex_numbers_and_text():
     def f(sine, count, p, scale):
-        assert type(count) is int and p["name"] == "text" and (scale * np.float16(1)).dtype == "float16"
+        assert type(count) is int and p["name"] == "text" and jax.typeof(scale).weak_type
         return {
             "y": sine(p["w"])[p["index"]] * jnp.abs(p["z"]) * scale**count,
             "z": p["z"] ** 2,

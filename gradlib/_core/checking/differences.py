@@ -57,6 +57,8 @@ class Line(NamedTuple):
     sample: Callable[[np.ndarray], Samples]
     position: float
     """The magnitude of the input that moves."""
+    extent: float
+    """The largest magnitude in the array that it belongs to."""
     size: np.ndarray
     """The magnitude of each output at the centre."""
     eps: float
@@ -69,6 +71,11 @@ def measure(line: Line, claimed: np.ndarray, rtol: float) -> Slopes:
     if confirmed.all():
         return quick
     slopes = _climb(line, max(line.position, 1.0), claimed)
+    if line.extent > 1000 * max(line.position, 1.0):
+        # A small entry among huge ones may need their steps to show any change at all.
+        wider = _climb(line, line.extent, claimed)
+        sharper = (wider.error < slopes.error) & (np.abs(wider.value - slopes.value) <= slopes.error)
+        slopes = slopes.replaced(sharper, wider)
     if line.position < 1 / 8:
         # A small input may be on the function's own scale, as in log(x), or nowhere near it, as in exp(x).
         slopes = _reconciled(slopes, _climb(line, line.position or line.eps, claimed), line, claimed, rtol)

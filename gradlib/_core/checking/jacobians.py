@@ -107,6 +107,8 @@ class Jacobians:
         self.value = self._evaluate(x)
         self._rng = np.random.default_rng(seed)
         self.cotangent = random_weights(self._rng, function.outputs.size)
+        sizes = np.where(np.isfinite(x), np.abs(x), 0)
+        self._extents = [sizes[span].max(initial=0) for _, span in function.inputs.spans()]
         self._direction = random_weights(self._rng, function.inputs.size)
 
     def compare(self) -> Comparison:
@@ -207,9 +209,7 @@ class Jacobians:
         """The groups of each leaf, and the slope that the sizes of the function and of that leaf suggest."""
         leaves = np.array([self.function.inputs.leaf_number(group[0]) for group in columns.members])
         for leaf in np.unique(leaves):
-            (own,) = np.nonzero(leaves == leaf)
-            entries = np.concatenate([columns.members[c] for c in own])
-            yield own, self.function.magnitude / np.abs(self.x[entries]).max(initial=1.0)
+            yield np.flatnonzero(leaves == leaf), self.function.magnitude / max(self._extents[leaf], 1.0)
 
     def _claimed(self, x: np.ndarray, rows: Groups, columns: Groups) -> np.ndarray:
         return np.stack([columns.sums(self.function.backward(x, rows.vector(r))[1]) for r in range(len(rows.members))])
@@ -246,7 +246,8 @@ class Jacobians:
         def sample(steps: np.ndarray) -> Samples:
             return Samples(*map(np.stack, zip(*map(rung, steps))))
 
-        return Line(sample, float(np.abs(centre).max()), rows.sums(self.value, absolute=True), self.function.eps)
+        position, extent = np.abs(centre).max(), self._extents[self.function.inputs.leaf_number(entries[0])]
+        return Line(sample, position, extent, rows.sums(self.value, absolute=True), self.function.eps)
 
     def _evaluate(self, x: np.ndarray) -> np.ndarray:
         try:
