@@ -18,6 +18,7 @@ from gradlib.atomistic.formats.tree import Tree, parse_json
 Pair = tuple[int, int]
 
 _ENVIRONMENT_OPS = ("ProdEnvMatA", "DescrptSeA")
+_TOLERANCE = 1e-6  # a graph may have rounded a constant to float32, such as 1 / sum(sel) or one in gelu
 # The start of an op's name, or of a node's -> the feature that it belongs to.
 _UNSUPPORTED = {
     "TabulateFusion": "a compressed graph holds no networks (use the graph from before `dp compress`)",
@@ -201,11 +202,9 @@ def _axis_neuron(embeddings: dict[Pair, Network], fitting: _Fitting, trial: _Tri
 def _verify(environment: _Environment, embeddings: dict[Pair, Network], fitting: _Fitting, trial: _Trial) -> None:
     axes = _axis_neuron(embeddings, fitting, trial)
     some = next(iter(embeddings.values()))
-    # A float32 graph has rounded its constants, such as 1 / sum(sel).
-    tolerance = 1e-5 if np.float32 in (some[0].w.dtype, fitting.networks[0][0].w.dtype) else 1e-9
 
     def check(what: str, ours: np.ndarray, theirs: np.ndarray, scale: float) -> None:
-        if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= tolerance * scale:
+        if ours.shape != theirs.shape or not np.abs(ours - theirs).max() <= _TOLERANCE * scale:
             raise ValueError(f"the graph's {what} is not that of a plain se_e2_a model with its weights, or not finite")
 
     for centre, network in fitting.networks.items():
@@ -215,8 +214,9 @@ def _verify(environment: _Environment, embeddings: dict[Pair, Network], fitting:
                 rows = trial.rows[centre, environment.block(neighbor)]
                 product += rows.T @ apply(embeddings[centre, neighbor], rows[:, :1]) / sum(environment.sel)
         descriptor = (product.T @ product[:, :axes]).reshape(1, -1)
-        check("descriptor", descriptor, trial.input_of(network)[:, : descriptor.size], np.abs(descriptor).max())
-        outputs = [apply(network, np.hstack([d, trial.parameters[[centre]]]))[0] for d in (descriptor, 0 * descriptor)]
+        theirs = trial.input_of(network)[:, : descriptor.size]
+        check("descriptor", descriptor, theirs, np.abs(descriptor).max())
+        outputs = [apply(network, np.hstack([d, trial.parameters[[centre]]]))[0] for d in (theirs, 0 * theirs)]
         energy = fitting.scale[centre] * (outputs[0] - (centre in fitting.vacuum) * outputs[1]) + fitting.bias[centre]
         check("atomic energy", energy, trial.energies[[centre]], 1 + np.abs(outputs).max())
     check("total energy", np.asarray(trial.energies.sum()), trial.total, np.abs(trial.energies).sum())
@@ -242,9 +242,12 @@ def _descriptor(environment: _Environment, embeddings: dict[Pair, Network], axes
         nodes.embedding_network([layer.node() for layer in embeddings.get((a, b), zero)])
         for b, a in itertools.product(types, [0] if one_side else types)
     ]
+    start, end = (environment.node.attribute(name).f for name in ("rcut_r_smth", "rcut_r"))
+    if environment.node.op == "ProdEnvMatA":  # the attributes are float32, and this op subtracts them as such
+        end = start + float(np.float32(end - start))
     options = {
-        "rcut": environment.node.attribute("rcut_r").f,  # float32, as the graph uses them
-        "rcut_smth": environment.node.attribute("rcut_r_smth").f,
+        "rcut": end,
+        "rcut_smth": start,
         "sel": sel,
         "axis_neuron": axes,
         "type_one_side": one_side,

@@ -137,4 +137,4 @@ class Probe:
                 return np.take(x, indices, 0)
             case "Sum", x, axes:
                 return x.sum(tuple(axes.ravel().tolist()), keepdims=node.attribute("keep_dims").b)
-        raise ValueError("no plain se_e2_a model has this operation")
+        raise ValueError("no model with a plain se_e2_a descriptor has this operation")

@@ -43,7 +43,9 @@ _SPENT = {
     *("srtab_add_bias", "bridging_r_inner", "bridging_r_outer", "hessian_mode", "compress", "resuming"),
 }
 # Tensors that add nothing: tables made from the networks, and copies of options.
-_REDUNDANT = re.compile(r"(^|\.)(compress_(info|data)\.\d+|type_embd_data|out_std|default_fparam_tensor|buffer_\w+)$")
+_REDUNDANT = re.compile(
+    r"(^|\.)(compress_(info|data)\.\d+|type_embd_data|out_std|sec|default_fparam_tensor|buffer_\w+)$"
+)
 
 
 class _State:
@@ -112,7 +114,7 @@ def _layers(state: _State, prefix: str, activation: str, *, linear_end: bool = F
     for index in range(count):
         name, is_linear = f"{prefix}layers.{index}.", linear_end and index == count - 1
         arrays = state.array(name + "matrix"), state.optional_array(name + "bias"), state.optional_array(name + "idt")
-        function = state.attribute(name + "activate_name", "none" if is_linear else activation)
+        function = state.attribute(name + "activate_name", "none" if is_linear else activation) or "none"
         layers.append(nodes.layer(*arrays, function, state.attribute(name + "resnet", not is_linear)))
     return layers
 

@@ -1,0 +1,162 @@
+"""What gradlib saves, opened by DeePMD-kit itself."""
+
+import importlib
+import warnings
+
+import jax
+import numpy as np
+import pytest
+from ase import Atoms
+from ase.calculators.singlepoint import SinglePointCalculator
+from ase.io import write
+
+from gradlib import atomistic
+from tests.atomistic.conftest import quick_compilation  # noqa: F401
+from tests.atomistic.formats.model_files import MODELS, readable, references
+
+pytest.importorskip("deepmd", reason="DeePMD-kit is not installed; these tests run in an environment of their own")
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+ATOMS = references("se_a")["roomy"][0]
+CUTOFFS = {"rcut": 4.1, "rcut_smth": 0.7, "neuron": [3, 6]}
+SE_A = {"type": "se_e2_a", "sel": [12, 18], "axis_neuron": 2, **CUTOFFS}
+SE_E3 = {"type": "se_e3", "sel": [12, 18], **CUTOFFS}
+ATTEN = {"sel": 28, "axis_neuron": 2, "attn_layer": 0, **CUTOFFS}
+DESCRIPTORS = {
+    "se_e2_a": SE_A,
+    "se_e2_r": {"type": "se_e2_r", "sel": [12, 18], "type_one_side": True, **CUTOFFS},
+    "se_atten": {"type": "se_atten", "tebd_input_mode": "strip", **ATTEN},
+    "se_atten_v2": {"type": "se_atten_v2", **ATTEN},
+    "se_e3_tebd": {"type": "se_e3_tebd", "tebd_input_mode": "strip", "sel": 28, **CUTOFFS},
+    "hybrid": {"type": "hybrid", "list": [SE_A, SE_E3]},
+}
+# No weights make these graphs' excluded networks zero, so saving them is refused.
+UNSAVABLE = "_exclude_"
+
+
+def save(model, path):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "a TensorFlow graph converted")
+        model.save(path)
+    return path
+
+
+def evaluate_in_deepmd(path, positions, types, cell, **parameters):
+    """Atomic energies and forces. The backend for .dp and .yaml files has no forces."""
+    from deepmd.infer import DeepPot
+
+    results = DeepPot(str(path)).eval(positions.reshape(1, -1), cell.reshape(1, 9), types, atomic=True, **parameters)
+    return results[3].ravel(), results[1][0]
+
+
+def assert_same_energies(path, inputs, expected, tolerance=1e-11):
+    np.testing.assert_allclose(evaluate_in_deepmd(path, **inputs)[0], expected, 0, tolerance)
+
+
+def convert(source, target):
+    from deepmd.main import main
+
+    main(["convert-backend", str(source), str(target)])
+    return target
+
+
+def require_backend(name):
+    try:
+        return importlib.import_module(f"deepmd.{name}")
+    except (ImportError, RuntimeError) as error:
+        pytest.skip(f"DeePMD-kit's backend {name} does not load here: {error}")
+
+
+def assert_converts_to_torch(path, inputs, energies, forces, tolerance=1e-11):
+    require_backend("pt")
+    import torch
+
+    with torch.jit.optimized_execution(False):
+        theirs = evaluate_in_deepmd(convert(path, path.with_suffix(".pth")), **inputs)
+    np.testing.assert_allclose(theirs[0], energies, 0, tolerance)
+    np.testing.assert_allclose(theirs[1], forces, 0, tolerance)
+
+
+@pytest.fixture(scope="module")
+def frames(tmp_path_factory):
+    rng, images = np.random.default_rng(0), []
+    for _ in range(3):
+        positions = ATOMS["positions"] + rng.normal(0, 0.05, (12, 3))
+        images.append(Atoms(np.array(["O", "H"])[ATOMS["types"]], positions, cell=ATOMS["cell"], pbc=True))
+        images[-1].calc = SinglePointCalculator(images[-1], energy=rng.normal(-40), forces=rng.normal(size=(12, 3)))
+    path = tmp_path_factory.mktemp("frames") / "frames.extxyz"
+    write(path, images)
+    return atomistic.read_frames(path, ["O", "H"])
+
+
+def created(name, frames):
+    config = {"type_map": ["O", "H"], "descriptor": DESCRIPTORS[name], "fitting_net": {"neuron": [5, 5]}}
+    return atomistic.create(config, frames, key=jax.random.key(0))
+
+
+def shaken(model):
+    rng = np.random.default_rng(0)
+    return model.with_parameters(jax.tree.map(lambda w: np.asarray(w) + rng.normal(0, 0.1, w.shape), model.parameters))
+
+
+@pytest.mark.parametrize("name", [name for name in readable("*.p[bt]*") if UNSAVABLE not in name])
+def test_a_loaded_model_keeps_the_energies_of_its_file(tmp_path, name):
+    inputs, expected = references(name)["roomy"]
+    tolerance = 1e-5 if "float32" in name else 1e-7 if "compressed" in name else 1e-8 if "gelu" in name else 1e-11
+    path = save(atomistic.load(MODELS / name), tmp_path / "model.dp")
+    assert_same_energies(path, inputs, expected["atomic_energy"], tolerance)
+
+
+@pytest.mark.parametrize("name", ["se_a_options.pth", "se_atten_v2.pth", "hybrid.pth"])
+def test_files_go_back_and_forth_as_dp_and_yaml(tmp_path, name):
+    inputs, expected = references(name)["roomy"]
+    ours = save(atomistic.load(MODELS / name), tmp_path / "ours.yaml")
+    theirs = convert(ours, tmp_path / "theirs.dp")
+    ours = save(atomistic.load(theirs), tmp_path / "ours.dp")
+    theirs = convert(ours, tmp_path / "theirs.yaml")
+    assert_same_energies(save(atomistic.load(theirs), tmp_path / "last.yaml"), inputs, expected["atomic_energy"])
+
+
+@pytest.mark.parametrize(
+    "name", ["se_a_options.pt", "se_r.pth", "se_e3_tebd.pth", "se_atten.pth", "v3_three_types.pb.gz"]
+)
+def test_a_loaded_model_converts_to_torch_and_back(tmp_path, name):
+    inputs, expected = references(name)["roomy"]
+    path = save(atomistic.load(MODELS / name), tmp_path / "model.dp")
+    assert_converts_to_torch(path, inputs, expected["atomic_energy"], expected["forces"])
+    back = save(atomistic.load(path.with_suffix(".pth")), tmp_path / "back.dp")
+    assert_same_energies(back, inputs, expected["atomic_energy"])
+
+
+@pytest.mark.parametrize("name", ["v1_atom_ener.pb.gz", "v3_three_types.pb.gz"])
+def test_a_graph_converts_to_a_graph_again(tmp_path, name):
+    require_backend("tf")
+    inputs, expected = references(name)["roomy"]
+    graph = convert(save(atomistic.load(MODELS / name), tmp_path / "model.dp"), tmp_path / "model.pb")
+    energies, forces = evaluate_in_deepmd(graph, **inputs)
+    np.testing.assert_allclose(energies, expected["atomic_energy"], 0, 1e-11)
+    np.testing.assert_allclose(forces, expected["forces"], 0, 1e-11)
+
+
+def test_a_model_with_new_weights_and_tables(tmp_path):
+    model = shaken(atomistic.load(MODELS / "se_a.pth"))
+    expected = model.evaluate(**ATOMS)
+    assert np.abs(expected.atomic_energy - references("se_a")["roomy"][1]["atomic_energy"]).min() > 1e-3
+    assert_same_energies(save(model, tmp_path / "dense.dp"), ATOMS, expected.atomic_energy)
+    path = save(model.tabulated(), tmp_path / "tabulated.dp")
+    assert_same_energies(path, ATOMS, expected.atomic_energy)
+    assert_same_energies(convert(path, tmp_path / "tabulated.yaml"), ATOMS, expected.atomic_energy)
+    assert_converts_to_torch(path, ATOMS, expected.atomic_energy, expected.forces)
+
+
+@pytest.mark.parametrize("name", DESCRIPTORS)
+def test_a_created_model(tmp_path, frames, name):
+    model = shaken(created(name, frames))
+    assert_same_energies(save(model, tmp_path / "model.dp"), ATOMS, model.evaluate(**ATOMS).atomic_energy)
+
+
+@pytest.mark.parametrize("name", ["hybrid", "se_atten_v2"])
+def test_a_created_model_converts_to_torch(tmp_path, frames, name):
+    model = shaken(created(name, frames))
+    expected = model.evaluate(**ATOMS)
+    assert_converts_to_torch(save(model, tmp_path / "model.dp"), ATOMS, expected.atomic_energy, expected.forces)
