@@ -1,0 +1,1 @@
+"""Training data, new models, and batches for a training loop."""
