@@ -49,12 +49,13 @@ def to_tree(model: "Potential") -> Tree:
     # Only DeePMD-kit's TensorFlow backend uses out_std, so any other value than 1 would change a converted graph.
     node["@variables"]["out_std"] = np.ones((1, types, 1))
 
-    if not isinstance(tree.get("model_def_script"), dict) or "descriptor" not in tree["model_def_script"]:
+    script = tree.get("model_def_script")
+    if not isinstance(script, dict) or not all(isinstance(script.get(k), dict) for k in ("descriptor", "fitting_net")):
         tree["model_def_script"] = _training_input(node)
     for holder in node, tree["model_def_script"]:
         _set_precision(holder, model.dtype.name)
     if model.fitting.fparam_statistics is not None:
-        tree["model_def_script"].setdefault("fitting_net", {})["default_fparam"] = node["fitting"]["default_fparam"]
+        tree["model_def_script"]["fitting_net"]["default_fparam"] = node["fitting"]["default_fparam"]
     for key in "min_nbor_dist", "@variables":
         tree.pop(key, None)
     if np.isfinite(model.min_nbor_dist):
@@ -107,7 +108,7 @@ def _part_nodes(node: Tree) -> list[Tree]:
 
 def _fill_descriptor(node: Tree, part: Descriptor) -> None:
     settings = part.settings
-    node["@version"] = min(node.get("@version", 1), 1 if settings.kind == "se_e3_tebd" else 2)  # not compressed
+    node["@version"] = min(node.get("@version") or 1, 1 if settings.kind == "se_e3_tebd" else 2)  # not compressed
     shape = settings.type_count, sum(settings.sel), 4
     mean = np.zeros(shape, part.mean.dtype)
     mean[..., 0] = part.mean[:, None]

@@ -1,0 +1,124 @@
+"""What `save` writes means the same to the oracle, to `load` and to DeePMD-kit."""
+
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from gradlib import atomistic
+from gradlib.atomistic import formats
+from gradlib.atomistic.reading import from_tree
+from gradlib.atomistic.writing import to_tree
+from tests.atomistic import oracle
+from tests.atomistic.test_descriptors import MODELS
+from tests.atomistic.test_reading import edited, places
+from tests.atomistic.trees import model_tree, random_structure
+
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("ignore:a TensorFlow graph")]
+
+VERSION_1 = Path(__file__).parents[1] / "data" / "potential_v1.dp"
+"""`from_tree(model_tree(type_one_side=True)).tabulated(1e-5, 0.6).save(...)`, as format version 1 wrote it."""
+
+
+def assert_same_leaves(a, b, tolerance=0):
+    assert jax.tree.structure(a) == jax.tree.structure(b)
+    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b)):
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
+def test_the_written_tree_keeps_every_key_and_every_value(options):
+    tree = model_tree(**options) | {"model_def_script": {"descriptor": {"seed": 7}, "fitting_net": {}}, "note": "é"}
+    written = to_tree(from_tree(tree))
+    assert set(places(tree)) <= set(places(written))
+    assert (written["note"], written["model_def_script"]["descriptor"]) == ("é", {"seed": 7})
+    assert (written["model"]["@variables"]["out_std"] == 1).all()
+    inputs = {"fparam": [0.1, 0.2], "aparam": np.ones((7, 1))} if tree["model"]["fitting"]["numb_aparam"] else {}
+    energies = [oracle.atomic_energies(t, *random_structure(), **inputs) for t in (tree, written)]
+    np.testing.assert_array_equal(*energies)
+
+
+@pytest.mark.parametrize("name", ["model.dp", "model.yaml"])
+def test_new_weights_are_what_is_saved(tmp_path, name):
+    model = from_tree(model_tree("se_atten_v2"))
+    model = model.with_parameters(jax.tree.map(lambda w: np.asarray(w) + 0.25, model.parameters))
+    model.save(tmp_path / name)
+    assert_same_leaves(atomistic.load(tmp_path / name), model)
+
+
+def test_float32_keeps_the_offsets_exact_and_says_its_precision():
+    tree = model_tree()
+    for network in tree["model"]["fitting"]["nets"]["networks"]:
+        network["layers"][-1]["@variables"]["b"] += -1234.56789
+    with jax.enable_x64(False):
+        written = to_tree(from_tree(tree, dtype="float32"))
+    offsets = [from_tree(t, dtype="float64").fitting.offsets(np.float64, np) for t in (tree, written)]
+    np.testing.assert_allclose(*offsets, rtol=1e-15)
+    assert written["model"]["descriptor"]["embeddings"]["networks"][0]["layers"][0]["precision"] == "float32"
+    assert written["model_def_script"]["fitting_net"]["precision"] == "float32"
+
+
+def test_tables_come_back_from_their_knots_and_version_1_stays_readable(tmp_path):
+    tree = model_tree(type_one_side=True)
+    fast = from_tree(tree).tabulated(1e-5, 0.6)
+    fast.save(tmp_path / "fast.dp")
+    assert_same_leaves(atomistic.load(tmp_path / "fast.dp").tables, fast.tables, 1e-6)
+
+    old = atomistic.load(VERSION_1)
+    assert float(old.min_distance) == 0.6
+    assert all(max(table.error) < 1e-5 for table in old.tables.values())
+    saved = formats.read_model(VERSION_1)
+    assert saved["gradlib"]["format_version"] == 1
+    structure = random_structure()
+    np.testing.assert_allclose(old.evaluate(*structure).atomic_energy, oracle.atomic_energies(saved, *structure), 1e-8)
+
+    for change, message in (np.fliplr, "increasing"), (lambda k: k / 2, "cover"), (lambda k: k[:1], "shape"):
+        with pytest.raises(ValueError, match=f"knots_0 must be .*{message}"):
+            from_tree(edited(to_tree(fast), "gradlib.@variables.knots_0", change))
+    with pytest.raises(ValueError, match="limits of 65536 rows"):
+        from_tree(edited(to_tree(fast), "gradlib.@variables.knots_0", np.tile(np.linspace(-1, 9, 70_000), (2, 1))))
+
+
+def test_deepmds_own_tables_are_dropped_since_new_weights_would_leave_them_stale():
+    tree = model_tree(**{"@version": 3, "compress": {"@variables": {"compress_data": [np.zeros((2, 24))]}}})
+    descriptor = to_tree(from_tree(tree))["model"]["descriptor"]
+    assert (descriptor["@version"], "compress" in descriptor) == (2, False)
+
+
+def test_saving_warns_where_a_converted_graph_would_differ(tmp_path):
+    with pytest.warns(UserWarning, match="TensorFlow graph converted from.*layer 1"):
+        from_tree(model_tree(fitting={"neuron": [3, 6]})).save(tmp_path / "doubling.dp")
+    with warnings.catch_warnings(action="error"):
+        from_tree(model_tree()).save(tmp_path / "plain.dp")
+        atomistic.load(tmp_path / "plain.dp")
+
+
+def test_a_frozen_graph_keeps_its_rules_or_is_refused(tmp_path):
+    rules = {"gradlib": {"format_version": 1, "rules": "tensorflow"}}
+    two_sided = model_tree(exclude_types=[[0, 0]]) | rules
+    with pytest.raises(ValueError, match=r"cannot save.*exclude_types"):
+        from_tree(two_sided).save(tmp_path / "model.dp")
+    assert not list(tmp_path.iterdir())
+
+    for layer in two_sided["model"]["descriptor"]["embeddings"]["networks"][0]["layers"]:
+        layer["@variables"] |= {key: 0 * layer["@variables"][key] for key in "wb"}
+        layer["resnet"] = True
+    for network in two_sided["model"]["descriptor"]["embeddings"]["networks"]:
+        network["layers"][0]["resnet"] = False
+    written = to_tree(from_tree(two_sided))
+    assert from_tree(written).parts[0].settings.tensorflow_rules
+    del written["gradlib"]
+    np.testing.assert_array_equal(*(oracle.atomic_energies(t, *random_structure()) for t in (two_sided, written)))
+
+
+def test_a_diverged_model_does_not_overwrite_a_good_file(tmp_path):
+    model = from_tree(model_tree())
+    model.save(tmp_path / "model.dp")
+    before = (tmp_path / "model.dp").read_bytes()
+    with pytest.raises(ValueError, match="finite"):
+        model.with_parameters(jax.tree.map(lambda w: np.nan * np.asarray(w), model.parameters)).save(
+            tmp_path / "model.dp"
+        )
+    assert (tmp_path / "model.dp").read_bytes() == before
