@@ -108,7 +108,7 @@ def measure(contest: Contest, rng: np.random.Generator) -> tuple[list[object], f
         side: functools.partial(jax.jit(functools.partial(value_and_gradient, f)), *args) for side, f in sides.items()
     }
     require_agreement(contest.name, runs["ours"](), runs["plain"](), 1e-5)
-    times = race(runs, repeats=15, burst=0.03)
+    times = race(runs, repeats=11, burst=0.02)
     ratio = times["ours"].seconds / times["plain"].seconds
     return [contest.name, "×".join(map(str, contest.floats[0])), times["ours"], times["plain"], f"{ratio:.2f}"], ratio
 

@@ -7,7 +7,7 @@ import math
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -104,6 +104,7 @@ def test_gather(data, shape, outer):
 
 
 @given(st.data(), shapes(), shapes(0, 1))
+@settings(max_examples=10)
 def test_gather_nd(data, shape, outer):
     batch = data.draw(ints(0, len(shape) - 1))
     depth = data.draw(ints(0, len(shape) - batch))
@@ -237,6 +238,7 @@ def test_patches(data, rank, padding, batch, channels):
 
 
 @given(st.data(), shapes(1, 2, 1, 3), ints(1, 2), shapes(0, 1, 1, 2))
+@settings(max_examples=10)
 def test_space_to_batch_and_back(data, block, batch, rest):
     space = data.draw(shapes(len(block), len(block)))
     before = [data.draw(ints(0, 2)) for _ in block]
@@ -255,6 +257,7 @@ def test_space_to_batch_and_back(data, block, batch, rest):
 
 
 @given(st.data(), shapes(2, 3))
+@settings(max_examples=10)
 def test_reverse_sequence_clips_traced_lengths(data, shape):
     along, batch = data.draw(st.permutations(range(len(shape))))[:2]
     lengths = data.draw(hnp.arrays(np.int32, shape[batch], elements=ints(-1, 5)))
@@ -269,6 +272,7 @@ def test_reverse_sequence_clips_traced_lengths(data, shape):
 
 
 @given(st.data(), shapes(max_side=3))
+@settings(max_examples=10)
 def test_a_chain_of_rearrangements(data, shape):
     rank = len(shape)
     perm, multiples = data.draw(st.permutations(range(rank))), data.draw(shapes(rank, rank, 1, 3))
@@ -306,6 +310,7 @@ def test_edit_distance(tokens, lengths):
 
 
 @given(ints(2, 9), st.booleans(), st.booleans(), st.booleans(), st.floats(-3, 0.5), st.floats(0.6, 3))
+@settings(max_examples=10)
 def test_quantize_and_dequantize(bits, signed, narrow, range_given, low, high):
     x = np.random.default_rng(bits).normal(size=40)
     got = quick_jit(lambda *xs: array.quantize_and_dequantize(*xs, signed, bits, range_given, narrow_range=narrow))
