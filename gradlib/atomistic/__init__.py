@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from gradlib.atomistic.diagnostics import Check
 from gradlib.atomistic.ensemble import stack
 from gradlib.atomistic.evaluation import Evaluation
+from gradlib.atomistic.example import demo_model
 from gradlib.atomistic.jax_md_adaptor import to_jax_md
 from gradlib.atomistic.neighbor_list import Neighbors
 from gradlib.atomistic.potential import Potential
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
     from gradlib.atomistic.calculator import Calculator
 
 __all__ = [
-    "Calculator",
     "Batch",
     "Batches",
+    "Calculator",
     "Check",
     "Evaluation",
     "Frame",
@@ -28,6 +29,7 @@ __all__ = [
     "Neighbors",
     "Potential",
     "create",
+    "demo_model",
     "load",
     "read_frames",
     "stack",

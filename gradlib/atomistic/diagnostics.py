@@ -1,5 +1,6 @@
 """What can make an energy wrong: as flags for JAX code, and as warnings for the host functions."""
 
+import functools
 import sys
 import warnings
 from pathlib import Path
@@ -12,8 +13,9 @@ from jax import Array
 
 from gradlib.atomistic.energy import Inputs, Sites, map_blocks
 from gradlib.atomistic.environment import count_by_type, squared_lengths
-from gradlib.atomistic.neighbor_list import Layout, Neighbors, count_pairs, needed_slots
+from gradlib.atomistic.neighbor_list import Blocks, Layout, Neighbors, count_pairs, needed_slots
 from gradlib.atomistic.search import COINCIDENT, Pairs
+from gradlib.atomistic.sharding import over_blocks
 from gradlib.atomistic.structure import Structure
 
 if TYPE_CHECKING:
@@ -77,18 +79,25 @@ def crowding(model: "Potential", counts: Any, types: Any, xp: Any) -> tuple[Any,
 
 
 def check(model: "Potential", inputs: Inputs, neighbors: Neighbors, stale: Array) -> Check:
+    share = functools.partial(_check_blocks, neighbors.layout)
+    needed, overflow, too_close = over_blocks(share, neighbors, model, inputs, combine=jax.lax.pmax)[1]
+    overflow, too_close = (overflow > 0) | neighbors.overflow, too_close > 0
+    return Check(~(overflow | too_close | stale), overflow, needed, too_close, stale)  # NaN makes a list stale
+
+
+def _check_blocks(layout: Layout, blocks: Blocks, model: "Potential", inputs: Inputs) -> tuple[None, Any]:
+    """`needed`, `overflow` and `too_close`, as integers, of which the largest over all devices counts."""
     if len(inputs.positions):
-        found = map_blocks(model, lambda sites: survey(model, neighbors.layout, sites), inputs, neighbors.blocks)
-        found, types = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), (found, neighbors.blocks.types))
+        found = map_blocks(model, lambda sites: survey(model, layout, sites), inputs, blocks)
+        found, types = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), (found, blocks.types))
     else:
         counts = jnp.zeros((0, len(model.parts), len(model.type_map)), jnp.int32)
-        found, types = Survey(counts, jnp.zeros(0), jnp.zeros(0)), neighbors.types
+        found, types = Survey(counts, jnp.zeros(0), jnp.zeros(0)), blocks.types.ravel()[:0]
     needed, overflow = crowding(model, found.counts, types, jnp)
-    overflow |= neighbors.overflow
     too_close = (found.nearest < COINCIDENT).any()
     if model.min_distance is not None:
         too_close |= (found.nearest_used < model.min_distance * _ROUNDING).any()
-    return Check(~(overflow | too_close | stale), overflow, needed, too_close, stale)  # NaN makes a list stale
+    return None, (needed, overflow.astype(jnp.int32), too_close.astype(jnp.int32))
 
 
 def report(model: "Potential", found: Survey, atoms: np.ndarray, types: np.ndarray) -> None:

@@ -2,17 +2,21 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
 
 from gradlib._core.arguments import static_int, static_ints
+from gradlib.atomistic import sharding, updating
 from gradlib.atomistic.environment import spans
 from gradlib.atomistic.network import STATIC
-from gradlib.atomistic.search import MAX_NEIGHBORS, REACH, Pairs
+from gradlib.atomistic.search import MAX_NEIGHBORS, REACH, Pairs, find_pairs
 from gradlib.atomistic.structure import Periodicity, Structure
 from gradlib.atomistic.threads import in_parallel
 
@@ -67,21 +71,25 @@ class Neighbors:
 
     Attributes:
         types: [n], indices into the model's `type_map`.
-        positions: [n, 3], where the atoms were when the list was built.
-        cell: [3, 3], the cell at that time, with zeros for open axes.
+        positions: [n, 3], where the atoms were at the last search, carried along by any strain and wrapping since.
+        cell: [3, 3], the cell that the list is for, with zeros for open axes.
+        stretch: a factor below which the strain since the last search has shortened no distance.
         overflow: whether a neighbour within the cutoff plus the skin was left out for lack of `capacity`.
         skin: how far beyond the cutoff the list reaches, in Å.
         pbc: which axes are periodic.
+        sharding: how the atoms are shared among devices, or None.
     """
 
     blocks: Blocks
     types: Array
     positions: Array
     cell: Array
+    stretch: Array
     overflow: Array
     layout: Layout = dataclasses.field(metadata=STATIC)
     skin: float = dataclasses.field(metadata=STATIC)
     pbc: Periodicity = dataclasses.field(metadata=STATIC)
+    sharding: NamedSharding | None = dataclasses.field(default=None, metadata=STATIC)
 
     @property
     def capacity(self) -> tuple[int, ...]:
@@ -89,16 +97,38 @@ class Neighbors:
         return sum(self.layout.widths, ())
 
     def is_stale(self, positions: Any, cell: Any) -> Array:
-        """Whether the cell has changed, or an atom has moved by more than half the skin. True for NaN."""
-        positions, cell = self.checked(positions, cell)
-        moved = _difference(positions, self.positions)
-        return ~(((moved**2).sum(-1) <= (self.skin / 2) ** 2).all() & (_difference(cell, self.cell) == 0).all())
+        """Whether the cell has changed, or an atom has moved by over half of the skin that is left. True for NaN."""
+        return ~updating.holds(self, *self.checked(positions, cell))
+
+    def update(self, positions: ArrayLike, cell: ArrayLike | None = None) -> "Neighbors":
+        """The list for these positions and this cell, of the same shape. It works inside `jit`, `scan` and `vmap`.
+
+        A list that is not stale comes back as it is. Wrapped atoms and a small strain are followed without a search.
+        If neighbours do not fit, `overflow` is set, and it stays set: make a new list with `Potential.neighbors`.
+        With NaN in the arguments the list stays stale. No gradient flows through a list.
+        """
+        return updating.updated(self, *self.checked(positions, cell))
+
+    def sharded(self, mesh: Mesh, axis_name: str | Sequence[str] | None = None) -> "Neighbors":
+        """The same list, with its atoms shared among the devices of `mesh`.
+
+        `energy` and its derivatives, `descriptor`, `check` and `update` then run on all of those devices at once.
+
+        Args:
+            mesh: its axes may be Auto or Explicit, and it may span processes, each of which passes the same list.
+            axis_name: the axis or axes to share the atoms along. The default is all of them.
+        """
+        self._require_single()
+        return sharding.sharded(self, mesh, axis_name)
+
+    def _require_single(self) -> None:
+        if self.types.ndim != 1:
+            raise ValueError("neighbors must be one list, but was a stack of them; map over it with jax.vmap")
 
     def checked(self, positions: Any, cell: Any) -> tuple[Array, Array]:
         """`positions` and `cell` as float arrays that fit this list, with zeros for the vectors of open axes."""
-        if self.types.ndim != 1:
-            raise ValueError("neighbors must be one list, but was a stack of them; map over it with jax.vmap")
-        positions = _as_floats(positions)
+        self._require_single()
+        positions = sharding.replicated(as_floats(positions))
         if positions.shape != self.positions.shape:
             raise ValueError(
                 f"positions must have shape {self.positions.shape}, as in the neighbour list, but had {positions.shape}"
@@ -107,7 +137,7 @@ class Neighbors:
             return positions, jnp.zeros((3, 3), positions.dtype)
         if cell is None:
             raise ValueError("cell must be given, since the neighbour list is periodic, but was None")
-        cell = _as_floats(cell)
+        cell = as_floats(cell)
         if cell.shape != (3, 3):
             raise ValueError(f"cell must have shape (3, 3), but had {cell.shape}")
         return positions, cell if all(self.pbc) else jnp.where(np.array(self.pbc)[:, None], cell, 0)
@@ -130,7 +160,9 @@ def needed_slots(model: "Potential", structure: Structure, pairs: Pairs, skin: f
 def stackable(model: "Potential", structure: Structure, pairs: Pairs, skin: float, capacity: Any) -> Neighbors:
     """A list whose shape depends only on the number of atoms and on `capacity`."""
     needed = needed_slots(model, structure, pairs, skin)
-    layout = layout_for(model, _chosen_widths(model, capacity, needed, skin))
+    # A skin means that the atoms will move, and that the list will be rebuilt in the same shape.
+    wanted = _with_room(model, structure, needed, skin) if skin and capacity is None else needed
+    layout = layout_for(model, _chosen_widths(model, capacity, wanted))
     count, size = block_shape(len(structure.types), len(model.type_map) if layout.one_type_per_block else 1)
     return build(structure, pairs, layout, skin, needed, size, count)
 
@@ -155,13 +187,19 @@ def layout_for(model: "Potential", widths: Any) -> Layout:
     return Layout(model.type_map, cutoffs, tuple(map(tuple, np.asarray(widths).tolist())), model.needs_one_type)
 
 
-def _chosen_widths(model: "Potential", capacity: Any, needed: np.ndarray, skin: float) -> np.ndarray:
+def _with_room(model: "Potential", structure: Structure, needed: np.ndarray, skin: float) -> np.ndarray:
+    """Room for a liquid to fluctuate, for a crystal's next shell to come in, and for far molecules to meet."""
+    wider = skin + 0.05 * (model.rcut + skin)
+    nearly = needed_slots(model, structure, find_pairs(structure, model.rcut + wider), wider)
+    is_present = np.isin(np.arange(len(model.type_map)), structure.types)
+    return np.where(is_present, np.maximum(np.ceil(1.15 * needed).astype(int), nearly).clip(4) + 4, 0)
+
+
+def _chosen_widths(model: "Potential", capacity: Any, needed: np.ndarray) -> np.ndarray:
     """The slots [parts, types] that the user's `capacity` asks for, where `needed` would just do."""
     parts, types = needed.shape
     if capacity is None:
-        # A skin means that the atoms will move, and that the list will be rebuilt in the same shape.
-        roomy = np.where(needed > 0, np.ceil(1.15 * needed) + 4, 0) if skin else needed
-        return -(-roomy.astype(int) // 4) * 4
+        return -(-needed // 4) * 4
     if np.ndim(capacity) == 0:
         numbers = (static_int("capacity", capacity, minimum=0),) * types
     else:
@@ -216,7 +254,7 @@ def build(
         list(in_parallel(fill, range(0, atoms.size, _CHUNK)))
     blocks = Blocks(atoms, types, index.reshape(*atoms.shape, slots), shifts.reshape(*atoms.shape, slots, 3))
     overflow = np.asarray((needed > np.array(layout.widths)).any())
-    fields: Any = structure.types, structure.positions, structure.cell, overflow
+    fields: Any = structure.types, structure.positions, structure.cell, np.ones(()), overflow
     return Neighbors(blocks, *fields, layout=layout, skin=skin, pbc=structure.pbc)  # type: ignore[misc]
 
 
@@ -239,12 +277,6 @@ def _slots(structure: Structure, pairs: Pairs, segments: tuple[int, ...], atoms:
     return starts + (keys.view(np.int64).take(places, mode="clip") & 2**_COLUMN_BITS - 1), ranks < sizes[:, slot_types]
 
 
-def _as_floats(values: Any) -> Array:
+def as_floats(values: Any) -> Array:
     array = jnp.asarray(values if isinstance(values, Array | list | tuple) else np.asarray(values))
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
-
-
-def _difference(a: Array, b: Array) -> Array:
-    """In the coarser of the two dtypes, so that a cast is no movement."""
-    dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-    return a.astype(dtype) - b.astype(dtype)

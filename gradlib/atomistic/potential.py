@@ -19,9 +19,10 @@ from gradlib.atomistic.energy import Inputs
 from gradlib.atomistic.evaluation import Evaluation
 from gradlib.atomistic.fitting import Fitting
 from gradlib.atomistic.hessians import Progress
-from gradlib.atomistic.neighbor_list import Neighbors
+from gradlib.atomistic.neighbor_list import Blocks, Neighbors
 from gradlib.atomistic.network import STATIC
 from gradlib.atomistic.search import find_pairs
+from gradlib.atomistic.sharding import over_blocks
 from gradlib.atomistic.source import Source
 from gradlib.atomistic.structure import Structure, checked_structure
 from gradlib.tabulate.table import Table
@@ -166,7 +167,7 @@ class Potential:
                 small, a warning says what is needed and the list has `overflow` set.
         """
         structure = checked_structure(self.type_map, positions, types, cell, pbc)
-        skin = _number("skin", skin, zero=True)
+        skin = checked_number("skin", skin, zero=True)
         pairs = find_pairs(structure, self.rcut + skin)
         neighbors = neighbor_list.stackable(self, structure, pairs, skin, capacity)
         diagnostics.report_list(self, structure, pairs, neighbors)
@@ -225,8 +226,8 @@ class Potential:
                 raise ValueError("tol and min_distance must be left out with like, whose knots are used as they are")
             return tables.reusing_knots(self, like)
         static("the model, unless like is given,", self)
-        tol = tables.DEFAULT_TOLERANCE[self.dtype.name] if tol is None else _number("tol", tol)
-        distance = None if min_distance is None else _number("min_distance", min_distance)
+        tol = tables.DEFAULT_TOLERANCE[self.dtype.name] if tol is None else checked_number("tol", tol)
+        distance = None if min_distance is None else checked_number("min_distance", min_distance)
         return tables.fitted(self, tol, distance, progress)
 
     def dense(self) -> "Potential":
@@ -307,7 +308,11 @@ def _energy(model: Potential, inputs: Inputs, neighbors: Neighbors) -> Array:
         return jnp.zeros((), inputs.positions.dtype)
     counts = jnp.bincount(neighbors.types, length=len(model.type_map)).astype(inputs.positions.dtype)
     offset = (counts * model.fitting.offsets(inputs.positions.dtype)).sum()
-    return energy.total_energy(model, neighbors.layout, inputs, neighbors.blocks) + offset
+
+    def share(blocks: Blocks, model: Potential, inputs: Inputs) -> tuple[None, Array]:
+        return None, energy.total_energy(model, neighbors.layout, inputs, blocks)
+
+    return over_blocks(share, neighbors, model, inputs)[1] + offset
 
 
 @jax.jit
@@ -315,15 +320,18 @@ def _descriptor(model: Potential, inputs: Inputs, neighbors: Neighbors) -> Array
     result = jnp.zeros((len(inputs.positions), sum(part.size for part in model.parts)), model.dtype)
     if not len(result):
         return result
-    layout, blocks = neighbors.layout, neighbors.blocks
-    features = energy.map_blocks(model, lambda sites: energy.site_features(model, layout, sites), inputs, blocks)
-    return result.at[blocks.atoms].add(features, mode="drop")
+
+    def share(blocks: Blocks, model: Potential, inputs: Inputs, result: Array) -> tuple[None, Array]:
+        features = energy.map_blocks(model, lambda s: energy.site_features(model, neighbors.layout, s), inputs, blocks)
+        return None, result.at[blocks.atoms].add(features, mode="drop")
+
+    return over_blocks(share, neighbors, model, inputs, result)[1]
 
 
 _check = jax.jit(diagnostics.check)
 
 
-def _number(name: str, value: Any, *, zero: bool = False) -> float:
+def checked_number(name: str, value: Any, *, zero: bool = False) -> float:
     number = np.asarray(static(name, value))
     if number.shape or number.dtype.kind not in "iuf" or not 0 <= number < np.inf or (number == 0 and not zero):
         raise ValueError(f"{name} must be a {'number, 0 or more' if zero else 'positive number'}, but was {value!r}")
