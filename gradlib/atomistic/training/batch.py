@@ -27,8 +27,8 @@ class Labels(NamedTuple):
 class Batch:
     """Frames stacked on the first axis of every array, from `Batches`. A pytree: pass it to `jit` as an argument.
 
-    Frames with fewer than n atoms are padded, and so is a batch with too few frames. Padding holds zeros, in the labels
-    and in the predictions.
+    Frames with fewer than n atoms are padded, and so is a batch with too few frames. The labels and the predictions
+    of padding are zero.
 
     Attributes:
         positions: [frames, n, 3].

@@ -11,7 +11,7 @@ import numpy as np
 from gradlib._core.arguments import static_int
 from gradlib.atomistic import neighbor_list
 from gradlib.atomistic.diagnostics import crowding, ignored_pairs, warn
-from gradlib.atomistic.neighbor_list import Blocks, Layout, Neighbors
+from gradlib.atomistic.neighbor_list import Layout, Neighbors
 from gradlib.atomistic.potential import Potential
 from gradlib.atomistic.search import find_pairs
 from gradlib.atomistic.structure import Periodicity, Structure
@@ -126,17 +126,12 @@ class Batches:
             return None if array is None else cast(np.pad(array, ((0, shape.atoms - n), (0, 0))))
 
         positions, cell = by_atom(structure.positions), cast(structure.cell)
-        blocks = _blocks(model, structure, shape)
-        # `Potential.energy` counts no offset for a type past the last.
-        types: Any = np.pad(structure.types, (0, shape.atoms - n), constant_values=len(model.type_map))
-        flags: list[Any] = [np.asarray(False), np.asarray(frame.virial is not None), np.arange(shape.atoms) < n]
-        neighbors = Neighbors(blocks, types, positions, cell, flags[0], layout=shape.layout, skin=0.0, pbc=shape.pbc)
+        neighbors = dataclasses.replace(_padded_list(model, structure, shape), positions=positions, cell=cell)
         energy = frame.energy - self._baseline.sum(0, dtype=np.float64)[structure.types].sum()
         virial = np.zeros((3, 3)) if frame.virial is None else frame.virial
         labels = Labels(cast(energy), by_atom(frame.forces), cast(virial))
-        return Batch(
-            positions, cell, neighbors, cast(fparam), by_atom(aparam), labels, flags[1], flags[2], self._baseline
-        )
+        masks: tuple[Any, Any] = np.asarray(frame.virial is not None), np.arange(shape.atoms) < n
+        return Batch(positions, cell, neighbors, cast(fparam), by_atom(aparam), labels, *masks, self._baseline)
 
 
 def _survey(model: Potential, frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray]:
@@ -199,13 +194,15 @@ def _block_shape(groups: np.ndarray) -> tuple[int, int]:
     return min(shapes, key=lambda shape: shape[0] * (shape[1] + overhead))
 
 
-def _blocks(model: Potential, structure: Structure, shape: _Shape) -> Blocks:
-    pairs, widths = find_pairs(structure, model.rcut), np.array(shape.layout.widths)
-    blocks = neighbor_list.build(
-        structure, pairs, shape.layout, 0.0, widths, shape.block_size, shape.block_count
-    ).blocks
-    atoms, index = (np.where(a < len(structure.types), a, np.int32(shape.atoms)) for a in (blocks.atoms, blocks.index))
-    return blocks._replace(atoms=atoms, index=index)
+def _padded_list(model: Potential, structure: Structure, shape: _Shape) -> Neighbors:
+    """A list for `shape.atoms` atoms. The extra ones are in no block, and their type, past the last, has no offset."""
+    n, pairs, widths = len(structure.types), find_pairs(structure, model.rcut), np.array(shape.layout.widths)
+    found = neighbor_list.build(structure, pairs, shape.layout, 0.0, widths, shape.block_size, shape.block_count)
+    atoms, index = (np.where(a < n, a, np.int32(shape.atoms)) for a in (found.blocks.atoms, found.blocks.index))
+    types: Any = np.pad(structure.types, (0, shape.atoms - n), constant_values=len(model.type_map))
+    return dataclasses.replace(
+        found, blocks=found.blocks._replace(atoms=atoms, index=index), types=types, pbc=shape.pbc
+    )
 
 
 def _emptied(frame: Batch, type_count: int) -> Batch:
@@ -213,5 +210,5 @@ def _emptied(frame: Batch, type_count: int) -> Batch:
     empty, n = jax.tree.map(np.zeros_like, frame), len(frame.positions)
     blocks = empty.neighbors.blocks
     blocks = blocks._replace(atoms=blocks.atoms + n, index=blocks.index + n)
-    neighbors = dataclasses.replace(empty.neighbors, blocks=blocks, types=empty.neighbors.types + type_count)
-    return dataclasses.replace(empty, neighbors=neighbors)
+    neighbors = dataclasses.replace(frame.neighbors, blocks=blocks, types=empty.neighbors.types + type_count)
+    return dataclasses.replace(empty, positions=frame.positions, cell=frame.cell, neighbors=neighbors)
