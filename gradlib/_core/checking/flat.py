@@ -114,7 +114,7 @@ class FlatFunction:
             return jnp.concatenate(parts) if parts else vector[:0]
 
         point = np.concatenate([part.astype(float) for x in given.values() for part in _real_parts(np.asarray(x))])
-        return cls(traceable, point, inputs, outputs, widened or jax.config.jax_enable_x64)
+        return cls(traceable, point, inputs, outputs, widened or jax.enable_x64.value)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return self._forward(x)

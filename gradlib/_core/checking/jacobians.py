@@ -155,7 +155,7 @@ class Jacobians:
         )
         doubtful = cancelled | ~(uncertainty <= self.tolerance.resolution * scale)
 
-        def finding(r: int, c: int, severity: float) -> Finding:
+        def finding(r: Any, c: Any, severity: float) -> Finding:
             output, input = rows.members[r][0], columns.members[c][0]
             weight = rows.weights[output] * columns.weights[input]
             numbers = claimed[r, c] / weight, slopes.value[r, c] / weight, slopes.error[r, c] / abs(weight)
