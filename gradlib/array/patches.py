@@ -13,6 +13,8 @@ from gradlib._core.arguments import one_of
 from gradlib.array._operands import Operand, Shape, as_array, per_axis
 from gradlib.array._windows import Window
 
+_IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+
 
 @op("tensorflow:ExtractImagePatches")
 def extract_image_patches(
@@ -73,27 +75,37 @@ def _patches(x: jax.Array, sizes: Shape, strides: Shape, rates: Shape, padding: 
         )
 
     # Each row of a window is one run of the flattened input, or each pixel if the row has gaps. On a CPU, copying
-    # such runs is up to four times as fast as slicing once for each element of the window.
+    # such runs is often several times as fast as slicing once for each element of the window.
     runs, length = (sizes, channels) if rates[-1] > 1 else ((*sizes[:-1], 1), sizes[-1] * channels)
     grid = (batch, *counts, *runs)
     pitches = [math.prod(padded[axis + 1 :]) for axis in range(len(padded) - 1)]
     steps = [pitches[0], *np.multiply(strides, pitches[1:]), *np.multiply(rates, pitches[1:])]
     window_axis, shape = (len(grid),), (batch, *counts, math.prod(sizes) * channels)
 
-    def starts() -> jax.Array:
+    def starts(grid: Shape, steps: Sequence[int], first: int = 0) -> jax.Array:
         moving = [(axis, int(step)) for axis, step in enumerate(steps) if grid[axis] > 1]
         offsets = (step * lax.broadcasted_iota(index_type, (*grid, 1), axis) for axis, step in moving)
-        return sum(offsets, jnp.zeros((*grid, 1), index_type))
+        return sum(offsets, jnp.full((*grid, 1), first, index_type))
+
+    def padded_and_flat(x: jax.Array) -> jax.Array:
+        """Writes the rows into zeros. XLA would fuse `lax.pad` into the gather, and redo it for every element."""
+        if x.shape == padded:
+            return x.ravel()
+        rows = x.reshape(*x.shape[:-2], space[-1] * channels)
+        first = sum(before * pitch for (before, _), pitch in zip(margins, pitches[1:]))
+        numbers = lax.ScatterDimensionNumbers((rows.ndim - 1,), (), (0,))
+        places = starts(rows.shape[:-1], pitches[:-1], first)
+        return lax.scatter(jnp.zeros(total, x.dtype), places, rows, numbers, unique_indices=True, mode=_IN_BOUNDS)
 
     @jax.custom_vjp
     def body(x: jax.Array) -> jax.Array:
         numbers = lax.GatherDimensionNumbers(window_axis, (), (0,))
-        return lax.gather(image.embed(x).ravel(), starts(), numbers, (length,), mode="promise_in_bounds").reshape(shape)
+        return lax.gather(padded_and_flat(x), starts(grid, steps), numbers, (length,), mode=_IN_BOUNDS).reshape(shape)
 
     def backward(_: None, g: jax.Array) -> tuple:
         parts = g.reshape(*grid, length).astype(jnp.promote_types(g.dtype, jnp.float32))
         numbers = lax.ScatterDimensionNumbers(window_axis, (), (0,))
-        flat = lax.scatter_add(jnp.zeros(total, parts.dtype), starts(), parts, numbers, mode="promise_in_bounds")
+        flat = lax.scatter_add(jnp.zeros(total, parts.dtype), starts(grid, steps), parts, numbers, mode=_IN_BOUNDS)
         return (image.cut(flat.reshape(padded)),)
 
     return apply(body, x, backward=backward) if math.prod(shape) else jnp.zeros_like(x, shape=shape)
