@@ -45,7 +45,7 @@ def default_implementation(dtype: DTypeLike | None = None) -> Implementation:
 def effects(name: str, implementation: str | None) -> set[Any]:
     """The primitive's side effects. It has none unless it is interpreted."""
     is_interpreted = implementation == "pallas_tpu" and name != "deposit" and interpreting.is_on()
-    return {interpreting.EFFECT} if is_interpreted else set()
+    return {interpreting.effect()} if is_interpreted else set()
 
 
 def lower(
@@ -121,7 +121,7 @@ def _obstacle(name: str, implementation: str, platform: str, ctx: Any) -> str | 
 
 
 def _default_device() -> Any:
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
 
 

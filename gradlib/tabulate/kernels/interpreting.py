@@ -11,7 +11,9 @@ from typing import Any
 from jax._src import callback, config, debugging
 from jax.interpreters import mlir
 
-EFFECT = debugging.ordered_debug_effect
+
+def effect() -> Any:
+    return debugging.ordered_debug_effect
 
 
 def is_on() -> bool:
@@ -21,7 +23,7 @@ def is_on() -> bool:
 def lower_in_turn(body: Callable[..., Any], ctx: Any, values: Sequence[Any]) -> Any:
     """Lowers `body` so that it runs after the interpreted kernels before it."""
     tokens, theirs = type(ctx.tokens_in), callback._OrderedIOEffect
-    inner = ctx.replace(tokens_in=tokens({theirs: ctx.tokens_in.get(EFFECT)}))
+    inner = ctx.replace(tokens_in=tokens({theirs: ctx.tokens_in.get(effect())}))
     results = mlir.lower_fun(body)(inner, *values)
-    ctx.set_tokens_out(tokens({EFFECT: inner.tokens_out.get(theirs)}))
+    ctx.set_tokens_out(tokens({effect(): inner.tokens_out.get(theirs)}))
     return results

@@ -33,6 +33,7 @@ gpu_device_info { cuda_compute_capability { major: 9 } core_count: 132 fpus_per_
   shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84978434048 }"""
+XLA_GRADIENT = jax.grad(public.contract_loss("xla"), (0, 1, 2))
 
 
 def compile_for(devices, function, atoms, slots, components, width, *, rows, dtype="float32", gated=False):
@@ -73,6 +74,7 @@ def compile_for_tpus():
             compile_for(devices, jax.grad(on_each_shard(loss, devices), (0, 1)), 8, 9, 4, 16, rows=5),
         ]
         assert all("tpu_custom_call" in text for text in programs)
+    assert "tpu_custom_call" not in compile_for(one, XLA_GRADIENT, 24, 92, 4, 128, rows=500)
 
 
 def compile_for_h100():
@@ -80,6 +82,7 @@ def compile_for_h100():
     second, second_of_lookup = map(public.to_second_order, (loss, public.lookup_loss("pallas_gpu")))
     one = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
     assert one[0].compute_capability == dispatch._TRUSTED_COMPUTE_CAPABILITY
+    assert "mosaic_gpu" not in compile_for(one, XLA_GRADIENT, 61440, 92, 4, 128, rows=1360)
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_TO=folder)
         compile_for(one, second, 61440, 92, 4, 128, rows=1360)

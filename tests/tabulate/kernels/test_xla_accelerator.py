@@ -57,6 +57,13 @@ def test_memory_is_a_few_times_the_operands(run, kernels):
     assert compiled.memory_analysis().temp_size_in_bytes < 16 * atoms * components * (slots + width) * 4
 
 
+def test_no_product_may_drop_to_tf32():
+    gradient = jax.grad(public.contract_loss("xla"), (0, 1, 2))
+    text = public.lowered_for("cuda", gradient, *public.make_arguments(4, 2, 1, 3, "float32"))
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) >= 4 and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+
+
 def test_jit_over_several_devices_gathers_nothing():
     mesh = jax.make_mesh((4,), ("atoms",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     table, x, weights, _ = public.make_arguments(8, 13, 2, 16, "float64")

@@ -39,7 +39,7 @@ def launch(
 
     def kernel(*refs: Any) -> None:
         end = len(leaves) + len(outputs)
-        body(*structure.unflatten(refs[: len(leaves)]), refs[len(leaves) : end], *refs[end:])
+        body(*jax.tree.unflatten(structure, refs[: len(leaves)]), refs[len(leaves) : end], *refs[end:])
 
     kernel.__name__ = body.__name__
     params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0)

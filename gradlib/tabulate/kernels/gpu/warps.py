@@ -49,7 +49,7 @@ class Channels(NamedTuple):
 
     def read(self, ref: Any, item: Any, line: Any, starts: Sequence[Any], *, padded: bool = False) -> list[Any]:
         """This lane's part of `ref[item, line]`. Beyond the width it is zero if `padded`, and else a repeat."""
-        values = []
+        values: list[Any] = []
         for start in starts:
             part = pt.load(ref, item, line * self.width + self.clamp(start), self.vector, space=STREAMING)
             values += [pt.select(start < self.width, value, 0) for value in part] if padded else part
