@@ -4,25 +4,49 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from gradlib import array, atomistic, compat, debug, math, sparse, tabulate
     from gradlib._core.catalogue import catalogue
+    from gradlib._core.check_gradients import check_gradients
+    from gradlib._core.derivative import derivative
     from gradlib._core.transforms import forward_mode, hvp
+    from gradlib.tabulate.table import Table
+
+__all__ = [
+    "Table",
+    "array",
+    "atomistic",
+    "catalogue",
+    "check_gradients",
+    "compat",
+    "debug",
+    "derivative",
+    "forward_mode",
+    "hvp",
+    "math",
+    "sparse",
+    "tabulate",
+]
 
 # Nothing is imported until it is used, so that the command line starts without JAX.
-_LAZY = {
-    "Table": "gradlib.tabulate.table",
-    "catalogue": "gradlib._core.catalogue",
-    "check_gradients": "gradlib._core.check_gradients",
-    "derivative": "gradlib._core.derivative",
-    "forward_mode": "gradlib._core.transforms",
-    "hvp": "gradlib._core.transforms",
+_HOMES = {
+    "Table": "tabulate.table",
+    "catalogue": "_core.catalogue",
+    "check_gradients": "_core.check_gradients",
+    "derivative": "_core.derivative",
+    "forward_mode": "_core.transforms",
+    "hvp": "_core.transforms",
 }
-
-__all__ = ["catalogue", "forward_mode", "hvp"]
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name]), name)
-    if name in ("array", "atomistic", "compat", "debug", "math", "sparse", "tabulate"):
-        return importlib.import_module(f"gradlib.{name}")
-    raise AttributeError(f"module 'gradlib' has no attribute {name!r}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("gradlib")
+    if name not in __all__:
+        raise AttributeError(f"module 'gradlib' has no attribute {name!r}")
+    module = importlib.import_module(f"gradlib.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

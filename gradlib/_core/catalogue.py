@@ -1,6 +1,6 @@
 """The register of ops, and of the names in other libraries that each one covers."""
 
-import importlib.util
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -50,6 +50,5 @@ def catalogue() -> dict[str, CatalogueEntry]:
     (...'tensorflow:GatherV2'...)
     """
     for family in ("array", "compat", "debug", "math", "sparse", "tabulate"):
-        if importlib.util.find_spec(f"gradlib.{family}"):
-            importlib.import_module(f"gradlib.{family}")
+        importlib.import_module(f"gradlib.{family}")  # its ops enter themselves
     return dict(sorted(_ENTRIES.items()))

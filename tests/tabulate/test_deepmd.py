@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from gradlib import Table, tabulate
+from tests.quick import quick_jit
 from tests.tabulate.oracle import assert_close
 
 INFO = np.array([-1, 1, 3, 0.25, 1, -1])
@@ -48,8 +49,8 @@ def test_second_derivatives_are_complete_with_traced_info_and_spare_rows(name):
     def derivatives(op, info):
         return jax.jvp(jax.value_and_grad(lambda p: jnp.sin(op(p[0], info, *p[1:])).sum()), (point,), (direction,))
 
-    got = jax.jit(derivatives, static_argnums=0)(getattr(tabulate, f"tabulate_fusion_{name}"), INFO)
-    want = jax.jit(lambda: derivatives(lambda t, _, *args: formula(lambda x: plain(t, knots, x), *args), None))()
+    got = quick_jit(lambda info: derivatives(getattr(tabulate, f"tabulate_fusion_{name}"), info))(INFO)
+    want = quick_jit(lambda: derivatives(lambda t, _, *args: formula(lambda x: plain(t, knots, x), *args), None))()
     assert_close(got, want, 1e-11)
 
 

@@ -10,6 +10,7 @@ import pytest
 import gradlib
 from gradlib import Table
 from gradlib.tabulate import contract, lookup
+from tests.quick import quick_jit
 from tests.tabulate.oracle import KNOTS, assert_close, plain_contract, plain_lookup, random_table, slots
 
 FWD, REV = jax.jacfwd, jax.jacrev
@@ -31,7 +32,7 @@ def moving_everything(gated):
 
 
 def nest(modes, f):
-    return jax.jit(functools.reduce(lambda g, mode: mode(g), modes, f))(jnp.zeros(2))
+    return quick_jit(functools.reduce(lambda g, mode: mode(g), modes, f))(jnp.zeros(2))
 
 
 @functools.cache
@@ -81,7 +82,7 @@ def test_padding_changes_no_entry_of_the_first_or_second_derivatives(gated):
         def loss(point):
             return jnp.sin(0.1 * op(*point[:3], gate=point[3])).sum()
 
-        return jax.jit(lambda: jax.jvp(jax.value_and_grad(loss), (point,), (direction,)))()
+        return quick_jit(lambda: jax.jvp(jax.value_and_grad(loss), (point,), (direction,)))()
 
     assert_close(derivatives(contract), derivatives(plain_contract), 1e-11)
 
@@ -119,8 +120,8 @@ def test_far_along_the_tangent_float32_stays_finite_at_second_order():
     def slope_squared(op, table, x):
         return (jax.grad(lambda x: op(table, x, weights).sum())(x) ** 2).sum() + op(table, x, weights).sum()
 
-    got = jax.jit(jax.value_and_grad(functools.partial(slope_squared, contract), (0, 1)))(table, x)
+    got = quick_jit(jax.value_and_grad(functools.partial(slope_squared, contract), (0, 1)))(table, x)
     wide = table.astype("float64"), x.astype("float64")
     assert_close(
-        got, jax.jit(jax.value_and_grad(functools.partial(slope_squared, plain_contract), (0, 1)))(*wide), 1e-5
+        got, quick_jit(jax.value_and_grad(functools.partial(slope_squared, plain_contract), (0, 1)))(*wide), 1e-5
     )

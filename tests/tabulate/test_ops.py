@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from gradlib import Table
 from gradlib.tabulate import contract, lookup
 from gradlib.tabulate.kernels import xla_cpu_tiles
+from tests.quick import quick_jit
 from tests.tabulate.oracle import KNOTS, assert_close, plain_contract, plain_lookup, random_table, slots
 
 
@@ -21,7 +22,7 @@ def value_and_gradients(op, *args):
         out, pull = jax.vjp(op, *args)
         return out, pull(jnp.cos(jnp.arange(out.size, dtype=out.dtype)).reshape(out.shape))
 
-    return jax.jit(run)(*args)
+    return (jax.jit if op is contract else quick_jit)(run)(*args)
 
 
 @pytest.mark.parametrize(

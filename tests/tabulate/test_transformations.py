@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 import gradlib
 from gradlib import Table
 from gradlib.tabulate import contract, lookup
+from tests.quick import quick_jit
 from tests.tabulate.oracle import assert_close, plain_contract, plain_lookup, random_table, slots
 
 
@@ -36,7 +37,7 @@ def test_vmap_over_any_arguments(axes):
     ]
 
     def batched(op):
-        return jax.jit(jax.vmap(gradients(lambda t, x, w, gate: op(t, x, w, gate=gate)), axes))(*args)
+        return quick_jit(jax.vmap(gradients(lambda t, x, w, gate: op(t, x, w, gate=gate)), axes))(*args)
 
     assert_close(batched(contract), batched(plain_contract))
 
@@ -54,8 +55,8 @@ def test_second_order_through_scan_and_checkpoint(inputs):
     def scanned(table, x, weights):
         return jax.lax.map(jax.checkpoint(lambda atom: jnp.tanh(0.1 * contract(table, *atom))), (x, weights))
 
-    want = jax.jit(second_order(lambda *args: jnp.tanh(0.1 * plain_contract(*args))))(*inputs)
-    assert_close(jax.jit(second_order(scanned))(*inputs), want)
+    want = quick_jit(second_order(lambda *args: jnp.tanh(0.1 * plain_contract(*args))))(*inputs)
+    assert_close(quick_jit(second_order(scanned))(*inputs), want)
 
 
 def test_linearize_and_forward_mode(inputs):
@@ -67,7 +68,7 @@ def test_linearize_and_forward_mode(inputs):
 
 def test_without_jit(inputs):
     table, x, weights = inputs
-    want = jax.jit(gradients(plain_contract))(*inputs)
+    want = quick_jit(gradients(plain_contract))(*inputs)
     with jax.disable_jit():
         assert_close(gradients(contract)(table, x, weights), want)
 
@@ -83,13 +84,13 @@ def spread(mesh, table, *arrays):
 def test_shard_map(inputs):
     mesh = mesh_of(AxisType.Auto)
     op = jax.shard_map(contract, mesh=mesh, in_specs=(P(), P("atoms"), P("atoms")), out_specs=P("atoms"))
-    assert_close(jax.jit(second_order(op))(*spread(mesh, *inputs)), jax.jit(second_order(plain_contract))(*inputs))
+    assert_close(quick_jit(second_order(op))(*spread(mesh, *inputs)), quick_jit(second_order(plain_contract))(*inputs))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("op", [contract, jax.vmap(contract, (None, 0, 0))], ids=["direct", "vmap"])
 def test_sharded_atoms_stay_sharded(inputs, kind, op):
-    mesh, want = mesh_of(kind), jax.jit(gradients(plain_contract))(*inputs)
+    mesh, want = mesh_of(kind), quick_jit(gradients(plain_contract))(*inputs)
     args = spread(mesh, *inputs)
     with jax.set_mesh(mesh):
         compiled = jax.jit(gradients(op)).lower(*args).compile()
