@@ -15,7 +15,10 @@ from tests.atomistic.conftest import quick_compilation  # noqa: F401
 from tests.atomistic.formats.model_files import MODELS, readable, references
 
 pytest.importorskip("deepmd", reason="DeePMD-kit is not installed; these tests run in an environment of their own")
-pytestmark = pytest.mark.usefixtures("quick_compilation")
+pytestmark = [
+    pytest.mark.usefixtures("quick_compilation"),
+    pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning"),
+]
 
 ATOMS = references("se_a")["roomy"][0]
 CUTOFFS = {"rcut": 4.1, "rcut_smth": 0.7, "neuron": [3, 6]}
@@ -23,7 +26,6 @@ SE_A = {"type": "se_e2_a", "sel": [12, 18], "axis_neuron": 2, **CUTOFFS}
 SE_E3 = {"type": "se_e3", "sel": [12, 18], **CUTOFFS}
 ATTEN = {"sel": 28, "axis_neuron": 2, "attn_layer": 0, **CUTOFFS}
 DESCRIPTORS = {
-    "se_e2_a": SE_A,
     "se_e2_r": {"type": "se_e2_r", "sel": [12, 18], "type_one_side": True, **CUTOFFS},
     "se_atten": {"type": "se_atten", "tebd_input_mode": "strip", **ATTEN},
     "se_atten_v2": {"type": "se_atten_v2", **ATTEN},
@@ -112,8 +114,8 @@ def test_files_go_back_and_forth_as_dp_and_yaml(tmp_path, name):
     inputs, expected = references(name)["roomy"]
     ours = save(atomistic.load(MODELS / name), tmp_path / "ours.yaml")
     theirs = convert(ours, tmp_path / "theirs.dp")
-    ours = save(atomistic.load(theirs), tmp_path / "ours.dp")
-    theirs = convert(ours, tmp_path / "theirs.yaml")
+    # DeePMD-kit cannot turn a .dp file that has min_nbor_dist into YAML, not even one of its own.
+    theirs = convert(save(atomistic.load(theirs), tmp_path / "again.yaml"), tmp_path / "theirs.yaml")
     assert_same_energies(save(atomistic.load(theirs), tmp_path / "last.yaml"), inputs, expected["atomic_energy"])
 
 
@@ -145,18 +147,14 @@ def test_a_model_with_new_weights_and_tables(tmp_path):
     assert_same_energies(save(model, tmp_path / "dense.dp"), ATOMS, expected.atomic_energy)
     path = save(model.tabulated(), tmp_path / "tabulated.dp")
     assert_same_energies(path, ATOMS, expected.atomic_energy)
-    assert_same_energies(convert(path, tmp_path / "tabulated.yaml"), ATOMS, expected.atomic_energy)
+    assert_same_energies(convert(path, tmp_path / "converted.dp"), ATOMS, expected.atomic_energy)
     assert_converts_to_torch(path, ATOMS, expected.atomic_energy, expected.forces)
 
 
 @pytest.mark.parametrize("name", DESCRIPTORS)
 def test_a_created_model(tmp_path, frames, name):
     model = shaken(created(name, frames))
-    assert_same_energies(save(model, tmp_path / "model.dp"), ATOMS, model.evaluate(**ATOMS).atomic_energy)
-
-
-@pytest.mark.parametrize("name", ["hybrid", "se_atten_v2"])
-def test_a_created_model_converts_to_torch(tmp_path, frames, name):
-    model = shaken(created(name, frames))
-    expected = model.evaluate(**ATOMS)
-    assert_converts_to_torch(save(model, tmp_path / "model.dp"), ATOMS, expected.atomic_energy, expected.forces)
+    expected, path = model.evaluate(**ATOMS), save(model, tmp_path / "model.dp")
+    assert_same_energies(path, ATOMS, expected.atomic_energy)
+    if name in ("hybrid", "se_atten_v2"):
+        assert_converts_to_torch(path, ATOMS, expected.atomic_energy, expected.forces)

@@ -57,7 +57,7 @@ class _State:
         self.values: dict[str, Any] = {}
 
     def add(self, values: dict[str, Any], prefix: str = "", depth: int = 0) -> None:
-        if depth > limits.MAX_NESTING:
+        if depth > limits.MAX_NESTING or len(prefix) > 8 * limits.MAX_NESTING:  # every name repeats its prefix
             raise too_deep()
         for key, value in values.items():
             # From DeePMD-kit 3.1 a collection has its networks under both names.
@@ -150,10 +150,13 @@ def _descriptor_kind(state: _State, prefix: str, section: Tree) -> str:
 def _descriptor(state: _State, prefix: str, section: Tree, type_map: list[str]) -> Tree:
     kind, ntypes = _descriptor_kind(state, prefix, section), len(type_map)
     if kind == "hybrid":
-        sections = section.get("list") or [{}] * len(state.values[f"{prefix}descrpt_list"].attributes)
-        prefixes = [f"{prefix}descrpt_list.{index}." for index in range(len(sections))]
-        parts = [pair for pair in zip(prefixes, sections) if pair[1] or state.class_of(pair[0])]
-        return nodes.hybrid([_descriptor(state, *part, type_map) for part in parts])
+        prefixes = (f"{prefix}descrpt_list.{index}." for index in itertools.count())
+        parts = (
+            zip(prefixes, section["list"])
+            if section
+            else ((p, {}) for p in itertools.takewhile(state.class_of, prefixes))
+        )
+        return nodes.hybrid([_descriptor(state, part, inner, type_map) for part, inner in parts])
 
     section = dict(section)
     if (stripped := section.pop("stripped_type_embedding", None)) is not None:  # the older name

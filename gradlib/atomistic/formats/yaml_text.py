@@ -70,6 +70,8 @@ def _describe(error: yaml.YAMLError, text: bytes) -> str:
 
 
 def _array(node: Any) -> np.ndarray:
+    if isinstance(node, float):  # min_nbor_dist, in a file converted from PyTorch
+        return np.array(node)
     if not isinstance(node, dict) or node.get("dtype") not in _DTYPES or "value" not in node:
         raise ValueError('an array needs "@class": "np.ndarray", a "dtype" such as float64, and a "value"')
     values = np.array(node["value"], dtype=object)

@@ -23,7 +23,7 @@ CPU_SECONDS = 10
 
 @contextlib.contextmanager
 def within_caps():
-    """Past the memory cap, an allocation raises MemoryError. The time is a bound on stalling, not a measure of speed."""
+    """Past the memory cap, an allocation raises MemoryError. The time only bounds stalling."""
     if sys.platform != "linux":
         pytest.skip("the memory cap needs Linux")
     import resource
@@ -59,7 +59,7 @@ def damaged(data, random):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    """The bytes to damage, by kind. Damage to a pickle is put back under a valid checksum, so that it gets past that."""
+    """The bytes to damage, by kind. A damaged pickle is put back under a valid checksum."""
     folder = tmp_path_factory.mktemp("whole")
     for name in "model.dp", "model.yaml":
         formats.write_model(folder / name, model_tree(sel=[2, 3]))

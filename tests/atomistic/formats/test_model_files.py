@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import h5py
 import numpy as np
@@ -83,6 +84,7 @@ VARIANTS = {
     "comments and markers": lambda text: f"# résumé\n---\n{text}...\n".encode(),
     "short exponent": lambda text: text.replace("1.0e-05", "1e-05").encode(),
     "unquoted date": lambda text: text.replace("'2025-01-01 00:00:00'", "2025-01-01 00:00:00").encode(),
+    "bare scalar": lambda text: re.sub(r"(?s)min_nbor_dist:.*?value:", "min_nbor_dist:", text, count=1).encode(),
     "json": lambda text: json.dumps(yaml.safe_load(text)).encode(),
     "alias": lambda text: text.replace("rcut: 3.0", "rcut: &r 3.0", 1).replace("rcut: 3.0", "rcut: *r").encode(),
 }
