@@ -31,6 +31,7 @@ def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
         )
     with np.errstate(all="ignore"):
         rows, is_valid = _row_count(info, angular)
+    index: Array | np.ndarray
     if is_traced:
         index = jnp.maximum(jnp.arange(len(table) + 1) - (len(table) - rows.astype(int)), 0)
         inside = jnp.where(is_valid & (rows <= len(table)), table[index[:-1]], jnp.nan)

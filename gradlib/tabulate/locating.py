@@ -1,5 +1,7 @@
 """Finds each point's row, and its offset in that row. Kernels see nothing else of the knots."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,7 @@ def locate(knots: Array, x: Array, which: Array | None) -> tuple[Array, Array]:
     member = np.int32(0) if which is None else jnp.clip(which, 0, len(knots) - 1).astype("int32")
     start = member * count
 
-    def knot(index: Array) -> Array:
+    def knot(index: Any) -> Array:
         sharding = jax.typeof(index).sharding  # under vmap, an explicitly sharded batch axis needs this
         placed = sharding if sharding.mesh.explicit_axes else None
         return flat.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=placed)
@@ -27,7 +29,7 @@ def locate(knots: Array, x: Array, which: Array | None) -> tuple[Array, Array]:
     def bisect(first: Array, unroll: bool) -> Array:
         """The last interval that starts at or below the point."""
 
-        def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        def step(state: Any, _: None) -> tuple[Any, None]:
             index, candidates = state
             half = candidates >> 1
             return (jnp.where(knot(index + half) <= point, index + half, index), candidates - half), None

@@ -55,7 +55,7 @@ def lookup(
     """
     which = _members(table, which)
     x = as_operand("x", x, table.dtype)
-    _broadcast(x=x.shape, which=np.shape(which))
+    _broadcast(x=x.shape, which=_shape(which))
     order = static_int("order", order, minimum=0)
     return _lookup(table, x, which, order, one_of("implementation", implementation, IMPLEMENTATIONS))
 
@@ -98,7 +98,7 @@ def contract(
         raise ValueError(
             f"x and weights must have shapes [..., K] and [..., K, C], but had {x.shape} and {weights.shape}"
         )
-    shapes = {"x": x.shape, "weights": weights.shape[:-1], "which": np.shape(which)}
+    shapes = {"x": x.shape, "weights": weights.shape[:-1], "which": _shape(which)}
     if gate is not None:
         gate = as_operand("gate", gate, table.dtype)
         shapes["gate"] = gate.shape[:-1]
@@ -144,7 +144,7 @@ def _lookup(table: Table, x: Array, which: Array | None, order: int, implementat
         out = _fused(_rows(table), Slots(row, offset, None, implementation), weights, min(order, quintic.DEGREE))
         return out.reshape(*x.shape, table.width)
 
-    shape = jnp.broadcast_shapes(x.shape, np.shape(which))
+    shape = jnp.broadcast_shapes(x.shape, _shape(which))
     return _on_each_shard(local, len(shape), table, _stretch(x, shape), _stretch(which, shape))
 
 
@@ -171,7 +171,7 @@ def _contract(
         )
         return out.reshape(*leading, *out.shape[1:])
 
-    shape = jnp.broadcast_shapes(x.shape, weights.shape[:-1], np.shape(gate)[:-1], np.shape(which))
+    shape = jnp.broadcast_shapes(x.shape, weights.shape[:-1], _shape(gate)[:-1], _shape(which))
     weights, gate = _stretch(weights, (*shape, weights.shape[-1])), _stretch(gate, (*shape, table.width))
     out = _on_each_shard(local, len(shape) - 1, table, _stretch(x, shape), weights, gate, _stretch(which, shape))
     return out if after is None else out * _stretch(after, (1,) * (out.ndim - after.ndim) + after.shape)
@@ -210,6 +210,10 @@ def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     is_free = np.ones((*primals[0].shape[-3:-1], 1), bool)
     is_free[[0, -1], 2:] = False
     return _with_straight_ends(*primals), jnp.where(jnp.broadcast_to(is_free, primals[0].shape), tangents[0], 0)
+
+
+def _shape(array: Array | None) -> tuple[int, ...]:
+    return () if array is None else array.shape
 
 
 def _stretch(array: Any, shape: tuple[int, ...]) -> Any:
