@@ -58,6 +58,10 @@ class Descriptor:
         named = {"embedding": self.embedding, "type_embedding": self.type_embedding, "gate": self.gate}
         return {name: networks for name, networks in named.items() if networks is not None}
 
+    def with_weights(self, weights: dict[str, Any]) -> "Descriptor":
+        changes: dict[str, Any] = {name: old.with_weights(weights[name]) for name, old in self.networks.items()}
+        return dataclasses.replace(self, **changes)
+
 
 def network_keys(settings: Settings) -> list[tuple[int, ...]]:
     """The types that each embedding network serves, as DeePMD keys them."""
@@ -92,7 +96,8 @@ def _padding(part: Descriptor, slots: Environment, centres: Array) -> tuple[Arra
         values = jax.vmap(jax.vmap(lambda i, x: at_scalar(part.embedding[i], x)))(which, s[centre])
     else:
         values = tabulate.lookup(part.table, s[centre], which=which)
-    return s[centres], sum(slots.padded[:, b, None] * values[centres, b] for b in range(len(settings.sel)))
+    terms = [slots.padded[:, b, None] * values[centres, b] for b in range(len(settings.sel))]
+    return s[centres], sum(terms[1:], terms[0])
 
 
 def _se_e2_a(part: Descriptor, slots: Environment, centres: Array) -> Array:

@@ -139,7 +139,7 @@ _summed_with_forces.defjvp(_summed_jvp, symbolic_zeros=True)
 
 
 def _steps(model: "Potential", count: int, size: int) -> int:
-    """In how many steps to go through `count` blocks. A CPU wants them in its cache, an accelerator wants them large."""
+    """In how many steps to go through `count` blocks. A CPU wants a step in its cache, an accelerator a large one."""
     if jax.default_backend() == "cpu":
         return 1 if count * size <= 320 else count
     return -(-count // max(1, (65536 if model.is_tabulated else 4096) // size))

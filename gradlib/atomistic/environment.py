@@ -101,7 +101,7 @@ def environment(
     squares = squared_lengths(vectors)
     taken = _taken(settings, jax.lax.stop_gradient(squares), filled, centres, widths)
     counts = count_by_type(taken, widths)
-    padded = np.array(settings.sel, np.int32) - (counts.sum(-1, keepdims=True) if settings.mixed else counts)
+    padded = jnp.array(settings.sel, np.int32) - (counts.sum(-1, keepdims=True) if settings.mixed else counts)
 
     live = taken
     if settings.excluded:

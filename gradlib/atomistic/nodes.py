@@ -70,7 +70,11 @@ class Node:
     def number(self, key: str, default: Any = REQUIRED) -> float:
         value = self.get(key, default)
         value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e30:
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, int | float | np.integer | np.floating)
+            or not -1e30 < value < 1e30
+        ):
             self.fail(key, "a finite number")
         return float(value)
 

@@ -22,7 +22,7 @@ from gradlib.atomistic.hessians import Progress
 from gradlib.atomistic.neighbor_list import Blocks, Neighbors
 from gradlib.atomistic.network import STATIC
 from gradlib.atomistic.search import find_pairs
-from gradlib.atomistic.sharding import over_blocks
+from gradlib.atomistic.sharding import over_blocks, with_auto_axes
 from gradlib.atomistic.source import Source
 from gradlib.atomistic.structure import Structure, checked_structure
 from gradlib.tabulate.table import Table
@@ -41,7 +41,7 @@ class Potential:
 
     Attributes:
         type_map: the name of each type of atom.
-        min_nbor_dist: the shortest distance in the training data, or NaN if the file did not say.
+        min_nbor_dist: the shortest distance in the training data, or 0 if the file did not say.
         min_distance: the shortest distance that the tables cover, or None if there are no tables.
     """
 
@@ -257,10 +257,7 @@ class Potential:
     def with_parameters(self, parameters: dict[str, Any]) -> "Potential":
         """The model with other weights, given like `parameters`. Pure. Tables are rebuilt on the knots they have."""
         parameters = _like(self.parameters, parameters)
-        parts = tuple(
-            dataclasses.replace(part, **{name: old.with_weights(new[name]) for name, old in part.networks.items()})
-            for part, new in zip(self.parts, parameters["descriptor"])
-        )
+        parts = tuple(map(Descriptor.with_weights, self.parts, parameters["descriptor"]))
         fitting = dataclasses.replace(self.fitting, networks=self.fitting.networks.with_weights(parameters["fitting"]))
         model = dataclasses.replace(self, parts=parts, fitting=fitting)
         return model.tabulated(like=self) if self.is_tabulated else model
@@ -303,6 +300,7 @@ class Potential:
 
 
 @jax.jit
+@with_auto_axes
 def _energy(model: Potential, inputs: Inputs, neighbors: Neighbors) -> Array:
     if not len(inputs.positions):
         return jnp.zeros((), inputs.positions.dtype)
@@ -316,6 +314,7 @@ def _energy(model: Potential, inputs: Inputs, neighbors: Neighbors) -> Array:
 
 
 @jax.jit
+@with_auto_axes
 def _descriptor(model: Potential, inputs: Inputs, neighbors: Neighbors) -> Array:
     result = jnp.zeros((len(inputs.positions), sum(part.size for part in model.parts)), model.dtype)
     if not len(result):
@@ -328,7 +327,7 @@ def _descriptor(model: Potential, inputs: Inputs, neighbors: Neighbors) -> Array
     return over_blocks(share, neighbors, model, inputs, result)[1]
 
 
-_check = jax.jit(diagnostics.check)
+_check = jax.jit(with_auto_axes(diagnostics.check))
 
 
 def checked_number(name: str, value: Any, *, zero: bool = False) -> float:
@@ -340,11 +339,9 @@ def checked_number(name: str, value: Any, *, zero: bool = False) -> float:
 
 def _like(present: Any, parameters: Any) -> Any:
     """`parameters`, which must have the structure and shapes of `present`, in its dtype."""
-    if jax.tree.structure(parameters) != jax.tree.structure(present):
-        raise ValueError(
-            f"parameters must have the structure of model.parameters, {jax.tree.structure(present)}, "
-            f"but had {jax.tree.structure(parameters)}"
-        )
+    wanted: object = jax.tree.structure(present)
+    if wanted != (given := jax.tree.structure(parameters)):
+        raise ValueError(f"parameters must have the structure of model.parameters, {wanted}, but had {given}")
 
     def checked(path: Any, old: Array, new: Any) -> Array:
         if jnp.shape(new) != old.shape:

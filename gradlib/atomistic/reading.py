@@ -107,7 +107,7 @@ def _potential(root: Node) -> Potential:
     fitting = _fitting(model, len(type_map), sum(part.size for part in parts))
 
     holder = next((n for n in (root.child("@variables", {}), root) if n.get("min_nbor_dist", None) is not None), None)
-    closest: Any = np.float64(np.nan if holder is None else holder.number("min_nbor_dist"))
+    closest: Any = np.float64(0 if holder is None else holder.number("min_nbor_dist"))
     return Potential(parts, fitting, closest, None, type_map, Source.of(root.entries))
 
 

@@ -41,9 +41,12 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
         raise ValueError(f"positions must lie within 1e9 cells of the origin, but reached {np.abs(positions).max():g}")
     _refuse_crowding(fractions, box, np.array(pbc), cutoff)
 
-    search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=True)
+    search = vesin.NeighborList(cutoff=cutoff, full_list=True)
     first, second, shifts, distances = search.compute(positions, box, list(pbc), "ijSd")
     first, second = first.astype(np.int64, copy=False), second.astype(np.int64, copy=False)
+    if (first[1:] < first[:-1]).any():  # vesin 0.7 gives them in order, and 0.6 is slower than NumPy to sort them
+        order = np.argsort(first, kind="stable")
+        first, second, shifts, distances = (a.take(order, axis=0) for a in (first, second, shifts, distances))
     bounds = np.searchsorted(first, np.arange(len(positions) + 1))
     if len(first):
         nearest = distances.argmin()

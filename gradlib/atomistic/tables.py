@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 DEFAULT_MIN_DISTANCE = 0.5
 DEFAULT_TOLERANCE = {"float64": 1e-7, "float32": 1e-5}
 
+_EASY_TOLERANCE = 1e-8  # well above the floor that rounding sets
 _MARGIN = 1e-4  # of a range, at each end: keeps a padded slot inside the table whatever the rounding
 
 
@@ -108,6 +109,9 @@ def _fit_network(part: Descriptor, index: int, name: str, tol: float, min_distan
     mean, deviation = np.asarray(part.mean, np.float64), np.asarray(part.deviation, np.float64)
     lower, upper = (ends[index] for ends in input_ranges(part.settings, mean, deviation, min_distance))
     margin = _MARGIN * (upper - lower)
+    if part.mean.dtype == np.float64:
+        # A crystal has few distinct distances, so errors add up in its virial instead of averaging out.
+        tol = min(tol, max(tol / 4, _EASY_TOLERANCE))
     try:
         return Table.fit(_function(part, index), lower - margin, upper + margin, tol=tol, dtype=part.mean.dtype)
     except ValueError as error:

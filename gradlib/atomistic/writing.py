@@ -58,7 +58,7 @@ def to_tree(model: "Potential") -> Tree:
         tree["model_def_script"]["fitting_net"]["default_fparam"] = node["fitting"]["default_fparam"]
     for key in "min_nbor_dist", "@variables":
         tree.pop(key, None)
-    if np.isfinite(model.min_nbor_dist):
+    if model.min_nbor_dist > 0:
         tree["@variables"] = {"min_nbor_dist": np.array(model.min_nbor_dist, np.float64)}
     return tree | {"backend": "gradlib", "time": str(datetime.datetime.now(datetime.UTC)), "gradlib": ours}
 

@@ -21,7 +21,7 @@ SE_A = """one_side two_side wide exclude exclude_one_side resnet_dt_gelu davg_ze
 THREE_BODY = ["se_e3", "se_e3_tebd", "hybrid_se_a_se_e3"]
 SEEDED = [*(f"se_a_{name}" for name in SE_A.split()), "se_r", "se_atten_strip", "se_atten_v2", *THREE_BODY]
 NAMES = [*SEEDED, "trained_water", "trained_mo", "trained_cu_float32"]
-CASES = [("trained_water", "tabulated"), ("trained_cu_float32", "dense")]
+CASES = [("trained_water", "tabulated"), ("trained_cu_float32", "tabulated")]
 if everything := os.environ.get("GRADLIB_ALL_MODELS"):
     CASES = [(name, form) for name in NAMES for form in ("dense", "tabulated")]
 

@@ -41,7 +41,7 @@ def test_parameters_are_the_weights_and_nothing_else():
     model = from_tree(model_tree("se_atten_v2", fitting={"numb_fparam": 1, "resnet_dt": True}))
     assert {path[-1].key for path, _ in jax.tree.leaves_with_path(model.parameters)} == {"w", "b", "idt"}
     assert set(model.parameters["descriptor"][0]) == {"embedding", "type_embedding", "gate"}
-    with pytest.raises(ValueError, match="structure of model.parameters"):
+    with pytest.raises(ValueError, match=r"structure of model\.parameters"):
         model.with_parameters(model.parameters["fitting"])
     with pytest.raises(ValueError, match=r"parameters\['descriptor'\]\[0\]\['embedding'\]\[0\]\['b'\] must have shape"):
         model.with_parameters(jax.tree.map(lambda w: np.asarray(w)[0], model.parameters))

@@ -1,6 +1,7 @@
 """The pure functions under JAX's transformations."""
 
 import dataclasses
+import re
 
 import jax
 import jax.numpy as jnp
@@ -197,3 +198,15 @@ def test_tabulated_models_hold_no_array_of_atoms_by_slots_by_width(kind):
     fast = dataclasses.replace(dense, parts=(dataclasses.replace(dense.parts[0], table=table),))
     sizes = [largest(jax.make_jaxpr(jax.grad(m.energy))(POSITIONS, CELL, neighbors).jaxpr) for m in (dense, fast)]
     assert sizes[0] >= 7 * 40 * 37 > 4 * sizes[1]
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_a_float32_model_computes_in_float32(x64):
+    tree = model_tree([(kind, {"neuron": [2]}) for kind in ("se_r", "se_atten_v2", "se_e3_tebd")], types=1)
+    with jax.enable_x64(x64):
+        model = from_tree(tree, dtype="float32")
+        neighbors = model.neighbors(POSITIONS, 0 * TYPES, CELL)
+        traced = jax.make_jaxpr(jax.value_and_grad(model.energy))(POSITIONS.astype("float32"), CELL, neighbors)
+        assert {aval.dtype.name for aval in traced.out_avals} == {"float32"}
+        assert not re.search(r"f64\[\d+,\d+,\d+", str(traced))
+        assert jax.eval_shape(model.energy, POSITIONS, CELL, neighbors).dtype == ("float64" if x64 else "float32")

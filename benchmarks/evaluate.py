@@ -1,0 +1,218 @@
+"""Whole models, end to end: `python -m benchmarks.evaluate [SECTION ...]`.
+
+Beside DeePMD-kit's compressed model where its PyTorch backend is installed. On a GPU the systems are larger.
+"""
+
+import argparse
+import importlib.util
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import gradlib
+from benchmarks import systems
+from benchmarks.harness import peak_bytes, print_table, race, require_agreement
+from benchmarks.systems import Structure
+from gradlib import atomistic
+from gradlib.atomistic import Neighbors, Potential, formats, writing
+
+AGREEMENT = {"float64": 1e-5, "float32": 2e-3}
+
+FIRST_CALL = """
+import sys, time
+start = time.perf_counter()
+import jax
+jax.config.update("jax_enable_x64", True)
+from benchmarks import systems
+from gradlib import atomistic
+times = [time.perf_counter()]
+model = atomistic.load(sys.argv[1], sys.argv[2])
+times.append(time.perf_counter())
+model = model.tabulated()
+times.append(time.perf_counter())
+model.evaluate(*systems.water_box(2))
+times.append(time.perf_counter())
+print(*(b - a for a, b in zip([start, *times], times)), times[-1] - start)
+"""
+
+
+def water(dtype: str, folder: Path) -> None:
+    """`evaluate` on the standard workload."""
+    against_deepmd({"water": (systems.water_model(dtype), systems.water_box(copies()))}, dtype, folder)
+
+
+def metals(dtype: str, folder: Path) -> None:
+    """`evaluate` with a long cutoff, and with a three-body descriptor. It needs ../shared."""
+    cases = {}
+    for name, lattice_constant in ("mo", 3.163), ("w_hybrid", 3.172):
+        if (path := systems.MODELS / f"trained_{name}.dp").exists():
+            cases[name] = atomistic.load(path, dtype), systems.bcc_crystal(lattice_constant, 4 * copies())
+    if cases:
+        against_deepmd(cases, dtype, folder)
+
+
+def copies() -> int:
+    return 2 if jax.default_backend() == "cpu" else 4
+
+
+def against_deepmd(cases: dict[str, tuple[Potential, Structure]], dtype: str, folder: Path) -> None:
+    rows = []
+    for name, (model, structure) in cases.items():
+        fast = model.tabulated(min_distance=None if name == "water" else 1.5)
+        runs = {
+            "dense": lambda model=model, structure=structure: model.evaluate(*structure).forces,
+            "tables": lambda fast=fast, structure=structure: fast.evaluate(*structure).forces,
+        }
+        if peer := compressed_by_deepmd(fast, folder / f"{name}_{dtype}"):
+            runs["peer"] = lambda peer=peer, structure=structure: peer(structure)
+        forces = {key: run() for key, run in runs.items()}
+        for key in runs.keys() - {"dense"}:
+            require_agreement(f"{name}, {key}", forces[key], forces["dense"], AGREEMENT[dtype])
+        times, atoms = race(runs, repeats=5), len(structure[0])
+        beside = [times["peer"].per(atoms), f"{times['peer'].seconds / times['tables'].seconds:.2f}"] if peer else "--"
+        rows.append([name, atoms, times["dense"].per(atoms), times["tables"].per(atoms), *beside])
+    header = ["model", "atoms", "dense", "tabulated", "DeePMD-kit, compressed", "speed-up"]
+    print_table(f"evaluate with the neighbour search, per atom, {dtype}", header, rows)
+
+
+def compressed_by_deepmd(model: Potential, stem: Path) -> Callable[[Structure], np.ndarray] | None:
+    """DeePMD-kit's forces for its own compression of `model`, or None if it is not installed."""
+    if not all(importlib.util.find_spec(package) for package in ("deepmd", "torch")):
+        return None
+    saved, frozen, compressed = (f"{stem}{ending}" for ending in (".dp", ".pth", "_compressed.pth"))
+    if not Path(compressed).exists():
+        tree = writing.to_tree(model.dense())
+        tree["@variables"] = {"min_nbor_dist": np.array(float(model.min_distance))}
+        formats.write_model(saved, tree)
+        for command in ["convert-backend", saved, frozen], ["--pt", "compress", "-i", frozen, "-o", compressed]:
+            done = subprocess.run([sys.executable, "-m", "deepmd", *command], capture_output=True, cwd=stem.parent)
+            if done.returncode:
+                print(f"DeePMD-kit failed on {stem.name}: {done.stderr.decode().splitlines()[-1]}", file=sys.stderr)
+                return None
+    from deepmd.infer import DeepPot
+
+    try:
+        peer = DeepPot(compressed, nlist_backend="vesin")
+    except ImportError:  # its own search is quadratic in atoms, and would flatter us
+        raise SystemExit('DeePMD-kit needs its fast neighbour search: pip install "vesin[torch]==0.6.2"') from None
+    return lambda structure: peer.eval(structure[0][None], structure[2][None], structure[1])[1][0]
+
+
+def forces(model: Potential, positions: jax.Array, cell: jax.Array, neighbors: Neighbors) -> jax.Array:
+    return -jax.grad(model.energy)(positions, cell, neighbors)
+
+
+def product(model: Potential, positions: jax.Array, cell: jax.Array, neighbors: Neighbors, v: jax.Array) -> jax.Array:
+    return gradlib.hvp(lambda x: model.energy(x, cell, neighbors), positions, v)
+
+
+def energy_forces_virial(model: Potential, positions: jax.Array, cell: jax.Array, neighbors: Neighbors) -> tuple:
+    energy, (by_position, by_cell) = jax.value_and_grad(model.energy, (0, 1))(positions, cell, neighbors)
+    virial = -jnp.matmul(positions.T, by_position, precision="highest") - jnp.matmul(
+        cell.T, by_cell, precision="highest"
+    )
+    return energy, -by_position, virial
+
+
+def on_device(model: Potential, structure: Structure) -> tuple[Potential, jax.Array, jax.Array, Neighbors]:
+    positions, cell = (jnp.asarray(array, model.dtype) for array in structure[::2])
+    return model, positions, cell, model.neighbors(*structure)
+
+
+def second_order(dtype: str, folder: Path) -> None:
+    """A Hessian-vector product beside a force evaluation, and a whole Hessian."""
+    model = systems.water_model(dtype).tabulated()
+    arguments = on_device(model, systems.water_box(2))
+    v = jnp.asarray(np.random.default_rng(0).normal(size=arguments[1].shape), dtype)
+    fast_forces, fast_product = jax.jit(forces), jax.jit(product)
+    exact = fast_product(model.dense(), *arguments[1:], v)
+    require_agreement("the product", fast_product(*arguments, v), exact, AGREEMENT[dtype])
+    times = race({"forces": lambda: fast_forces(*arguments), "product": lambda: fast_product(*arguments, v)})
+    ratio = times["product"].seconds / times["forces"].seconds
+    small = systems.water_box(1)
+    hessian = race({"hessian": lambda: model.hessian(*small)}, repeats=2)["hessian"]
+    header = ["forces, per atom", "Hessian-vector product", "ratio", "whole Hessian of 192 atoms"]
+    rows = [[times["forces"].per(len(v)), times["product"].per(len(v)), f"{ratio:.2f}", hessian]]
+    print_table(f"Second derivatives, tabulated water, {len(v)} atoms with the list given, {dtype}", header, rows)
+
+
+def scaling(dtype: str, folder: Path) -> None:
+    """Time and memory per atom, from 1,536 to 15,552 atoms."""
+    model = systems.water_model(dtype).tabulated()
+    boxes = {len(box[0]): box for box in map(systems.water_box, (2, (9, 3, 3)))}
+    times = race({n: lambda box=box: model.evaluate(*box) for n, box in boxes.items()}, repeats=5)
+    rows = []
+    for n, box in boxes.items():
+        tracemalloc.start()
+        model.evaluate(*box)
+        host = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        arguments = on_device(model, box)
+        planned = peak_bytes(forces, *arguments), peak_bytes(product, *arguments, arguments[1])
+        listed = sum(array.nbytes for array in jax.tree.leaves(arguments[3]))
+        rows.append([n, times[n].per(n), *(f"{size / n / 1e3:.1f} kB" for size in (host, listed, *planned))])
+    header = ["atoms", "evaluate", "its NumPy arrays", "neighbour list", "XLA, grad(energy)", "XLA, product"]
+    print_table(f"Time and peak memory per atom, tabulated water, {dtype}", header, rows)
+
+
+def first_call(dtype: str, folder: Path) -> None:
+    """From a new process to the first forces."""
+    path = folder / "first_call.dp"
+    systems.water_model(dtype).save(path)
+    output = subprocess.run([sys.executable, "-c", FIRST_CALL, path, dtype], capture_output=True, check=True).stdout
+    header = ["import", "load", "tabulate", "compile and evaluate 1,536 atoms", "in all"]
+    print_table(f"First call, water, {dtype}", header, [[f"{float(seconds):.2f} s" for seconds in output.split()]])
+
+
+def accelerator(dtype: str, folder: Path) -> None:
+    """Energy, forces and virial in one compiled call, up to 2 million atoms."""
+    model = systems.water_model(dtype).tabulated()
+    given = jax.jit(energy_forces_virial)
+    searched = jax.jit(lambda m, x, cell, stale: energy_forces_virial(m, x, cell, stale.update(x, cell)))
+    want = model.dense().evaluate(*systems.water_box(1)).forces
+    rows = []
+    for repeats in (4, 6, 22) if jax.default_backend() != "cpu" else (2,):
+        _, positions, cell, neighbors = arguments = on_device(model, systems.water_box(repeats))
+        moved = positions + 0.01  # the same structure, for which the list is stale
+        runs = {
+            "given": lambda arguments=arguments: given(*arguments),
+            "searched": lambda rest=(moved, cell, neighbors): searched(model, *rest),
+        }
+        for name, run in runs.items():
+            require_agreement(f"forces with the list {name}", run()[1][:192], want, AGREEMENT[dtype])
+        times, n = race(runs, repeats=5), len(positions)
+        memory = peak_bytes(energy_forces_virial, *arguments)
+        rows.append([n, times["given"].per(n), times["searched"].per(n), f"{memory / 2**20:.0f} MiB"])
+    header = ["atoms", "list given", "list rebuilt on the device", "scratch memory"]
+    print_table(f"Energy, forces and virial under jit, per atom, tabulated water, {dtype}", header, rows)
+
+
+def main() -> None:
+    sections = {run.__name__: run for run in (water, metals, second_order, scaling, first_call, accelerator)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
+    parser.add_argument("--dtype", choices=AGREEMENT, help="by default both")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps DeePMD-kit's compressed models between runs")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(sections):
+        parser.error(f"unknown section {unknown.pop()}")
+    jax.config.update("jax_enable_x64", True)
+    warnings.filterwarnings("ignore", "a TensorFlow graph")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (options.keep or Path(scratch)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in options.sections or sections:
+            for dtype in [options.dtype] if options.dtype else AGREEMENT:
+                sections[name](dtype, folder)
+
+
+if __name__ == "__main__":
+    main()
