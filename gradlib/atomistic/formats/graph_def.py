@@ -27,7 +27,7 @@ _SCHEMA: dict[str, dict[str, tuple[int, Any]]] = {
 }  # fmt: skip
 
 # TensorFlow's number for a dtype -> NumPy's, and the field that lists a small tensor's values.
-DTYPES = {
+DTYPES: dict[int, tuple[np.dtype, str]] = {
     1: (np.dtype("<f4"), "float_val"),
     2: (np.dtype("<f8"), "double_val"),
     3: (np.dtype("<i4"), "int_val"),

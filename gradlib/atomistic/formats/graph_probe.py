@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "gelu": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
 ADDITIONS = ("Add", "AddV2", "BiasAdd")
-ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
+ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **{name: ACTIVATIONS[name.lower()] for name in ("Tanh", "Relu", "Relu6", "Softplus", "Sigmoid")},
     **dict.fromkeys(("Gelu", "GeluCustom"), ACTIVATIONS["gelu"]),
     **dict.fromkeys(ADDITIONS, lambda x, y: x + y),
@@ -100,7 +100,8 @@ class Probe:
             a, b = (x.swapaxes(-1, -2) if node.attribute(flag).b else x for x, flag in zip(inputs, flags, strict=True))
             self._reserve(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
             return a @ b
-        match node.op, *inputs:
+        call: tuple[Any, ...] = (node.op, *inputs)
+        match call:
             case ("Const",):
                 value = self._graph.constant(node)
                 return value.astype(np.float64 if value.dtype.kind == "f" else value.dtype, copy=False)

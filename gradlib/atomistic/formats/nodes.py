@@ -10,7 +10,14 @@ import numpy as np
 
 from gradlib.atomistic.formats.tree import Tree, plain
 
-_SHARED = {"rcut": 6.0, "rcut_smth": 0.5, "sel": None, "exclude_types": [], "env_protection": 0.0, "trainable": True}
+_SHARED: Tree = {
+    "rcut": 6.0,
+    "rcut_smth": 0.5,
+    "sel": None,
+    "exclude_types": [],
+    "env_protection": 0.0,
+    "trainable": True,
+}
 _TYPED = {**_SHARED, "set_davg_zero": False}
 _MIXED = {**_SHARED, "set_davg_zero": True, "tebd_dim": 8, "concat_output_tebd": True, "use_econf_tebd": False}
 _ATTENTION = {

@@ -151,11 +151,8 @@ def _descriptor(state: _State, prefix: str, section: Tree, type_map: list[str]) 
     kind, ntypes = _descriptor_kind(state, prefix, section), len(type_map)
     if kind == "hybrid":
         prefixes = (f"{prefix}descrpt_list.{index}." for index in itertools.count())
-        parts = (
-            zip(prefixes, section["list"])
-            if section
-            else ((p, {}) for p in itertools.takewhile(state.class_of, prefixes))
-        )
+        sections = section["list"] if section else itertools.repeat({})
+        parts = zip(prefixes if section else itertools.takewhile(state.class_of, prefixes), sections)
         return nodes.hybrid([_descriptor(state, part, inner, type_map) for part, inner in parts])
 
     section = dict(section)
