@@ -16,6 +16,7 @@ from gradlib.cli import console
 # Each is a module here with `add_arguments(parser)` and `run(args)`, whose docstring is its help. A command imports
 # the library inside `run`, which keeps `--help` quick.
 COMMANDS = (
+    "demo",
     "evaluate",
     "tabulate",
     "ops",

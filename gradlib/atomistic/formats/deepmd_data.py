@@ -70,7 +70,7 @@ def _read_set(
     for index in range(len(arrays["coord"])):
         row = {name: array[index] for name, array in arrays.items()}
         own = row.pop("real_atom_types", types)
-        real = own != -1  # DeePMD's virtual atoms, which pad the frames of a mixed-type system
+        real = (own != -1) | (own is types)  # -1 marks the virtual atoms that pad a mixed-type system
         where = str(type_file) if own is types else f"{files['real_atom_types']}, frame {index}"
         symbols = _symbols(own[real], elements, where)
         row |= {name: row[name][real] for name in ("coord", "force", "aparam") if name in row}
