@@ -120,7 +120,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         return atoms
 
     def _inputs(self, atoms: ase.Atoms) -> dict[str, Any]:
-        """`fparam` and `aparam`. Those of `atoms` may be meant for another model, so they count only if this one asks."""
+        """`fparam` and `aparam`. Those of `atoms` may be for another model, so they count only if this one asks."""
         fitting = self.model.fitting
         carried = {
             "fparam": None if fitting.fparam_statistics is None else atoms.info.get("fparam"),

@@ -128,7 +128,10 @@ def _gather(grid: Grid, pbc: Periodicity, reach: float, places: Array, real: Arr
             codes = codes.at[rows, ranks].set(image[:, None] * n + others, mode="drop")
             return start + _CANDIDATES, codes, found + jax.lax.population_count(bits)
 
-        _, codes, found = _while(lambda state: (state[0] < end).any(), try_candidates, (start, codes, found), end)
+        def any_left(state: tuple[Array, Array, Array]) -> Array:
+            return ((state[0] < end) & (state[2] <= slots)).any()
+
+        _, codes, found = _while(any_left, try_candidates, (start, codes, found), end)
         return visit + 1, codes, found
 
     def goes_on(state: tuple[Array, Array, Array]) -> Array:

@@ -45,7 +45,7 @@ class NeighborList:
     def update(self, position: ArrayLike, *, box: ArrayLike | None = None, **unused: Any) -> "NeighborList":
         """The list for these positions and this box, of the same shape. It works inside `jit` and `scan`."""
         geometry = _geometry(position, self.box if box is None else box, self.fractional_coordinates)
-        neighbors = updating.updated(self.neighbors, *self.neighbors.checked(*geometry), _EARLY)
+        neighbors = updating.updated(self.neighbors, *self.neighbors.checked(*geometry), share=_EARLY)
         return dataclasses.replace(self, neighbors=neighbors)
 
 
@@ -127,9 +127,8 @@ def _energy(
 
     neighbors = neighbor.neighbors.update(positions, cell)
     energy = model.energy(positions, cell, neighbors, fparam=fparam, aparam=aparam)
-    is_wrong = neighbors.overflow | neighbors.is_stale(positions, cell)
     everything = 0 * (positions.sum() + cell.sum())  # so that an atom without neighbours gets a NaN force too
-    return (energy + everything) * jnp.where(is_wrong, np.nan, 1).astype(energy.dtype)
+    return (energy + everything) * jnp.where(neighbors.overflow, np.nan, 1).astype(energy.dtype)
 
 
 def _geometry(position: Any, box: Any, fractional: bool) -> tuple[Array, Array | None]:

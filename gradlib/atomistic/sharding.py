@@ -1,6 +1,7 @@
 """One structure on many devices. Each has all positions and the model, and its own share of the neighbour list."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -63,6 +64,25 @@ def over_blocks(
     in_specs, out_specs = (sharding.spec, *[PartitionSpec()] * len(shared)), (sharding.spec, PartitionSpec())
     mapped = jax.shard_map(on_one_device, mesh=sharding.mesh, in_specs=in_specs, out_specs=out_specs)
     return mapped(neighbors.blocks, *shared)
+
+
+def with_auto_axes(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, fit for `vmap` over frames that lie along an Explicit axis, where JAX can type few gathers.
+
+    Its positional arguments are pytrees of arrays. With a sharded list among them, `over_blocks` is in charge instead.
+    """
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **options: Any) -> T:
+        bound = functools.partial(function, **options)
+        meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        if mesh is None or any(hasattr(arg, "blocks") and arg.sharding is not None for arg in args):
+            return bound(*args)
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(bound, axes=mesh.explicit_axes, out_sharding=PartitionSpec())(*args)
+
+    return wrapped
 
 
 def replicated(tree: T) -> T:

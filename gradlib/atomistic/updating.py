@@ -12,7 +12,7 @@ from jax import Array
 
 from gradlib._core.rules import vary_alike
 from gradlib.atomistic import cell_list, lattice
-from gradlib.atomistic.sharding import over_blocks
+from gradlib.atomistic.sharding import over_blocks, with_auto_axes
 
 if TYPE_CHECKING:
     from gradlib.atomistic.neighbor_list import Blocks, Neighbors
@@ -30,19 +30,23 @@ def holds(neighbors: "Neighbors", positions: Array, cell: Array, share: float = 
     return ((moved**2).sum(-1) <= leeway**2).all() & (leeway >= 0) & (_difference(cell, neighbors.cell) == 0).all()
 
 
-@functools.partial(jax.jit, static_argnames="share")
-def updated(neighbors: "Neighbors", positions: Array, cell: Array, share: float = 1.0) -> "Neighbors":
+def updated(neighbors: "Neighbors", positions: Array, cell: Array, *, share: float = 1.0) -> "Neighbors":
     """A list that is not stale. It is searched anew once an atom has gone more than `share` of its leeway."""
-    neighbors, positions, cell = jax.lax.stop_gradient((neighbors, positions, cell))
-    is_fresh = holds(neighbors, positions, cell, share)
+    return _updated(*jax.lax.stop_gradient((neighbors, positions, cell)), share=share)
+
+
+@functools.partial(jax.jit, static_argnames="share")
+@with_auto_axes
+def _updated(neighbors: "Neighbors", positions: Array, cell: Array, *, share: float) -> "Neighbors":
+    is_fresh = functools.partial(holds, positions=positions, cell=cell, share=share)
     positions, cell = positions.astype(neighbors.positions.dtype), cell.astype(neighbors.cell.dtype)
     if not len(positions):
         return dataclasses.replace(neighbors, cell=cell)
 
     followed, wraps = _followed(neighbors, positions, cell)
     # With NaN the old list stays, so that it is reported as stale and the NaN reaches the energy.
-    keep = is_fresh | ~(jnp.isfinite(positions).all() & jnp.isfinite(cell).all())
-    follow = ~keep & holds(followed, positions, cell, share) & (jnp.abs(wraps) <= _MOST_WRAPS).all()
+    keep = is_fresh(neighbors) | ~(jnp.isfinite(positions).all() & jnp.isfinite(cell).all())
+    follow = ~keep & is_fresh(followed) & (jnp.abs(wraps) <= _MOST_WRAPS).all()
     search = ~keep & ~follow
     wraps = jnp.where(follow, wraps, 0).astype(jnp.int32)
     find = functools.partial(cell_list.search, neighbors.layout, neighbors.skin, neighbors.pbc)

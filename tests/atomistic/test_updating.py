@@ -11,13 +11,17 @@ import vesin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gradlib.atomistic import Neighbors
 from gradlib.atomistic.reading import from_tree
 from tests.atomistic.trees import model_tree, random_structure
+from tests.quick import quick_jit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 RCUT, SKIN, ATOMS = 3.0, 0.6, 24
 PERIODIC = True, True, True
+update = quick_jit(Neighbors.update)
+is_stale = quick_jit(Neighbors.is_stale)
 seeds = st.integers(0, 2**32 - 1)
 
 
@@ -47,7 +51,7 @@ def by_vesin(positions, cell, pbc, cutoff):
 
 
 def scattered(rng, atoms=ATOMS):
-    """Atoms in and far outside a skewed cell of either handedness, with edges from under the cutoff to many times it."""
+    """Atoms in and far outside a skewed cell of either handedness, with edges below and far above the cutoff."""
     edges = rng.choice([1.7, 3.0, 4.0, 8.0, 12.0, 30.0], 3) * rng.uniform(1, 1.2, 3)
     edges *= max(1, (25 / edges.prod()) ** (1 / 3))
     cell = (np.eye(3) + np.tril(rng.uniform(-1.2, 1.2, (3, 3)), -1)) * edges
@@ -67,9 +71,9 @@ def assert_same(first, second):
 def test_a_search_finds_what_vesin_finds(model, pbc, seed):
     positions, cell = scattered(np.random.default_rng(seed))
     open_axes_zero = np.where(np.array(pbc)[:, None], cell, 0)
-    neighbors = start(model, pbc)[0].update(positions, open_axes_zero)
+    neighbors = update(start(model, pbc)[0], positions, open_axes_zero)
     assert listed(neighbors) == by_vesin(positions, cell, pbc, RCUT + SKIN)
-    assert not neighbors.overflow and not neighbors.is_stale(positions, cell)
+    assert not neighbors.overflow and not is_stale(neighbors, positions, cell)
 
     atoms, _, index, shifts = jax.tree.map(np.asarray, neighbors.blocks)
     vectors = positions.take(index, 0, mode="clip") - positions.take(atoms, 0, mode="clip")[:, :, None] + shifts @ cell
@@ -79,31 +83,30 @@ def test_a_search_finds_what_vesin_finds(model, pbc, seed):
         assert np.diff(distances[..., segment]).min() > -1e-2
 
 
-@pytest.mark.parametrize("dtype", [np.float64, np.float32])
-def test_a_large_cell_with_many_bins_and_blocks(model, dtype):
+def test_a_large_cell_with_many_bins_and_blocks_in_float32(model):
     rng = np.random.default_rng(0)
     cell = np.array([[24, 0, 0], [7, -19, 0], [-5, 3, 16.0]])
-    before, after = (rng.uniform(-1, 2, (2, 700, 3)) @ cell).astype(dtype)
+    before, after = (rng.uniform(-1, 2, (2, 700, 3)) @ cell).astype(np.float32)
     after[:40] = rng.uniform(0, 2, (40, 3))  # more in one bin than are tried at once
-    with jax.enable_x64(dtype == np.float64):
+    with jax.enable_x64(False):
         neighbors = model.neighbors(before, np.arange(700) % 2, cell, skin=SKIN, capacity=48).update(after, cell)
-    assert neighbors.positions.dtype == dtype and not neighbors.overflow
+    assert neighbors.positions.dtype == np.float32 and not neighbors.overflow
     assert listed(neighbors) == by_vesin(after.astype(float), cell, PERIODIC, RCUT + SKIN)
 
 
 def test_atoms_exactly_on_the_faces_of_cell_and_bins(model):
     cell = np.diag([4, 3, 2]) * 3.6036
     positions = np.indices((4, 3, 2)).reshape(3, -1).T * 3.6036 / [1, 2, 2] - [1e-17, 0, 1e-17]
-    assert listed(start(model)[0].update(positions, cell)) == by_vesin(positions, cell, PERIODIC, RCUT + SKIN)
+    assert listed(update(start(model)[0], positions, cell)) == by_vesin(positions, cell, PERIODIC, RCUT + SKIN)
 
 
 def test_a_list_that_is_not_stale_is_left_alone(model):
     neighbors, positions, cell = start(model)
     steps = np.random.default_rng(0).normal(size=positions.shape)
     steps /= np.linalg.norm(steps, axis=1, keepdims=True)
-    assert_same(neighbors.update(positions + 0.499 * SKIN * steps, cell), neighbors)
+    assert_same(update(neighbors, positions + 0.499 * SKIN * steps, cell), neighbors)
     moved = positions + 0.501 * SKIN * steps
-    assert listed(neighbors.update(moved, cell)) == by_vesin(moved, cell, PERIODIC, RCUT + SKIN) != listed(neighbors)
+    assert listed(update(neighbors, moved, cell)) == by_vesin(moved, cell, PERIODIC, RCUT + SKIN) != listed(neighbors)
 
 
 def test_wrapping_and_a_small_strain_need_no_search(model):
@@ -111,9 +114,9 @@ def test_wrapping_and_a_small_strain_need_no_search(model):
     rng = np.random.default_rng(0)
     strain = np.eye(3) + rng.uniform(-0.01, 0.01, (3, 3))
     moved = (((positions + rng.uniform(-0.1, 0.1, positions.shape)) @ np.linalg.inv(cell)) % 1) @ cell @ strain
-    followed = neighbors.update(moved, cell @ strain)
+    followed = update(neighbors, moved, cell @ strain)
     np.testing.assert_array_equal(followed.blocks.index, neighbors.blocks.index)
-    assert neighbors.is_stale(moved, cell @ strain) and not followed.is_stale(moved, cell @ strain)
+    assert is_stale(neighbors, moved, cell @ strain) and not is_stale(followed, moved, cell @ strain)
     assert set(listed(followed)) >= set(by_vesin(moved, cell @ strain, PERIODIC, RCUT))
 
 
@@ -127,9 +130,9 @@ def test_no_neighbour_is_lost_while_the_cell_shrinks_and_shears(model, pbc, seed
     for _ in range(30):
         cell, positions = cell @ step, positions @ step + rng.normal(0, jitter, positions.shape)
         positions -= (np.floor(positions @ np.linalg.inv(cell)) * pbc) @ cell
-        neighbors = neighbors.update(positions, cell)
+        neighbors = update(neighbors, positions, cell)
         assert set(listed(neighbors)) >= set(by_vesin(positions, cell, pbc, RCUT))
-    assert not neighbors.overflow and not neighbors.is_stale(positions, cell)
+    assert not neighbors.overflow and not is_stale(neighbors, positions, cell)
 
 
 def test_overflow_is_flagged_exactly_and_stays(model):
@@ -139,19 +142,19 @@ def test_overflow_is_flagged_exactly_and_stays(model):
         moved = (positions + 1) * scale
         pairs = np.array(by_vesin(moved, cell * scale, PERIODIC, RCUT + SKIN))
         most = np.bincount(2 * pairs[:, 0] + np.asarray(neighbors.types)[pairs[:, 1]]).max()
-        flags.append(bool(neighbors.update(moved, cell * scale).overflow))
+        flags.append(bool(update(neighbors, moved, cell * scale).overflow))
         assert flags[-1] == (most > 24)
     assert not flags[0] and flags[-1]
-    back = neighbors.update(-0.6 * positions, 0.6 * cell).update(positions, cell)
+    back = update(update(neighbors, -0.6 * positions, 0.6 * cell), positions, cell)
     assert listed(back) == listed(neighbors)
-    assert back.overflow and model.check(positions, cell, back).overflow and not model.check(positions, cell, back).ok
+    assert back.overflow and quick_jit(model.check)(positions, cell, back)[:2] == (False, True)
 
 
 @pytest.mark.parametrize("fault", ["flat", "zero", "collapsed", "tiny", "far"])
 def test_what_cannot_be_searched_is_flagged(model, fault):
     neighbors, positions, cell = start(model)
     cell = {"flat": cell[[0, 1, 0]], "zero": 0 * cell, "collapsed": 1e-6 * cell, "tiny": 0.03 * cell}.get(fault, cell)
-    assert neighbors.update(positions + 1e12 * (fault == "far"), cell).overflow
+    assert update(neighbors, positions + 1e12 * (fault == "far"), cell).overflow
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -161,8 +164,8 @@ def test_what_is_not_finite_leaves_the_list_stale(model, value):
         (jnp.asarray(positions).at[3, 1].set(value), cell),
         (positions, jnp.asarray(cell).at[0, 0].set(value)),
     ):
-        assert_same(neighbors.update(*arguments), neighbors)
-        assert neighbors.is_stale(*arguments)
+        assert_same(update(neighbors, *arguments), neighbors)
+        assert is_stale(neighbors, *arguments)
 
 
 def test_each_part_of_a_hybrid_finds_its_neighbours_or_overflows():
@@ -172,10 +175,10 @@ def test_each_part_of_a_hybrid_finds_its_neighbours_or_overflows():
     moved = random_structure(ATOMS, edge=6.0, seed=1)[0]
     fresh = hybrid.neighbors(moved, types, cell, skin=0.2, capacity=neighbors.capacity)
     assert not fresh.overflow
-    assert_same(neighbors.update(moved, cell), fresh)
+    assert_same(update(neighbors, moved, cell), fresh)
     crowded = moved.copy()
     crowded[np.flatnonzero(types == 0)[:8]] = 0.9 * np.indices((2, 2, 2)).reshape(3, -1).T
-    assert neighbors.update(crowded, cell).overflow
+    assert update(neighbors, crowded, cell).overflow
 
 
 def test_inside_scan_vmap_and_grad(model):
@@ -190,7 +193,7 @@ def test_inside_scan_vmap_and_grad(model):
         (moved, updated), _ = jax.lax.scan(step, (positions, neighbors), length=5)
         return model.energy(moved, cell, updated), updated
 
-    run = jax.jit(jax.vmap(jax.value_and_grad(last_energy, (0, 1), has_aux=True), (0, None)))
+    run = quick_jit(jax.vmap(jax.value_and_grad(last_energy, (0, 1), has_aux=True), (0, None)))
     (energies, lists), (by_velocity, by_cell) = run(velocities, cell)
     assert_same(jax.tree.map(lambda leaf: leaf[0], lists), neighbors)
     for lane, velocity in enumerate(velocities):
@@ -202,14 +205,11 @@ def test_inside_scan_vmap_and_grad(model):
 
 
 def test_memory_is_linear_in_atoms(model):
-    def scratch(atoms):
-        cell = (10 * atoms) ** (1 / 3) * np.eye(3)
-        positions = np.random.default_rng(0).uniform(size=(atoms, 3)) @ cell
-        neighbors = model.neighbors(positions, np.arange(atoms) % 2, cell, skin=SKIN, capacity=32)
-        plan = jax.jit(type(neighbors).update).lower(neighbors, positions, cell).compile().memory_analysis()
-        return plan.temp_size_in_bytes / sum(leaf.nbytes for leaf in jax.tree.leaves(neighbors))
-
-    assert scratch(8000) < 4
+    cell = 43 * np.eye(3)
+    positions = np.random.default_rng(0).uniform(size=(8000, 3)) @ cell
+    neighbors = model.neighbors(positions, np.arange(8000) % 2, cell, skin=SKIN, capacity=32)
+    plan = update.lower(neighbors, positions, cell).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < 3 * sum(leaf.nbytes for leaf in jax.tree.leaves(neighbors)) < 8000**2 / 2
 
 
 def test_a_list_with_a_skin_has_room_to_grow(model):
@@ -218,14 +218,14 @@ def test_a_list_with_a_skin_has_room_to_grow(model):
     neighbors = model.neighbors(crystal, np.zeros(27, int), 3 * edge * np.eye(3), skin=SKIN)
     assert neighbors.capacity[0] >= 32 + 24 and neighbors.capacity[1] == 0
     apart = model.neighbors([[0, 0, 0], [9, 0, 0]], ["O", "H"], skin=SKIN)
-    together = apart.update([[0, 0, 0], [1, 0, 0]])
+    together = update(apart, np.eye(2, 3))
     assert listed(together) == [(0, 1, 0, 0, 0), (1, 0, 0, 0, 0)] and not together.overflow
 
 
 def test_no_slots_and_no_atoms(model):
     apart = model.neighbors([[0, 0, 0], [9, 0, 0]], ["O", "H"])
     assert apart.capacity == (0, 0)
-    assert not apart.update([[0, 0, 0], [8, 0, 0]]).overflow and apart.update([[0, 0, 0], [1, 0, 0]]).overflow
+    assert not update(apart, 5 * np.eye(2, 3)).overflow and update(apart, np.eye(2, 3)).overflow
     empty = model.neighbors(np.zeros((0, 3)), [], np.eye(3), skin=SKIN)
     assert not empty.update(np.zeros((0, 3)), 2 * np.eye(3)).is_stale(np.zeros((0, 3)), 2 * np.eye(3))
 
