@@ -4,16 +4,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradlib.tabulate import Table, contract, lookup
+from gradlib.tabulate import Table, contract, lookup, quintic
 
 
-def make_arguments(atoms, slots, components, width, dtype, gated=False, knots=5):
+def make_arguments(atoms, slots, components, width, dtype, gated=False):
     """`(table, x, weights, gate)`. Some `x` lie beyond the table, and each list ends in a run of two."""
     rng = np.random.default_rng(0)
-    rates = np.linspace(0.5, 2, width, dtype=dtype)
-    table = jax.jit(lambda k: Table.from_function(lambda x: jnp.sin(rates * x), k))(
-        np.linspace(0, 1, knots, dtype=dtype)
-    )
+    knots = np.linspace(0, 1, 5)
+    coefficients = quintic.interpolate(knots, rng.normal(size=(len(knots), 3, width)) * [[0.05], [0.3], [1]])
+    table = Table(jnp.asarray(knots, dtype), jnp.asarray(coefficients, dtype))
     x = rng.uniform(-0.2, 1.2, (atoms, slots)).astype(dtype)
     x[:, -2:] = x[:, -1:]
     gate = rng.normal(size=(atoms, slots, width)).astype(dtype) if gated else None

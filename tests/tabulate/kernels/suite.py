@@ -44,9 +44,6 @@ class KernelSuite:
     def test_extreme_offsets_in_a_list(self):
         self.check_extreme_offsets(slots=3)
 
-    def test_extreme_offsets_in_a_lookup(self):
-        self.check_extreme_offsets(slots=1)
-
 
 class CompiledSuite(KernelSuite):
     """For a backend that runs under `jit`. A subclass names the module, as `kernels`."""

@@ -24,6 +24,9 @@ class TestCard(CompiledSuite):
         self.check(case)
         oracle.assert_close(oracle.compiled(oracle.run_deposit, gpu, case), oracle.deposit(case), dtype)
 
+    def test_extreme_offsets_in_a_lookup(self):
+        self.check_extreme_offsets(slots=1)
+
     def test_more_atoms_than_warps(self):
         self.check(oracle.make_case(np.arange(9000) % 41, 40, 4, 12, (0, 1), False, "float32"))
 

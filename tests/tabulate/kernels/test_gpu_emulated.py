@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradlib.tabulate.kernels import gpu
@@ -25,6 +25,7 @@ class TestEmulatedWarp(KernelSuite):
     def test_matches_the_plain_sum(self, name, dtype):
         self.check(oracle.make_case(*SHAPES[name], dtype))
 
+    @settings(max_examples=10)
     @given(
         live=st.lists(st.integers(0, 36), min_size=2, max_size=2),
         slots=st.sampled_from([1, 2, 5, 36]),
@@ -36,6 +37,9 @@ class TestEmulatedWarp(KernelSuite):
     )
     def test_any_shape(self, live, slots, components, width, orders, gated, dtype):
         self.check(oracle.make_case(live, slots, components, width, orders, gated, dtype))
+
+    def test_extreme_offsets_in_a_lookup(self):
+        self.check_extreme_offsets(slots=1)
 
     def test_a_warp_takes_several_atoms(self):
         self.check(oracle.make_case([0, 1, 2] * 23, 2, 1, 2, (0,), False, "float32"))

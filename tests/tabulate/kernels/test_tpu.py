@@ -34,7 +34,7 @@ class TestInterpreted(CompiledSuite):
 
     def test_several_tiles_of_points(self):
         case = oracle.make_case([1] * 130, 1, 2, 3, (1,), True, "float32")
-        oracle.assert_close(self.contract(case), oracle.contract(case), "float32")
+        self.check(case)
 
 
 def assert_trees_close(got, expected):

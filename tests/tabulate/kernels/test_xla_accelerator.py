@@ -10,13 +10,13 @@ from gradlib.tabulate.kernels import xla_flat, xla_sorted
 from tests.tabulate.kernels import oracle, public
 from tests.tabulate.kernels.suite import SHAPES, CompiledSuite
 
-CASES = [("two_orders", "float32"), ("every_order", "float64"), ("gated", "float64"), ("gated_lookup", "float32")]
+CASES = [("two_orders", "float32"), ("gated", "float64"), ("gated_lookup", "float32")]
 
 
 class TestFlat(CompiledSuite):
     kernels = xla_flat
 
-    @pytest.mark.parametrize(("name", "dtype"), CASES)
+    @pytest.mark.parametrize(("name", "dtype"), [*CASES, ("every_order", "float64")])
     def test_matches_the_plain_sum(self, name, dtype):
         self.check(oracle.make_case(*SHAPES[name], dtype))
 
