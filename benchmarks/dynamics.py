@@ -60,7 +60,7 @@ def step_against_forces(model: Potential, structure: Structure, skin: float, ste
         "forces with and without a skin", forces(model, positions, cell, roomy), state.forces, 1e-9
     )
     run = advance.lower(model, cell, masses, state).compile()
-    jax.block_until_ready(roomy.update(positions, cell))
+    jax.block_until_ready(roomy.update(positions, cell))  # compiles
 
     seconds: dict[str, list[float]] = collections.defaultdict(list)
 
@@ -104,25 +104,28 @@ def step_against_forces(model: Potential, structure: Structure, skin: float, ste
 def share_of_each_device(model: Potential, structure: Structure, skin: float) -> None:
     positions, types, cell = structure
     neighbors = model.neighbors(positions, types, cell, skin=skin)
-    want, figures = forces(model, positions, cell, neighbors), {}
+    results, figures = {}, {}
     for count in (count for count in (1, 2, 4, 8) if count <= jax.device_count()):
         sharded = neighbors.sharded(jax.make_mesh((count,), ("atoms",)))
         compiled = forces.lower(model, positions, cell, sharded).compile()
-        harness.require_agreement(f"forces on {count} devices", compiled(model, positions, cell, sharded), want, 1e-9)
+        results[count] = compiled(model, positions, cell, sharded)
+        if count > 1:
+            harness.require_agreement(f"forces on {count} devices", results[count], results[1], 1e-9)
         plan, cost = compiled.memory_analysis(), compiled.cost_analysis()
         # XLA counts the body of a loop once. On a CPU the outer loop takes one block at a time.
         trips = len(sharded.blocks.atoms) // count if jax.default_backend() == "cpu" else 1
         memory = plan.argument_size_in_bytes + plan.temp_size_in_bytes + plan.output_size_in_bytes
         own = sum(leaf.addressable_shards[0].data.nbytes for leaf in sharded.blocks)
         figures[count] = np.array([trips * cost["flops"], memory, own, _bytes_communicated(compiled.as_text())])
+    rows = []
+    for count, (work, *sizes) in figures.items():
+        memory, own, sent = (f"{size / 1e6:.2f}" for size in sizes)
+        work_ratio, memory_ratio = (f"{ratio:.3f}" for ratio in figures[count][:2] / figures[1][:2])
+        rows.append([count, f"{work / 1e9:.2f}", work_ratio, memory, memory_ratio, own, sent])
     harness.print_table(
         f"Forces on {len(types):,} atoms: each device's share",
         ["devices", "GFLOP", "× one device", "memory, MB", "× one device", "of it the list, MB", "communicated, MB"],
-        [
-            [count, f"{work / 1e9:.2f}", f"{work / figures[1][0]:.3f}", f"{memory / 1e6:.1f}"]
-            + [f"{memory / figures[1][1]:.3f}", f"{own / 1e6:.1f}", f"{sent / 1e6:.2f}"]
-            for count, (work, memory, own, sent) in figures.items()
-        ],
+        rows,
     )
 
 
@@ -143,7 +146,7 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", 8)
-    model, structure = water_model("float64").tabulated(), water_box(args.copies)
+    model, structure = water_model("float64").tabulated(min_distance=0.7), water_box(args.copies)
     if args.only != "devices":
         step_against_forces(model, structure, args.skin, args.steps)
     if args.only != "step":

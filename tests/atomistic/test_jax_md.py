@@ -43,7 +43,7 @@ def run(model, make, invariant, fractional, steps=240, **start):
         state = init(jax.random.key(0), position, mass=MASSES, neighbor=neighbor, **start)
         return jax.lax.scan(step, (state, neighbor), length=steps)
 
-    (last, neighbor), (states, boxes) = simulation(energy_fn, first := neighbor_fn.allocate(position))
+    (_, neighbor), (states, boxes) = simulation(energy_fn, first := neighbor_fn.allocate(position))
     cells = np.swapaxes(boxes, 1, 2)
     path = np.asarray(states.position) @ cells if fractional else np.asarray(states.position)
     assert np.abs(np.diff(path, axis=0)).max() > 3, "an atom should have been wrapped"
