@@ -40,7 +40,7 @@ model = model.tabulated()
 times.append(time.perf_counter())
 model.evaluate(*systems.water_box(2))
 times.append(time.perf_counter())
-print(*(b - a for a, b in zip([start, *times], times)), times[-1] - start)
+print(*(b - a for a, b in zip([start, *times], times)), times[-1] - start, time.process_time())
 """
 
 
@@ -168,7 +168,7 @@ def first_call(dtype: str, folder: Path) -> None:
     path = folder / "first_call.dp"
     systems.water_model(dtype).save(path)
     output = subprocess.run([sys.executable, "-c", FIRST_CALL, path, dtype], capture_output=True, check=True).stdout
-    header = ["import", "load", "tabulate", "compile and evaluate 1,536 atoms", "in all"]
+    header = ["import", "load", "tabulate", "compile and evaluate 1,536 atoms", "in all", "CPU time"]
     print_table(f"First call, water, {dtype}", header, [[f"{float(seconds):.2f} s" for seconds in output.split()]])
 
 

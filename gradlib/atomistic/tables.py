@@ -157,7 +157,8 @@ def _without_padding(table: Table) -> Table:
     """A member of a stack, as it was before it was stacked."""
     knots = np.asarray(table.knots)
     padding = int((knots[1:] == knots[0]).sum())
-    return Table(jnp.asarray(knots[padding:]), jnp.asarray(np.asarray(table.coefficients)[padding:]), table.error)
+    coefficients = np.delete(np.asarray(table.coefficients), slice(1, 1 + padding), axis=0)  # row 0 is the tangent
+    return Table(jax.device_put(knots[padding:]), jax.device_put(coefficients), table.error)
 
 
 def _function(part: Descriptor, index: int) -> Partial:

@@ -26,7 +26,7 @@ MODELS = {
     },
     "se_e2_a, one side, sel too small": {
         "type_one_side": True,
-        "sel": [7, 9],
+        "sel": [5, 8],
         "exclude_types": [[1, 1]],
         "activation_function": "softplus",
     },
@@ -78,7 +78,7 @@ def test_tensorflow_rules_remove_excluded_blocks_and_keep_the_nearest_of_each_ty
     assert_like_oracle(from_tree(frozen), frozen, 1e-12)
 
     structure = random_structure()
-    for only_one_rule_matters in {"sel": [7, 9]}, {"exclude_types": [[1, 1]]}:
+    for only_one_rule_matters in {"sel": [5, 8]}, {"exclude_types": [[1, 1]]}:
         plain = model_tree(type_one_side=True, **only_one_rule_matters)
         energies = [oracle.atomic_energies(t, *structure) for t in (plain, plain | {"gradlib": frozen["gradlib"]})]
         assert np.abs(energies[0] - energies[1]).max() > 1e-9
