@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 LATTICE_CONSTANT = 3.59
 WAVE_VECTORS = {"X": (1, 0, 0), "L": (0.5, 0.5, 0.5), "W": (1, 0.5, 0)}
-"""In units of 2π/a. A supercell of 4 × 4 × 4 primitive cells gives the phonons there without interpolation."""
-TASK_SIZES = {"forces": 6, "Hessian": 2}
+"""In units of 2π/a. A supercell of 2 × 2 × 2 cubic cells gives the phonons there without interpolation."""
+TASK_SIZES = {"forces": (5, 5, 5), "Hessian": (2, 2, 1)}
 """Cubic cells along each edge of the crystal."""
 
 
@@ -62,7 +62,7 @@ def _print_agreement_and_speed(network: "Potential", tables: "Potential") -> Non
     }
     rows = []
     for name, compute in tasks.items():
-        atoms = _crystal(cubic=True).repeat(TASK_SIZES[name])
+        atoms = _crystal().repeat(TASK_SIZES[name])
         atoms.rattle(0.05, seed=0)
         runs = [functools.partial(compute, model, *_structure(atoms)) for model in (network, tables)]
         exact, tabulated = (run() for run in runs)  # this compiles too
@@ -73,7 +73,7 @@ def _print_agreement_and_speed(network: "Potential", tables: "Potential") -> Non
     console.print_table(["", "atoms", "difference", "network", "tables", "speed-up"], rows)
 
 
-def _best_times(runs: Sequence[Callable[[], Any]], repeats: int = 3) -> list[float]:
+def _best_times(runs: Sequence[Callable[[], Any]], repeats: int = 2) -> list[float]:
     """In turns, so that a change in the machine's load falls on all alike."""
     best = [float("inf")] * len(runs)
     for _ in range(repeats):
@@ -86,7 +86,7 @@ def _best_times(runs: Sequence[Callable[[], Any]], repeats: int = 3) -> list[flo
 
 def _print_phonons(model: "Potential") -> None:
     print("\nPhonons in THz: the tables' exact second derivatives, and finite differences of EMT\n", flush=True)
-    crystal = _crystal(cubic=False).repeat(4)
+    crystal = _crystal().repeat(2)
     constants = model.force_constants(*_structure(crystal), atoms=[0])[0], _emt_force_constants(crystal)
     rows = []
     for name, q in WAVE_VECTORS.items():
@@ -96,10 +96,10 @@ def _print_phonons(model: "Potential") -> None:
     console.print_table(["point", "tables", "EMT", "largest difference"], rows, text_columns=3)
 
 
-def _crystal(*, cubic: bool) -> "ase.Atoms":
+def _crystal() -> "ase.Atoms":
     from ase.build import bulk
 
-    return bulk("Cu", a=LATTICE_CONSTANT, cubic=cubic)
+    return bulk("Cu", a=LATTICE_CONSTANT, cubic=True)
 
 
 def _structure(atoms: "ase.Atoms") -> tuple[Any, Any, Any]:

@@ -1,6 +1,7 @@
 """A few frames in arrays of fixed shape, and a model's predictions and errors on them."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,10 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic import energy
+from gradlib.atomistic.environment import spans
 from gradlib.atomistic.fitting import Fitting
 from gradlib.atomistic.neighbor_list import Neighbors
+from gradlib.atomistic.network import STATIC
 from gradlib.atomistic.potential import Potential
 
 
@@ -52,6 +55,8 @@ class Batch:
     is_atom: Array
     baseline: Array
     """[frames, terms, types]: the terms of the offsets that were taken from the energies."""
+    blocks_by_type: tuple[int, ...] | None = dataclasses.field(metadata=STATIC)
+    """How many blocks of atoms each type has, one type after the other, if that is the same in every frame."""
 
     def predict(self, model: Potential) -> Labels:
         """What `model` gives for each frame, in the form of `labels`. Pure, and differentiable in the model."""
@@ -94,8 +99,33 @@ def _predict_frame(frame: Batch, model: Potential) -> Labels:
     inputs = model.inputs(frame.positions, frame.cell, frame.neighbors)
     positions, cell, blocks = inputs.positions, inputs.cell, frame.neighbors.blocks
     fparam, aparam = model.fitting.checked_inputs(frame.fparam, frame.aparam, len(positions))
-    found = energy.gradients(model, frame.neighbors.layout, inputs._replace(fparam=fparam, aparam=aparam), blocks)
+    inputs = inputs._replace(fparam=fparam, aparam=aparam)
+    if frame.blocks_by_type is None:
+        found = energy.gradients(model, frame.neighbors.layout, inputs, blocks)
+    else:
+        found = _gradients_by_type(model, frame.neighbors, frame.blocks_by_type, inputs)
     offsets = (offset_terms(model.fitting) - frame.baseline).sum(0)
     total = jnp.where(blocks.atoms < len(positions), found.energies + offsets[blocks.types], 0).sum()
     pairs = (positions, found.positions), (cell, found.cell)
     return Labels(total, -found.positions, -sum(jnp.matmul(x.T, slope, precision="highest") for x, slope in pairs))
+
+
+def _gradients_by_type(
+    model: Potential, neighbors: Neighbors, blocks_by_type: tuple[int, ...], inputs: energy.Inputs
+) -> energy.Gradients:
+    """`energy.gradients`, with one call of each fitting net where that would copy its weights for every block."""
+    blocks = neighbors.blocks
+
+    def energies(positions: Array, cell: Array) -> Array:
+        describe = functools.partial(energy.site_features, model, neighbors.layout)
+        features = energy.map_blocks(model, describe, inputs._replace(positions=positions, cell=cell), blocks)
+        found = []
+        for t, span in enumerate(spans(blocks_by_type)):
+            if len(atoms := blocks.atoms[span].ravel()):
+                aparam = None if inputs.aparam is None else inputs.aparam.at[atoms].get(mode="clip")
+                centres: Any = np.full(len(atoms), t)
+                found.append(model.fitting(features[span].reshape(len(atoms), -1), centres, inputs.fparam, aparam))
+        return jnp.concatenate(found).reshape(blocks.atoms.shape)
+
+    values, pull = jax.vjp(energies, inputs.positions, inputs.cell)
+    return energy.Gradients(values, *pull(jnp.ones_like(values)))

@@ -23,6 +23,7 @@ CACHE_BYTES = 2**30
 """Of the frames that are kept with their neighbour lists. The lists of the others are built each time."""
 
 _WORTH_A_SHAPE = 0.15  # the share of all work that one more compilation must save
+_WORTH_FIXED_TYPES = 1.3  # the factor in blocks that we pay for knowing each block's type when compiling
 
 
 class _Shape(NamedTuple):
@@ -33,6 +34,7 @@ class _Shape(NamedTuple):
     layout: Layout
     block_count: int
     block_size: int
+    blocks_by_type: tuple[int, ...] | None
     pbc: Periodicity
 
 
@@ -85,11 +87,15 @@ class Batches:
         return Labels(*np.sqrt(totals / np.where(counts > 0, counts, np.nan)).tolist())
 
     def _shape(self, members: np.ndarray, compositions: np.ndarray, needed: np.ndarray) -> _Shape:
-        layout = neighbor_list.layout_for(self._model, needed.max(0))
+        layout, atoms = neighbor_list.layout_for(self._model, needed.max(0)), int(compositions.sum(1).max())
         groups = compositions if layout.one_type_per_block else compositions.sum(1, keepdims=True)
         # A frame with an open axis fits a periodic list: it has no shifts along that axis.
         a, b, c = np.any([self._frames[i].pbc for i in members], axis=0).tolist()
-        return _Shape(members, int(compositions.sum(1).max()), layout, *_block_shape(groups), (a, b, c))
+        count, size = _block_shape(groups)
+        by_type = (-(-compositions // size)).max(0).tolist()
+        if self._model.fitting.networks.count > 1 and sum(by_type) <= _WORTH_FIXED_TYPES * count:
+            return _Shape(members, atoms, layout, sum(by_type), size, tuple(by_type), (a, b, c))
+        return _Shape(members, atoms, layout, count, size, None, (a, b, c))
 
     def _plan(self, rng: np.random.Generator | None) -> list[tuple[_Shape, np.ndarray]]:
         plan = []
@@ -131,7 +137,17 @@ class Batches:
         virial = np.zeros((3, 3)) if frame.virial is None else frame.virial
         labels = Labels(cast(energy), by_atom(frame.forces), cast(virial))
         masks: tuple[Any, Any] = np.asarray(frame.virial is not None), np.arange(shape.atoms) < n
-        return Batch(positions, cell, neighbors, cast(fparam), by_atom(aparam), labels, *masks, self._baseline)
+        return Batch(
+            positions,
+            cell,
+            neighbors,
+            cast(fparam),
+            by_atom(aparam),
+            labels,
+            *masks,
+            self._baseline,
+            shape.blocks_by_type,
+        )
 
 
 def _survey(model: Potential, frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray]:
@@ -199,10 +215,14 @@ def _padded_list(model: Potential, structure: Structure, shape: _Shape) -> Neigh
     n, pairs, widths = len(structure.types), find_pairs(structure, model.rcut), np.array(shape.layout.widths)
     found = neighbor_list.build(structure, pairs, shape.layout, 0.0, widths, shape.block_size, shape.block_count)
     atoms, index = (np.where(a < n, a, np.int32(shape.atoms)) for a in (found.blocks.atoms, found.blocks.index))
+    blocks = found.blocks._replace(atoms=atoms, index=index)
+    if shape.blocks_by_type is not None:
+        # The blocks come sorted by type, with the empty ones last. Those fill up each type's share.
+        used = -(-np.bincount(structure.types, minlength=len(model.type_map)) // shape.block_size)
+        owners = np.repeat(np.tile(np.arange(len(used)), 2), np.concatenate([used, shape.blocks_by_type - used]))
+        blocks = jax.tree.map(lambda array: array[np.argsort(owners, kind="stable")], blocks)
     types: Any = np.pad(structure.types, (0, shape.atoms - n), constant_values=len(model.type_map))
-    return dataclasses.replace(
-        found, blocks=found.blocks._replace(atoms=atoms, index=index), types=types, pbc=shape.pbc
-    )
+    return dataclasses.replace(found, blocks=blocks, types=types, pbc=shape.pbc)
 
 
 def _emptied(frame: Batch, type_count: int) -> Batch:

@@ -1,0 +1,114 @@
+"""`read_frames` on what ASE reads."""
+
+import re
+
+import ase.io
+import numpy as np
+import pytest
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from ase.constraints import FixAtoms
+
+from gradlib.atomistic import read_frames
+from tests.atomistic.training.data import TYPE_MAP, labelled
+
+HEADER = 'Lattice="4 0 0 0 4 0 0 0 5" Properties=species:S:1:pos:R:3:forces:R:3 energy=-29944.123456789'
+GOOD = f"2\n{HEADER}\nH 0 0 0 1 2 3\nO 0 0 1 4 5 6\n"
+
+
+@pytest.mark.parametrize("name", ["data.extxyz", "data.xyz.gz", "data.traj", "data.db", None])
+def test_frames_of_different_sizes(tmp_path, name):
+    source = structures = [labelled(5), labelled(3, 1, pbc=False), labelled(4, 2, pbc=(True, True, False))]
+    if name:
+        ase.io.write(source := tmp_path / name, structures)
+    frames = read_frames(source, ["C", "H", "O"])
+    for frame, atoms in zip(frames, structures, strict=True):
+        assert (frame.symbols, frame.pbc) == (atoms.get_chemical_symbols(), tuple(atoms.pbc))
+        assert frame.energy == atoms.get_potential_energy()
+        np.testing.assert_allclose(frame.positions, atoms.positions, atol=1e-8)
+        np.testing.assert_allclose(frame.forces, atoms.get_forces(), atol=1e-8)
+    assert frames[1].virial is None
+    assert not frames[2].cell[2].any()
+
+
+def test_the_virial_is_minus_the_slope_of_the_energy_in_the_strain():
+    atoms = bulk("Cu", cubic=True)
+    atoms.rattle(0.1)
+    direction = np.array([[1.0, 0.3, -0.5], [0.3, -2, 0.9], [-0.5, 0.9, 0.4]])
+
+    def strained(amount):
+        other = atoms.copy()
+        other.set_cell(atoms.cell @ (np.eye(3) + amount * direction), scale_atoms=True)
+        return EMT().get_potential_energy(other)
+
+    atoms.calc = EMT()
+    atoms.get_stress()
+    slope = (strained(1e-5) - strained(-1e-5)) / 2e-5
+    assert np.vdot(read_frames(atoms, ["Cu"])[0].virial, direction) == pytest.approx(-slope, rel=1e-6)
+
+
+def test_a_constraint_does_not_zero_the_forces(tmp_path):
+    atoms = labelled()
+    forces = atoms.get_forces()
+    atoms.set_constraint(FixAtoms([0, 1]))
+    ase.io.write(tmp_path / "a.traj", atoms)
+    np.testing.assert_array_equal(read_frames(tmp_path / "a.traj", TYPE_MAP)[0].forces, forces)
+
+
+@pytest.mark.parametrize(
+    ("energy", "forces", "keys"),
+    [
+        ("Energy", "force", None),
+        ("free_energy", "Forces", None),
+        ("energy=7 REF_energy", "REF_forces", {"energy": "REF_energy", "forces": "REF_forces"}),
+    ],
+)
+def test_other_names_of_labels(tmp_path, energy, forces, keys):
+    extras = f'virial="1 0 0 0 2 0 0 0 3" fparam=300 aparam="1 2 3 4" {energy}'
+    (file := tmp_path / "a.xyz").write_text(GOOD.replace("energy", extras).replace("forces", forces))
+    (frame,) = read_frames(file, TYPE_MAP, keys=keys)
+    assert (frame.energy, frame.forces.tolist()) == (-29944.123456789, [[1, 2, 3], [4, 5, 6]])
+    assert (frame.virial.diagonal().tolist(), frame.fparam.tolist()) == ([1, 2, 3], [300])
+    assert frame.aparam.tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("energy", "E", r"no energy, only \['E', 'forces'\].*keys="),
+        ("forces", "f", "no forces"),
+        ("-29944.123456789", "nan", "energy must be finite"),
+        ("-29944.123456789", "unknown", "energy must be numeric|could not convert"),
+        ("-29944.123456789", "-29944,5", "energy must have shape|energy must be"),
+        ("4 5 6", "4 nan 6", "forces must be finite"),
+        ("forces:R:3", "force:R:2", r"forces must have shape \(2, 3\)"),
+        ("O 0", "S 0", "the element 'S' is not in type_map"),
+        ("energy", "Energy=1 energy", "both .* differ"),
+        ("energy", 'aparam="1 2 3" energy', "aparam must have shape"),
+    ],
+)
+def test_bad_data_is_refused_by_file_and_frame(tmp_path, old, new, message):
+    (file := tmp_path / "a.xyz").write_text(GOOD + GOOD.replace(old, new))
+    with pytest.raises(ValueError, match=f"{re.escape(str(file))}, frame 1.*({message})"):
+        read_frames(file, TYPE_MAP)
+
+
+def test_results_of_another_structure_are_refused():
+    atoms = labelled()
+    atoms.positions[0] += 0.1
+    with pytest.raises(ValueError, match=r"frame 1: the results .* another structure"):
+        read_frames([labelled(), atoms], TYPE_MAP)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"type_map": "OH"}, "type_map must be a list"),
+        ({"type_map": ["O", "H", "O"]}, "different symbols"),
+        ({"keys": {"force": "f"}}, "keys must name labels"),
+        ({"path": []}, "was empty"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        read_frames(**{"path": labelled(), "type_map": TYPE_MAP} | arguments)
