@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gradlib._core.rules import vary_alike
+from gradlib._core.rules import is_inexact, vary_alike
 
 if TYPE_CHECKING:
     from gradlib.atomistic.neighbor_list import Neighbors
@@ -80,9 +80,15 @@ def with_auto_axes(function: Callable[..., T]) -> Callable[..., T]:
         if mesh is None or any(hasattr(arg, "blocks") and arg.sharding is not None for arg in args):
             return bound(*args)
         with jax.sharding.use_abstract_mesh(mesh):
+            args = jax.tree.map(_on_current_mesh, args)
             return jax.sharding.auto_axes(bound, axes=mesh.explicit_axes, out_sharding=PartitionSpec())(*args)
 
     return wrapped
+
+
+def _on_current_mesh(leaf: Array) -> Array:
+    """By a product: the transpose of `reshard` would put each frame's gradient back on no mesh at all, and raise."""
+    return leaf * jnp.ones((), leaf.dtype) if is_inexact(leaf) and jax.typeof(leaf).sharding.mesh.empty else leaf
 
 
 def replicated(tree: T) -> T:
