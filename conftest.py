@@ -36,6 +36,15 @@ def _drop_compiled_programs():
     jax.clear_caches()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs on up to four cores, unless `-n` says otherwise. Chosen files run in this process."""
+    option = config.option
+    is_whole_suite = not option.file_or_dir and not hasattr(config, "workerinput")
+    if is_whole_suite and getattr(option, "numprocesses", 0) is None:
+        option.numprocesses, option.maxprocesses, option.dist = "auto", 4, "loadfile"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a CUDA card")

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from gradlib.tabulate.kernels.runs import last_run_start
+
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 # XLA splits each operation on a tile over its threads, so tiles grow with the number of cores.
@@ -52,11 +54,8 @@ class Walk:
         self.tile_atoms = _even_part(self.atoms, budget // max(self.tile_slots * values_per_slot, values_per_atom))
 
         self.slot_numbers = jnp.arange(self.slots, dtype="int32")[None]
-        self.last = None
+        self.last = last_run_start(row, offset, gate) if gate is None and self.tile_slots < self.slots else None
         """Each atom's last slot that needs the table, or None if no slot can be skipped."""
-        if gate is None and self.tile_slots < self.slots:
-            differs = (row != row[:, -1:]) | (offset != offset[:, -1:])
-            self.last = jnp.minimum(jnp.where(differs, self.slot_numbers + 1, 0).max(axis=1), self.slots - 1)
 
     def over_atoms(self, body: Callable[[Tile, Any], Any], carry: Any) -> Any:
         def step(i: Array, carry: Any) -> Any:
