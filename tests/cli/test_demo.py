@@ -31,9 +31,10 @@ def emt_phonons():
     phonons.run()
     phonons.read()
     points = [crystal.cell.get_bravais_lattice().get_special_points()[name] for name in "XLW"]
-    return phonons.band_structure(points) * _e / _hplanck / 1e12
+    return phonons.band_structure(np.array(points)) * _e / _hplanck / 1e12
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning:ase")
 def test_the_demo_prints_what_it_promises(gradlib, monkeypatch):
     monkeypatch.setattr(demo, "TASK_SIZES", {"forces": 1, "Hessian": 1})  # the same work on fewer atoms
     status, out, err = gradlib("demo")

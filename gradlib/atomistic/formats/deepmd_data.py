@@ -39,6 +39,8 @@ def read_system(folder: Path, elements: Sequence[str] | None) -> Iterator[Labell
         raise ValueError(f"{folder} has no type.raw; a system is the folder that holds it, beside its set.* folders")
     if map_file is not None:
         elements = [word for _, words in _lines(map_file) for word in words]
+        if not elements:
+            raise ValueError(f"{map_file} is empty")
     elif elements is None:
         raise ValueError(
             f"{folder} has no type_map.raw, so the elements of its types are unknown; "
@@ -99,7 +101,7 @@ def _per_frame(file: Path, shape: tuple[int, ...], frames: int | None, atoms: in
     def require_width(found: int, frame: int, detail: str) -> None:
         if not found or (found % width if is_free else found != width):
             needed = f"{'a multiple of ' * is_free}{width} number{'s' * (width > 1)}"
-            reason = f", as type.raw has {atoms} atoms" * (shape[:1] == (atoms,) and "virial" not in file.name)
+            reason = f", as type.raw has {atoms} atoms" * file.name.startswith(("coord", "force", "aparam", "real"))
             raise ValueError(f"{file}, frame {frame}: a frame must have {needed}{reason}, but has {found} ({detail})")
 
     if file.suffix == ".npy":

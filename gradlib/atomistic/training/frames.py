@@ -112,7 +112,7 @@ def checked_type_map(type_map: Any) -> tuple[str, ...]:
 
 
 def checked_frames(frames: Iterable[Frame]) -> list[Frame]:
-    listed = [frames] if isinstance(frames, Frame) else list(frames)
+    listed: list[Frame] = [frames] if isinstance(frames, Frame) else list(frames)
     if not listed:
         raise ValueError("frames must hold at least one frame, but was empty")
     if others := [frame for frame in listed if not isinstance(frame, Frame)]:

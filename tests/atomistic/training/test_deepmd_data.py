@@ -123,6 +123,7 @@ def spoiled(name, index, value):
         ({}, {"types": "0 1 0.5 0"}, r"type\.raw: there is no type 0\.5"),
         ({}, {"types": "0 1 -1 0"}, r"type\.raw: there is no type -1"),
         ({}, {"types": "H O O H"}, r"type\.raw, line 1: .*'H'"),
+        ({}, {"type_map": ""}, r"type_map\.raw is empty"),
         ({}, {"types": None}, r"has no type\.raw"),
         ({}, {"type_map": "H S"}, r"frame 0: the element 'S' is not in type_map"),
     ],
