@@ -56,7 +56,7 @@ class Calculator(ase.calculators.calculator.Calculator):
             raise TypeError(f"model_or_path must be a Potential or a path, but was a {type(model_or_path).__name__}")
         self._model = model_or_path
         self._neighbors: Neighbors | None = None
-        self._used_inputs: dict[str, Any] = {}
+        self._used_inputs: dict[str, Any] = dict.fromkeys(_INPUTS)
         super().__init__(skin=skin, fparam=fparam, aparam=aparam)
 
     @property
@@ -81,9 +81,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         changes = super().check_state(atoms, tol)
         if changes:
             return changes
-        return [
-            name for name, new in self._inputs(atoms).items() if not np.array_equal(new, self._used_inputs.get(name))
-        ]
+        return [name for name, new in self._inputs(atoms).items() if not np.array_equal(new, self._used_inputs[name])]
 
     def calculate(self, atoms: ase.Atoms | None = None, properties: Any = None, system_changes: Any = None) -> None:
         """Fills `results` with every property, since they all come from one pass."""

@@ -54,7 +54,9 @@ def _updated(neighbors: "Neighbors", positions: Array, cell: Array, *, share: fl
     def renew(blocks: "Blocks", wraps: Array, search: Array, *structure: Array) -> tuple["Blocks", Array]:
         if any(neighbors.pbc):
             blocks = blocks._replace(shifts=_when(wraps.any(), lambda s: _rewrapped(blocks, s, wraps), blocks.shifts))
-        blocks, overflow = _when(search, lambda state: find(state[0], *structure), (blocks, np.False_), structure)
+        blocks, overflow = _when(
+            search, lambda state: find(state[0], *structure), (blocks, jnp.asarray(False)), structure
+        )
         return blocks, overflow.astype(jnp.int32)
 
     def chosen(searched: Any, name: str) -> Array:
@@ -81,8 +83,8 @@ def _followed(neighbors: "Neighbors", positions: Array, cell: Array) -> tuple["N
     wraps = lattice.times(positions - strained, lattice.reciprocal(cell, neighbors.pbc))
     wraps = jnp.where(np.array(neighbors.pbc), wraps.round(), 0)
     stretch = neighbors.stretch * lattice.least_stretch(strain)
-    record = {"positions": strained + lattice.times(wraps, cell), "cell": cell, "stretch": stretch}
-    return dataclasses.replace(neighbors, **record), wraps
+    wrapped = strained + lattice.times(wraps, cell)
+    return dataclasses.replace(neighbors, positions=wrapped, cell=cell, stretch=stretch), wraps
 
 
 def _rewrapped(blocks: "Blocks", shifts: Array, wraps: Array) -> Array:
