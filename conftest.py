@@ -19,6 +19,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("gradlib")
 
+collect_ignore = ["tests/data"]
+
 
 @pytest.fixture(scope="session")
 def shared():
@@ -43,6 +45,11 @@ def pytest_cmdline_main(config):
     is_whole_suite = not option.file_or_dir and not hasattr(config, "workerinput")
     if is_whole_suite and getattr(option, "numprocesses", 0) is None:
         option.numprocesses, option.maxprocesses, option.dist = "auto", 4, "loadfile"
+
+
+def pytest_make_parametrize_id(val, argname):
+    """File contents make unreadable names, and those of archives hold a time on which workers would disagree."""
+    return argname if isinstance(val, bytes) or (isinstance(val, str) and len(val) > 80) else None
 
 
 def pytest_runtest_setup(item):
