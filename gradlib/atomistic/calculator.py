@@ -88,7 +88,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         self.results = {}
         atoms = self._given_or_last(atoms)
         self.atoms, self._used_inputs = atoms.copy(), self._inputs(atoms)
-        structure = self.model.structure(atoms.positions, _SYMBOLS[atoms.numbers], atoms.cell.array, atoms.pbc)
+        structure = self.model._structure(atoms.positions, _SYMBOLS[atoms.numbers], atoms.cell.array, atoms.pbc)
         if self._neighbors is None or not _still_holds(self._neighbors, structure):
             self._neighbors = evaluation.host_neighbors(self.model, structure, self.parameters["skin"])
         found = evaluation.evaluate(self.model, structure, self._neighbors, **self._used_inputs)

@@ -45,7 +45,7 @@ class NeighborList:
     def update(self, position: ArrayLike, *, box: ArrayLike | None = None, **unused: Any) -> "NeighborList":
         """The list for these positions and this box, of the same shape. It works inside `jit` and `scan`."""
         geometry = _geometry(position, self.box if box is None else box, self.fractional_coordinates)
-        neighbors = updating.updated(self.neighbors, *self.neighbors.checked(*geometry), share=_EARLY)
+        neighbors = updating.updated(self.neighbors, *self.neighbors._checked(*geometry), share=_EARLY)
         return dataclasses.replace(self, neighbors=neighbors)
 
 
@@ -120,7 +120,7 @@ def _energy(
     if new_box is not None and not neighbor.fractional_coordinates:
         raise ValueError("new_box needs fractional_coordinates; with Cartesian ones, pass perturbation")
     box = next((given for given in (new_box, box, neighbor.box) if given is not None), None)
-    positions, cell = neighbor.neighbors.checked(*_geometry(position, box, neighbor.fractional_coordinates))
+    positions, cell = neighbor.neighbors._checked(*_geometry(position, box, neighbor.fractional_coordinates))
     if perturbation is not None:
         deformation = _matrix("perturbation", perturbation).T.astype(positions.dtype)
         positions, cell = times(positions, deformation), times(cell, deformation)

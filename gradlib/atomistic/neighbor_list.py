@@ -98,7 +98,7 @@ class Neighbors:
 
     def is_stale(self, positions: Any, cell: Any) -> Array:
         """Whether the cell has changed, or an atom has moved by over half of the skin that is left. True for NaN."""
-        return ~updating.holds(self, *self.checked(positions, cell))
+        return ~updating.holds(self, *self._checked(positions, cell))
 
     def update(self, positions: ArrayLike, cell: ArrayLike | None = None) -> "Neighbors":
         """The list for these positions and this cell, of the same shape. It works inside `jit`, `scan` and `vmap`.
@@ -107,7 +107,7 @@ class Neighbors:
         If neighbours do not fit, `overflow` is set, and it stays set: make a new list with `Potential.neighbors`.
         With NaN in the arguments the list stays stale. No gradient flows through a list.
         """
-        return updating.updated(self, *self.checked(positions, cell))
+        return updating.updated(self, *self._checked(positions, cell))
 
     def sharded(self, mesh: Mesh, axis_name: str | Sequence[str] | None = None) -> "Neighbors":
         """The same list, with its atoms shared among the devices of `mesh`.
@@ -125,7 +125,7 @@ class Neighbors:
         if self.types.ndim != 1:
             raise ValueError("neighbors must be one list, but was a stack of them; map over it with jax.vmap")
 
-    def checked(self, positions: Any, cell: Any) -> tuple[Array, Array]:
+    def _checked(self, positions: Any, cell: Any) -> tuple[Array, Array]:
         """`positions` and `cell` as float arrays that fit this list, with zeros for the vectors of open axes."""
         self._require_single()
         positions = sharding.replicated(as_floats(positions))
@@ -184,7 +184,7 @@ def require_fit(model: "Potential", neighbors: Neighbors) -> None:
 def layout_for(model: "Potential", widths: Any) -> Layout:
     """The layout with `widths` [parts, types] slots."""
     cutoffs = tuple(part.settings.rcut for part in model.parts)
-    return Layout(model.type_map, cutoffs, tuple(map(tuple, np.asarray(widths).tolist())), model.needs_one_type)
+    return Layout(model.type_map, cutoffs, tuple(map(tuple, np.asarray(widths).tolist())), model._needs_one_type)
 
 
 def _with_room(model: "Potential", structure: Structure, needed: np.ndarray, skin: float) -> np.ndarray:

@@ -73,7 +73,7 @@ class Potential:
         return self.min_distance is not None
 
     @property
-    def needs_one_type(self) -> bool:
+    def _needs_one_type(self) -> bool:
         """Whether the type of an atom chooses among networks."""
         return self.fitting.networks.count > 1 or any(part.needs_one_type for part in self.parts)
 
@@ -103,7 +103,7 @@ class Potential:
             ValueError: for NaN, coincident atoms, dependent cell vectors, an unknown type, a missing parameter, or
                 more than 5000 neighbours of one atom.
         """
-        structure = self.structure(positions, types, cell, pbc)
+        structure = self._structure(positions, types, cell, pbc)
         return evaluation.evaluate(self, structure, evaluation.host_neighbors(self, structure), fparam, aparam)
 
     def hessian(
@@ -122,7 +122,7 @@ class Potential:
         Periodic images move with their atom. The arguments are those of `evaluate`, and `progress(done, total)` is
         called as the work goes on.
         """
-        structure = self.structure(positions, types, cell, pbc)
+        structure = self._structure(positions, types, cell, pbc)
         rows = hessians.force_constants(self, structure, None, fparam, aparam, progress)
         return rows.reshape(structure.positions.size, structure.positions.size)
 
@@ -142,7 +142,7 @@ class Potential:
 
         Only the surroundings of `atoms` are differentiated. The other arguments are those of `hessian`.
         """
-        structure = self.structure(positions, types, cell, pbc)
+        structure = self._structure(positions, types, cell, pbc)
         rows = hessians.force_constants(self, structure, atoms, fparam, aparam, progress)
         return np.ascontiguousarray(rows.swapaxes(1, 2))
 
@@ -186,17 +186,17 @@ class Potential:
 
         It trusts the list; `check` says whether it may. The result is float64 if the model or the positions are.
         """
-        inputs = self.inputs(positions, cell, neighbors)
+        inputs = self._inputs(positions, cell, neighbors)
         fparam, aparam = self.fitting.checked_inputs(fparam, aparam, len(inputs.positions))
         return _energy(self, inputs._replace(fparam=fparam, aparam=aparam), neighbors)
 
     def descriptor(self, positions: ArrayLike, cell: ArrayLike | None, neighbors: Neighbors) -> Array:
         """What the fitting net sees of each atom: [n, features], in the order of `positions`."""
-        return _descriptor(self, self.inputs(positions, cell, neighbors), neighbors)
+        return _descriptor(self, self._inputs(positions, cell, neighbors), neighbors)
 
     def check(self, positions: ArrayLike, cell: ArrayLike | None, neighbors: Neighbors) -> Check:
         """Whether `energy` can be trusted for these arguments, as flags that work under `jit`, `scan` and `vmap`."""
-        inputs = jax.lax.stop_gradient(self.inputs(positions, cell, neighbors))
+        inputs = jax.lax.stop_gradient(self._inputs(positions, cell, neighbors))
         return _check(jax.lax.stop_gradient(self), inputs, neighbors, neighbors.is_stale(positions, cell))
 
     def tabulated(
@@ -273,18 +273,18 @@ class Potential:
         if differences := writing.tensorflow_differences(self):
             diagnostics.warn(f"a TensorFlow graph converted from {path} would give other numbers: {differences}")
 
-    def structure(self, positions: Any, types: Any, cell: Any, pbc: Any) -> Structure:
+    def _structure(self, positions: Any, types: Any, cell: Any, pbc: Any) -> Structure:
         """The arguments of a host function, checked."""
         self._require_single("evaluating a structure")
         return checked_structure(static("the model", self).type_map, positions, types, cell, pbc)
 
-    def inputs(self, positions: Any, cell: Any, neighbors: Neighbors) -> Inputs:
+    def _inputs(self, positions: Any, cell: Any, neighbors: Neighbors) -> Inputs:
         """The arguments of a pure function, checked, in the wider of their own dtype and the model's."""
         self._require_single("evaluating a structure")
         neighbor_list.require_fit(self, neighbors)
         if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             raise ValueError("this model is float64, which needs jax_enable_x64; turn it on, or load it as float32")
-        positions, cell = neighbors.checked(positions, cell)
+        positions, cell = neighbors._checked(positions, cell)
         dtype = jnp.promote_types(positions.dtype, self.dtype)
         return Inputs(positions.astype(dtype), cell.astype(dtype), None, None)
 

@@ -56,7 +56,7 @@ def test_a_supercell_in_many_blocks_repeats_its_cell_and_sizes_share_compilation
         np.testing.assert_allclose(result.forces, np.tile(unit.forces, (copies, 1)), atol=1e-11)
         np.testing.assert_allclose(result.virial, copies * unit.virial, atol=1e-10)
         assert result.energy == pytest.approx(copies * unit.energy, rel=1e-14)
-        blocks = evaluation.host_neighbors(model, model.structure(*arguments, None)).blocks
+        blocks = evaluation.host_neighbors(model, model._structure(*arguments, None)).blocks
         layouts.add(blocks.index.shape[1:])
     assert len(layouts) == 1
 

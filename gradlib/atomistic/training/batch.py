@@ -96,7 +96,7 @@ def _predict(batch: Batch, model: Potential) -> Labels:
 
 
 def _predict_frame(frame: Batch, model: Potential) -> Labels:
-    inputs = model.inputs(frame.positions, frame.cell, frame.neighbors)
+    inputs = model._inputs(frame.positions, frame.cell, frame.neighbors)
     positions, cell, blocks = inputs.positions, inputs.cell, frame.neighbors.blocks
     fparam, aparam = model.fitting.checked_inputs(frame.fparam, frame.aparam, len(positions))
     inputs = inputs._replace(fparam=fparam, aparam=aparam)

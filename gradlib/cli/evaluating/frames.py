@@ -49,7 +49,7 @@ def checked_frames(model: Potential, args: argparse.Namespace) -> list[Frame]:
         for number in numbers:
             atoms = structures[number]
             with console.working_on(f"{path}, frame {number}"):
-                model.structure(**_geometry(atoms))
+                model._structure(**_geometry(atoms))
                 own = _own_parameters(model, atoms, wanted, counts["aparam"])
                 parameters = own | options
                 model.fitting.checked_inputs(parameters.get("fparam"), parameters.get("aparam"), len(atoms), np)
