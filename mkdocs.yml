@@ -57,6 +57,7 @@ plugins:
           paths: [.]
           options:
             docstring_options: {warn_missing_types: false}
+            extensions: [scripts/fenced_doctests.py]
             show_root_toc_entry: false
             show_source: false
             separate_signature: true
