@@ -12,8 +12,9 @@ from gradlib.tabulate.kernels.runs import last_run_start
 
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
-# XLA splits each operation on a tile over its threads, so tiles grow with the number of cores.
-_TILE_BYTES_PER_CORE = 400_000
+# XLA splits each operation on a tile over its threads, so tiles grow with the cores, until they would leave the cache.
+_TILE_BYTES_PER_CORE = 600_000
+_MOST_TILE_BYTES = 4_000_000
 _TILE_SLOTS = 24
 
 
@@ -48,7 +49,7 @@ class Walk:
 
     def __init__(self, row: Array, offset: Array, gate: Array | None, *, values_per_slot: int, values_per_atom: int):
         self.atoms, self.slots = row.shape
-        budget = _TILE_BYTES_PER_CORE * _cores() // offset.dtype.itemsize
+        budget = min(_TILE_BYTES_PER_CORE * _cores(), _MOST_TILE_BYTES) // offset.dtype.itemsize
         longest = max(_TILE_SLOTS, min(self.slots // 8, budget // values_per_slot))
         self.tile_slots = _even_part(self.slots, longest)
         self.tile_atoms = _even_part(self.atoms, budget // max(self.tile_slots * values_per_slot, values_per_atom))
