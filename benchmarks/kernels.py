@@ -178,7 +178,8 @@ def main(argv: list[str] | None = None) -> None:
         groups = se_a_cases(*sizes, not options.no_plain), other_cases(*sizes)
         harness.print_table(
             f"Table kernels: {options.atoms} atoms x {SLOTS} slots, width {options.width}, {dtype}, "
-            f"{tabulate.default_implementation(dtype)} (limits: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.0f} GB/s)",
+            f"{tabulate.default_implementation(dtype)} "
+            f"(limits: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.0f} GB/s)",
             ["", "contract", "tabulate_fusion_*", "jax.numpy", "DeePMD-kit", "speed-up", "of the limit"],
             [measure(case, dtype, limits) for group in groups for case in group],
         )

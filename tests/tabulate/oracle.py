@@ -34,6 +34,17 @@ def plain_contract(table, x, weights, gate=None):
     return (weights[..., None] * values[..., None, :]).sum(-3)
 
 
+def plain_deepmd(table, knots, x):
+    """DeePMD's layout, read as its description says."""
+    end = jnp.where(x < knots[0], knots[0], jnp.where(x > knots[-1], knots[-1], x))
+    row = (end[..., None] >= knots[1:-1]).sum(-1)
+    terms = jnp.moveaxis(table.reshape(len(table), -1, 6)[row], -1, 0)[::-1]
+    value, slope = jax.jvp(
+        lambda at: jnp.polyval(terms, (at - jnp.asarray(knots)[row])[..., None]), (end,), (jnp.ones_like(end),)
+    )
+    return value + slope * (x - end)[..., None]
+
+
 def _derivative(f):
     return lambda x: jax.jvp(f, (x,), (jnp.ones_like(x),))[1]
 

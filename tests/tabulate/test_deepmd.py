@@ -8,22 +8,11 @@ import pytest
 
 from gradlib import Table, tabulate
 from tests.quick import quick_jit
-from tests.tabulate.oracle import assert_close
+from tests.tabulate.oracle import assert_close, plain_deepmd
 
 INFO = np.array([-1, 1, 3, 0.25, 1, -1])
 RADIAL = np.array([*np.arange(-1, 1, 0.25), 1, 2, 3])
 ANGULAR = np.array([-3, -2, *RADIAL])
-
-
-def plain(table, knots, x):
-    """DeePMD's layout, read as its description says."""
-    end = jnp.where(x < knots[0], knots[0], jnp.where(x > knots[-1], knots[-1], x))
-    row = (end[..., None] >= knots[1:-1]).sum(-1)
-    terms = jnp.moveaxis(table.reshape(len(table), -1, 6)[row], -1, 0)[::-1]
-    value, slope = jax.jvp(
-        lambda at: jnp.polyval(terms, (at - jnp.asarray(knots)[row])[..., None]), (end,), (jnp.ones_like(end),)
-    )
-    return value + slope * (x - end)[..., None]
 
 
 OPS = {
@@ -50,7 +39,9 @@ def test_second_derivatives_are_complete_with_traced_info_and_spare_rows(name):
         return jax.jvp(jax.value_and_grad(lambda p: jnp.sin(op(p[0], info, *p[1:])).sum()), (point,), (direction,))
 
     got = quick_jit(lambda info: derivatives(getattr(tabulate, f"tabulate_fusion_{name}"), info))(INFO)
-    want = quick_jit(lambda: derivatives(lambda t, _, *args: formula(lambda x: plain(t, knots, x), *args), None))()
+    want = quick_jit(
+        lambda: derivatives(lambda t, _, *args: formula(lambda x: plain_deepmd(t, knots, x), *args), None)
+    )()
     assert_close(got, want, 1e-11)
 
 
