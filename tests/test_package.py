@@ -21,13 +21,13 @@ assert not heavy & set(sys.modules), heavy & set(sys.modules)
 LAYERS = {
     "_core": 0,
     "array": 1,
-    "math": 1,
+    "math": 2,
     "debug": 1,
     "sparse": 1,
     "tabulate": 1,
-    "atomistic": 2,
-    "compat": 2,
-    "cli": 3,
+    "atomistic": 3,
+    "compat": 3,
+    "cli": 4,
 }
 
 

@@ -43,9 +43,14 @@ def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
     else:
         index, inside = np.arange(int(rows) + 1), table[: int(rows)]
     knots = jnp.asarray(_knots(info, angular, index), table.dtype)
-    inside = inside.reshape(len(inside), -1, quintic.TERMS).swapaxes(1, 2)
+    return knots, _coefficients(inside, knots)
+
+
+@jax.jit
+def _coefficients(rows: Array, knots: Array) -> Array:
+    inside = rows.reshape(len(rows), -1, quintic.TERMS).swapaxes(1, 2)
     upper_end = quintic.derivatives(inside[-1], knots[-1:] - knots[-2:-1], 2)[0]
-    return knots, quintic.with_tangents(inside, inside[0, :2], upper_end)
+    return quintic.with_tangents(inside, inside[0, :2], upper_end)
 
 
 def write(knots: np.ndarray, coefficients: Array) -> tuple[Array, Array]:

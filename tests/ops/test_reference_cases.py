@@ -1,4 +1,4 @@
-"""Values and gradients recorded from TensorFlow, with its wrong gradients corrected."""
+"""Values and gradients recorded from TensorFlow and from DeePMD-kit's kernels, with wrong gradients corrected."""
 
 import json
 
@@ -46,9 +46,12 @@ def run_traced(cases):
     return quick_jit(program)(arrays)
 
 
-@pytest.mark.parametrize(("family", "count"), [("array", 294), ("math", 107)])
-def test_agrees_with_tensorflow(shared, family, count):
-    cases = json.loads((shared / "reference" / "tensorflow_cases.json").read_text(), object_hook=decode)
+@pytest.mark.parametrize(
+    ("source", "family", "count"),
+    [("tensorflow", "array", 294), ("tensorflow", "math", 107), ("fusion", "tabulate", 32)],
+)
+def test_agrees_with_the_source(shared, source, family, count):
+    cases = json.loads((shared / "reference" / f"{source}_cases.json").read_text(), object_hook=decode)
     cases = [case for case in cases if case["function"].startswith(f"{family}.")]
     assert len(cases) >= count
     for start in range(0, len(cases), CASES_PER_PROGRAM):

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -92,9 +89,3 @@ def test_traced_info_that_does_not_fit_gives_nan_and_from_deepmd_refuses_it():
     assert np.isnan(jax.jit(tabulate.tabulate_fusion_se_a)(TABLE[:9], INFO, X, EM)).all()
     with pytest.raises(TypeError, match="table_info must be a static"):
         jax.jit(Table.from_deepmd)(TABLE, INFO)
-
-
-def test_values_from_deepmd_kits_own_kernels(shared):
-    command = [sys.executable, shared / "run_cases.py", shared / "reference" / "fusion_cases.json", "--jit-all"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
