@@ -8,6 +8,8 @@ from jax import Array, lax
 from gradlib.tabulate import quintic
 from gradlib.tabulate.kernels.xla_cpu_tiles import IN_BOUNDS, Tile, Walk
 
+_VECTOR_BYTES = 32  # a matrix product is several times slower on a part of a vector register than on a whole one
+
 
 def contract(
     row: Array, offset: Array, gate: Array | None, table: Array, weights: Sequence[Array], *, orders: tuple[int, ...]
@@ -37,9 +39,11 @@ def expand(
 ) -> list[Array]:
     _, components, width = y.shape
     walk = Walk(row, offset, gate, values_per_slot=len(orders) * width, values_per_atom=components * width)
+    spare_columns = -components % (_VECTOR_BYTES // y.dtype.itemsize) if components > 1 else 0
 
     def one_block(first: Tile, outs: list[Array]) -> list[Array]:
-        columns = lax.optimization_barrier(first.atoms_of(y).swapaxes(1, 2))
+        columns = jnp.pad(first.atoms_of(y).swapaxes(1, 2), ((0, 0), (0, 0), (0, spare_columns)))
+        columns = lax.optimization_barrier(columns)
 
         def one_tile(tile: Tile, outs: list[Array]) -> list[Array]:
             values = _values(tile.of(row), tile.of(offset), tile.of(gate), table, orders)
@@ -48,7 +52,7 @@ def expand(
                 terms = (values * tile.atoms_of(y)).reshape(-1, width)
                 sums = jnp.matmul(terms, jnp.ones((width, 1), y.dtype), precision="highest")
             else:
-                sums = jnp.matmul(values, columns, precision="highest")
+                sums = jnp.matmul(values, columns, precision="highest")[..., :components]
             sums = sums.reshape(tile.atoms, tile.slots, -1, components)
             return [tile.write(out, sums[:, :, i]) for i, out in enumerate(outs)]
 
