@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests: float64 on, four CPU devices, seeded Hypothesis."""
 
+import gc
 from pathlib import Path
 
 import hypothesis
@@ -8,6 +9,10 @@ import pytest
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
+
+# Tracing and lowering are much of the suite's time. These two take about a sixth off it.
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
+gc.set_threshold(50_000, 20, 100)
 
 hypothesis.settings.register_profile(
     "gradlib",
