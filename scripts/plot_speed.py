@@ -1,0 +1,32 @@
+"""Draws docs/images/speed.png from the tables of docs/benchmarks.md, so that the two cannot disagree."""
+
+import re
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+DOCS = Path(__file__).parent.parent / "docs"
+BARS = {
+    "forces of a whole model": r"DeePMD-kit, compressed \|.*or ([\d.]+) times",
+    "training step": r"DeePMD-kit, PyTorch \|.*or ([\d.]+) times",
+    **{
+        f"{op} kernels": rf"\| {op} forward \+ backward \|[^|]*ms[^|]*\|[^|]*\| ([\d.]+)"
+        for op in ("se_a", "se_t", "se_r", "se_atten")
+    },
+}
+
+
+def main() -> None:
+    page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    ratios = [float(re.findall(pattern, page)[0]) for pattern in BARS.values()]
+    figure, axes = plt.subplots(figsize=(7, 2.8), layout="constrained")
+    axes.bar_label(axes.barh(list(BARS), ratios, color=["C0" if r > 1 else "C7" for r in ratios]), fmt="%g×", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.set_xlabel("speed-up over DeePMD-kit 3.2.0 (float64, two CPU cores)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "images" / "speed.png", dpi=120)
+
+
+if __name__ == "__main__":
+    main()
