@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from benchmarks.systems import Structure
-from gradlib.atomistic import Potential, formats, writing
+from gradlib.atomistic import Potential, formats
+from gradlib.atomistic._model import writing
 
 Results = tuple[Any, Any, Any]
 """Energy, forces and virial."""

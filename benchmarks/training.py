@@ -13,7 +13,7 @@ import optax
 
 from benchmarks import harness, systems
 from gradlib import atomistic
-from gradlib.atomistic import writing
+from gradlib.atomistic._model import writing
 
 CONFIG = {
     "type_map": ["O", "H"],

@@ -2,21 +2,21 @@
 
 from typing import TYPE_CHECKING, Any
 
-from gradlib.atomistic.diagnostics import Check
-from gradlib.atomistic.ensemble import stack
-from gradlib.atomistic.evaluation import Evaluation
-from gradlib.atomistic.example import demo_model
-from gradlib.atomistic.jax_md_adaptor import to_jax_md
-from gradlib.atomistic.neighbor_list import Neighbors
-from gradlib.atomistic.potential import Potential
-from gradlib.atomistic.reading import load
-from gradlib.atomistic.training.batch import Batch, Labels
-from gradlib.atomistic.training.batches import Batches
-from gradlib.atomistic.training.creating import create
-from gradlib.atomistic.training.frames import Frame, read_frames
+from gradlib.atomistic._adaptors.jax_md import to_jax_md
+from gradlib.atomistic._engine.diagnostics import Check
+from gradlib.atomistic._engine.evaluation import Evaluation
+from gradlib.atomistic._ensemble import stack
+from gradlib.atomistic._example import demo_model
+from gradlib.atomistic._model.reading import load
+from gradlib.atomistic._neighbors.neighbor_list import Neighbors
+from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._training.batch import Batch, Labels
+from gradlib.atomistic._training.batches import Batches
+from gradlib.atomistic._training.creating import create
+from gradlib.atomistic._training.frames import Frame, read_frames
 
 if TYPE_CHECKING:
-    from gradlib.atomistic.calculator import Calculator
+    from gradlib.atomistic._adaptors.calculator import Calculator
 
 __all__ = [
     "Batch",
@@ -39,7 +39,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "Calculator":  # on first use, because it imports ASE
-        from gradlib.atomistic.calculator import Calculator
+        from gradlib.atomistic._adaptors.calculator import Calculator
 
         return Calculator
     raise AttributeError(f"module 'gradlib.atomistic' has no attribute {name!r}")

@@ -23,8 +23,8 @@ from phonopy.structure.atoms import PhonopyAtoms
 
 from benchmarks.systems import water_box
 from gradlib import atomistic
-from gradlib.atomistic import evaluation
-from gradlib.atomistic.reading import from_tree
+from gradlib.atomistic._engine import evaluation
+from gradlib.atomistic._model.reading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
 

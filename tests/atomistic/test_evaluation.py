@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradlib.atomistic import evaluation
-from gradlib.atomistic.reading import from_tree
+from gradlib.atomistic._engine import evaluation
+from gradlib.atomistic._model.reading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradlib.atomistic.environment import spans
-from gradlib.atomistic.neighbor_list import block_shape
-from gradlib.atomistic.reading import from_tree
+from gradlib.atomistic._model.environment import spans
+from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._neighbors.neighbor_list import block_shape
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 

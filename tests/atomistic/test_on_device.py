@@ -10,8 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradlib.atomistic import Calculator, Neighbors, cell_list, energy, evaluation, hardware, neighbor_list, on_device
-from gradlib.atomistic.reading import from_tree
+from gradlib.atomistic import Calculator, Neighbors
+from gradlib.atomistic import _tuning as hardware
+from gradlib.atomistic._engine import energy, evaluation, on_device
+from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._neighbors import cell_list, neighbor_list
 from tests.atomistic import oracle
 from tests.atomistic.test_updating import by_vesin, listed, scattered
 from tests.atomistic.trees import model_tree, random_structure

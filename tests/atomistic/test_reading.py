@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic.reading import from_tree
-from gradlib.atomistic.writing import to_tree
+from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic.trees import model_tree
 
 LAYER = "model.descriptor.embeddings.networks.0.layers.1"

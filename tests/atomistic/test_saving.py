@@ -9,8 +9,8 @@ import pytest
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic.reading import from_tree
-from gradlib.atomistic.writing import to_tree
+from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic import oracle
 from tests.atomistic.test_descriptors import MODELS
 from tests.atomistic.test_reading import edited, places

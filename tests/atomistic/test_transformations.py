@@ -10,8 +10,8 @@ import pytest
 
 import gradlib
 from gradlib import atomistic
-from gradlib.atomistic import energy
-from gradlib.atomistic.reading import from_tree
+from gradlib.atomistic._engine import energy
+from gradlib.atomistic._model.reading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 
@@ -34,7 +34,7 @@ def model():
 def in_steps(monkeypatch):
     """Treats even a few atoms as a large system, whose blocks go through a loop in groups."""
     monkeypatch.setattr(energy, "_steps", lambda model, count, size: 2)
-    monkeypatch.setattr(atomistic.neighbor_list, "block_shape", lambda atoms, groups: (5, 2))
+    monkeypatch.setattr(atomistic._neighbors.neighbor_list, "block_shape", lambda atoms, groups: (5, 2))
     yield
     jax.clear_caches()
 
@@ -102,7 +102,7 @@ def test_a_loss_on_forces_has_the_oracles_gradient_through_tables(in_steps):
         return total(POSITIONS) + jnp.vdot(jax.grad(total)(POSITIONS), FIRST)
 
     def loss(inputs):
-        arguments = atomistic.writing.to_tree(dense.with_parameters(inputs[0])), POSITIONS, types, CELL
+        arguments = atomistic._model.writing.to_tree(dense.with_parameters(inputs[0])), POSITIONS, types, CELL
         return oracle.atomic_energies(*arguments, fparam=inputs[1]).sum() + oracle.slope(
             *arguments, FIRST, fparam=inputs[1]
         )

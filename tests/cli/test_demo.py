@@ -14,7 +14,8 @@ from ase.phonons import Phonons
 from ase.units import _e, _hplanck
 
 from gradlib import atomistic, tabulate
-from gradlib.atomistic import formats, writing
+from gradlib.atomistic import formats
+from gradlib.atomistic._model import writing
 from gradlib.cli import demo
 from tests.atomistic import oracle
 

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradlib import atomistic
-from gradlib.atomistic import writing
-from gradlib.atomistic.training import batches as batches_module
+from gradlib.atomistic._model import writing
+from gradlib.atomistic._training import batches as batches_module
 from tests.atomistic import oracle
 from tests.atomistic.training.data import CONFIG, SMALL, TYPE_MAP, labelled
 from tests.quick import quick_jit

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic import writing
-from gradlib.atomistic.reading import from_tree
+from gradlib.atomistic._model import writing
+from gradlib.atomistic._model.reading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.training.data import CONFIG, OFFSETS, SMALL, TYPE_MAP, labelled
 

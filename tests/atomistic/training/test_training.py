@@ -9,7 +9,7 @@ from ase.calculators.emt import EMT
 from jax.flatten_util import ravel_pytree
 
 from gradlib import atomistic
-from gradlib.atomistic import writing
+from gradlib.atomistic._model import writing
 from tests.atomistic import oracle
 from tests.quick import quick_jit
 

@@ -1,0 +1,1 @@
+"""From a model and a neighbour list to energies and their derivatives."""

@@ -1,0 +1,1 @@
+"""What a model is: its networks, descriptors and tables, and its tree in a file."""

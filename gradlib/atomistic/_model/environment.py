@@ -1,0 +1,175 @@
+"""From neighbour vectors to the environment matrix: which slots count, and what they hold."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradlib.atomistic._control_flow import when
+
+TypePairs = tuple[tuple[int, int], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What is fixed about one descriptor."""
+
+    kind: str
+    """One of se_e2_a, se_r, se_e3, se_atten and se_e3_tebd."""
+    type_count: int
+    rcut: float
+    rcut_smth: float
+    sel: tuple[int, ...]
+    """One number for each type, or one in all if `mixed`."""
+    protection: float = 0.0
+    axis_neuron: int = 0
+    one_side: bool = True
+    smooth: bool = False
+    appends_type: bool = False
+    excluded: TypePairs = ()
+    """The descriptor's `exclude_types`: such a neighbour takes a slot, which holds zeros."""
+    dropped: TypePairs = ()
+    """The model's `pair_exclude_types`: such a neighbour takes no slot."""
+    tensorflow_rules: bool = False
+    """Follow a frozen TensorFlow graph, in `exclude_types` and where `sel` is too small."""
+
+    @property
+    def mixed(self) -> bool:
+        return self.kind in ("se_atten", "se_e3_tebd")
+
+    @property
+    def angular(self) -> bool:
+        return self.kind in ("se_e3", "se_e3_tebd")
+
+    @property
+    def slots_by_type(self) -> tuple[int, ...]:
+        """The most neighbours of each type that can count."""
+        return self.sel * self.type_count if self.mixed else self.sel
+
+    def pair_matrix(self, pairs: TypePairs) -> np.ndarray:
+        matrix = np.zeros((self.type_count, self.type_count), bool)
+        for a, b in pairs:
+            matrix[a, b] = matrix[b, a] = True
+        return matrix
+
+
+class Segment(NamedTuple):
+    """The slots for neighbours of one type, for a block of atoms. A slot that does not count holds zero weights."""
+
+    type: int
+    s: Array
+    """[atoms, slots], the input of a radial network."""
+    rows: Array
+    """[atoms, slots, 4], of the environment matrix."""
+    switch: Array
+    """[atoms, slots]"""
+    taken: Array
+    """[atoms, slots], whether a neighbour takes the slot, be it an excluded one."""
+
+
+class Environment(NamedTuple):
+    """The environment matrix of a block of atoms, without the padded slots: they are all alike, so they are counted."""
+
+    segments: list[Segment]
+    padded: Array
+    """[atoms, len(sel)], the number of padded slots."""
+
+
+def switch(settings: Settings, r: Any) -> Any:
+    """Falls smoothly from 1 at `rcut_smth` to 0 at `rcut`. Takes JAX or NumPy values."""
+    left = ((settings.rcut - r) / (settings.rcut - settings.rcut_smth)).clip(0, 1)
+    return left**3 * (10 + left * (6 * left - 15))  # in this form nothing cancels near rcut, where most neighbours are
+
+
+def environment(
+    settings: Settings,
+    mean: Array,
+    deviation: Array,
+    vectors: Array,
+    filled: Array,
+    centres: Array,
+    widths: Sequence[int],
+) -> Environment:
+    """The environment of atoms of the types `centres`, from `vectors` [atoms, slots, 3] to their candidates.
+
+    The slots come in one segment for each type, of the lengths `widths`. `filled` says which of them hold a candidate.
+    """
+    slot_types = np.repeat(np.arange(len(widths)), widths)
+    squares = squared_lengths(vectors)
+    taken = _taken(settings, jax.lax.stop_gradient(squares), filled, centres, widths)
+    counts = count_by_type(taken, widths)
+    padded = jnp.array(settings.sel, np.int32) - (counts.sum(-1, keepdims=True) if settings.mixed else counts)
+
+    live = taken
+    if settings.excluded:
+        excluded = jnp.asarray(settings.pair_matrix(settings.excluded))[centres]
+        live = taken & ~excluded[:, slot_types]
+        if settings.tensorflow_rules:
+            taken, padded = live, jnp.where(excluded, 0, padded)
+
+    r = jnp.sqrt(jnp.where(live, squares, 1))
+    w = jnp.where(live, switch(settings, r), 0)
+    inverse = 1 / (r + settings.protection)
+    scale = 1 / deviation[centres]
+    s = jnp.where(taken & ~live, 0, (w * inverse - mean[centres, None]) * scale[:, :1])
+    directions = (w * inverse * inverse)[..., None] * jnp.where(live[..., None], vectors, 0) * scale[:, None, 1:]
+    rows = jnp.concatenate([jnp.where(live, s, 0)[..., None], directions], axis=-1)
+
+    segments = [
+        Segment(b, s[:, span], rows[:, span], w[:, span], taken[:, span])
+        for b, span in enumerate(spans(widths))
+        if widths[b] and settings.slots_by_type[b]
+    ]
+    return Environment(segments, padded.astype(vectors.dtype))
+
+
+def squared_lengths(vectors: Array) -> Array:
+    return vectors[..., 0] ** 2 + vectors[..., 1] ** 2 + vectors[..., 2] ** 2
+
+
+def spans(widths: Sequence[int]) -> list[slice]:
+    """Where each of consecutive segments lies."""
+    return [slice(end - width, end) for end, width in zip(itertools.accumulate(widths), widths)]
+
+
+def count_by_type(flags: Array, widths: Sequence[int]) -> Array:
+    """[..., slots] -> [..., types]"""
+    return jnp.stack([flags[..., span].sum(-1, dtype=jnp.int32) for span in spans(widths)], axis=-1)
+
+
+def _taken(settings: Settings, squares: Array, filled: Array, centres: Array, widths: Sequence[int]) -> Array:
+    inside = filled & ~(squares > settings.rcut**2)  # NaN is inside, so that it reaches the energy
+    allowed = inside
+    if settings.dropped:
+        dropped = jnp.asarray(settings.pair_matrix(settings.dropped))[centres]
+        allowed = inside & ~dropped[:, np.repeat(np.arange(len(widths)), widths)]
+    total, limits = sum(settings.sel), settings.slots_by_type
+    if sum(widths) <= total and all(width <= limit for width, limit in zip(widths, limits)):
+        return allowed
+
+    def nearest() -> Array:
+        keys = jnp.where(inside, jnp.where(jnp.isnan(squares), -1, squares), jnp.inf)
+        kept = allowed if settings.tensorflow_rules else allowed & _among_smallest(keys, total)
+        if settings.mixed:
+            return kept
+        by_type = [_among_smallest(keys[:, span], limit) for span, limit in zip(spans(widths), limits)]
+        return kept & jnp.concatenate(by_type, axis=-1)
+
+    # Sorting is slow, and a list with a skin has more slots than sel far more often than it has more neighbours.
+    counts = count_by_type(inside, widths)
+    crowded = (counts > np.array(limits, np.int32)).any() | (counts.sum(-1) > total).any()
+    return when(crowded, lambda _: nearest(), allowed, squares)
+
+
+def _among_smallest(keys: Array, count: int) -> Array:
+    """Which are the `count` smallest keys of each row. Of equal keys the first wins."""
+    if count == 0 or count >= keys.shape[-1]:
+        return jnp.full_like(keys, count > 0, dtype=bool)
+    last = jnp.sort(keys, axis=-1)[:, count - 1 : count]
+    below, tied = keys < last, keys == last
+    return below | (tied & (below.sum(-1, keepdims=True) + tied.cumsum(-1) <= count))

@@ -1,0 +1,126 @@
+"""A new model from a DeePMD input and its training data."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from gradlib._core.arguments import static
+from gradlib.atomistic._engine.diagnostics import warn
+from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._neighbors.host_search import MAX_NEIGHBORS, find_pairs
+from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._training import statistics
+from gradlib.atomistic._training.config import Config, Part, checked_config
+from gradlib.atomistic._training.frames import Frame, blaming, checked_frames, checked_type_map, structure_of
+from gradlib.atomistic._training.initial_tree import FromData, Slots, initial_tree
+from gradlib.atomistic.formats.typed_nodes import is_integer
+
+
+def create(config: dict[str, Any], frames: Iterable[Frame], *, key: Array, dtype: DTypeLike | None = None) -> Potential:
+    """An untrained model: random weights, with the statistics, energy offsets and `min_nbor_dist` of `frames`.
+
+    Warns if `sel` is too small for the frames, or if they lack an element of `type_map`.
+
+    Args:
+        config: the `model` dict of a DeePMD input. What it leaves out has DeePMD-kit's default, and `type_map` is by
+            default that of the frames.
+        frames: the training data, from `read_frames`. Their atoms are matched to the model's types by symbol.
+        key: a `jax.random` key. It alone decides the weights: `seed` entries have no effect.
+        dtype: float32 or float64. The default is the widest `precision` in `config`, or else JAX's default float.
+
+    Raises:
+        ValueError: naming the key that is unknown or not supported, or the frame that does not fit.
+    """
+    checked, frames = checked_config(config), checked_frames(frames)
+    type_map = checked_type_map(checked.model.get("type_map", frames[0].type_map))
+    seed = np.asarray(jax.random.key_data(static("key", key)))
+    if seed.ndim != 1:
+        raise ValueError(f"key must be a single random key, but was an array of them, of shape {seed.shape[:-1]}")
+    if dtype is None:
+        dtype = jax.dtypes.canonicalize_dtype(checked.precision or "float64")
+        if checked.precision not in (None, dtype.name):
+            warn('the model is float32, since jax_enable_x64 is off; for the precision "float64", turn it on first')
+
+    def build(data: FromData) -> Potential:
+        try:
+            return from_tree(initial_tree(checked, list(type_map), data, np.random.default_rng(seed)), "it", dtype)
+        except ValueError as error:
+            message = str(error).removeprefix("cannot load it: ").replace("model.fitting.", "model.fitting_net.")
+            raise ValueError(message) from None
+
+    # A model without data is checked like any file, so the frames are surveyed with settings that are known to be good.
+    draft = build(_without_data(checked, len(type_map)))
+    return build(_from_frames(checked, draft, frames))
+
+
+def _without_data(config: Config, types: int) -> FromData:
+    slots = [Slots(_given_sel(part, types), np.zeros((types, 4)), np.ones((types, 4))) for part in config.parts]
+    counts = {name: config.fitting.integer(f"numb_{name}") for name in ("fparam", "aparam")}
+    scaling = {f"{name}_{key}": np.ones(n) for name, n in counts.items() if n for key in ("avg", "inv_std")}
+    return FromData(slots, np.zeros(types), scaling, None)
+
+
+def _given_sel(part: Part, types: int) -> list[int]:
+    """The input's `sel`, or a stand-in for "auto"."""
+    if part.sel_ratio is not None:
+        return [1] * types
+    sel = [part.options.get("sel")] if is_integer(part.options.get("sel")) else part.options.items("sel")
+    if not all(is_integer(count) and 0 <= count <= MAX_NEIGHBORS for count in sel):
+        part.options.fail("sel", f"counts of neighbours, up to {MAX_NEIGHBORS}")
+    return [sum(sel)] if part.mixed else sel
+
+
+def _from_frames(config: Config, draft: Potential, frames: list[Frame]) -> FromData:
+    types, floor = len(draft.type_map), config.model.number("data_stat_protect")
+    fixed = config.fixed_offsets(types)
+    rcond = None if config.fitting.get("rcond", None) is None else config.fitting.number("rcond")
+    sums = [statistics.EnvironmentSums(part.settings) for part in draft.parts]
+    counts, parameters, closest = [], [], np.inf
+    for frame in frames:
+        with blaming(frame.origin):
+            structure = structure_of(frame, draft.type_map)
+            parameters.append(parameters_of(frame, draft))
+            pairs = find_pairs(structure, draft.rcut)
+        for each in sums:
+            each.add(structure, pairs)
+        counts.append(np.bincount(structure.types, minlength=types))
+        closest = pairs.distances.min(initial=closest)
+    if absent := [name for name, count in zip(draft.type_map, np.sum(counts, 0)) if not count]:
+        warn(f"the frames hold no {' or '.join(absent)}, so the model cannot learn anything about such atoms")
+
+    slots = []
+    for part, each in zip(config.parts, sums):
+        sel = _chosen_sel(part, each)
+        slots.append(Slots(sel, *each.mean_and_deviation(sum(sel), floor)))
+    energetic = np.array(counts) * ~np.array(draft.fitting.silent)
+    offsets = statistics.energy_offsets(energetic, np.array([frame.energy for frame in frames]), fixed, rcond)
+    scaling = {}
+    for name, values in zip(("fparam", "aparam"), zip(*parameters)):
+        if values[0] is not None:
+            scaling[f"{name}_avg"], scaling[f"{name}_inv_std"] = statistics.parameter_scaling(values, floor)
+    return FromData(slots, offsets, scaling, closest)
+
+
+def parameters_of(frame: Frame, model: Potential) -> tuple[Any, Any]:
+    """The frame's fparam and aparam, checked, and each None if the model does not take it."""
+    fitting = model.fitting
+    fparam = None if fitting.fparam_statistics is None else frame.fparam
+    aparam = None if fitting.aparam_statistics is None else frame.aparam
+    return fitting.checked_inputs(fparam, aparam, len(frame.types), np)
+
+
+def _chosen_sel(part: Part, sums: statistics.EnvironmentSums) -> list[int]:
+    name, needed = part.options.name("sel"), sums.most_neighbors.tolist()
+    sel = list(sums.settings.sel) if part.sel_ratio is None else sums.automatic_sel(part.sel_ratio)
+    if not sum(sel):
+        raise ValueError(f'{name} cannot be "auto": no atom of the frames has a neighbour within rcut')
+    if any(most > count for most, count in zip(needed, sel)):
+        warn(
+            f"{name} is {sel}, but the frames need {needed}. "
+            "The farthest neighbours are dropped, which makes the energy discontinuous"
+        )
+    return sel

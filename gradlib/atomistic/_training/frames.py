@@ -1,0 +1,200 @@
+"""Labelled structures, read and checked."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from gradlib.atomistic._neighbors.structure import Periodicity, Structure, checked_structure
+from gradlib.atomistic.formats import ase_data, deepmd_data
+from gradlib.atomistic.formats.labelled import Labelled
+
+if TYPE_CHECKING:
+    import ase
+
+DataSource: TypeAlias = "str | os.PathLike[str] | ase.Atoms"
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Frame:
+    """A structure and its labels, from `read_frames`. The numbers are float64, in Å and eV.
+
+    Attributes:
+        positions: [n, 3].
+        types: [n], indices into `type_map`.
+        cell: [3, 3], with a lattice vector in each row, and zeros for open axes.
+        pbc: which axes are periodic.
+        energy: of the whole structure.
+        forces: [n, 3].
+        virial: [3, 3], which is minus the stress times the volume, or None.
+        fparam: [fparams], or None.
+        aparam: [n, aparams], or None.
+        type_map: the name of each type.
+        origin: the file and the frame's number in it.
+    """
+
+    positions: np.ndarray
+    types: np.ndarray
+    cell: np.ndarray
+    pbc: Periodicity
+    energy: np.float64
+    forces: np.ndarray
+    virial: np.ndarray | None
+    fparam: np.ndarray | None
+    aparam: np.ndarray | None
+    type_map: tuple[str, ...]
+    origin: str
+
+    @property
+    def symbols(self) -> list[str]:
+        """The name of each atom's type."""
+        return [self.type_map[t] for t in self.types]
+
+    def __repr__(self) -> str:
+        return f"Frame({len(self.types)} atoms, from {self.origin})"
+
+
+def read_frames(
+    path: "DataSource | Iterable[DataSource]",
+    type_map: Sequence[str],
+    *,
+    elements: Sequence[str] | None = None,
+    keys: Mapping[str, str] | None = None,
+    format: str | None = None,
+) -> list[Frame]:
+    """Training data, as a list of frames. Each needs an energy and forces, and may have a virial, fparam and aparam.
+
+    Args:
+        path: a DeePMD system, a folder with such systems anywhere below it, a file that ASE reads, an `ase.Atoms`
+            with results, or a list of any of these.
+        type_map: the model's elements. Atoms are matched to them by symbol, whatever order the data lists them in.
+        elements: the symbols of the types in data that only numbers them: a DeePMD system without type_map.raw, or a
+            LAMMPS file.
+        keys: for ASE's data, the names of labels that have unusual ones, as in `{"energy": "REF_energy"}`. The labels
+            are energy, forces, virial, stress, fparam and aparam.
+        format: ASE's name for the format of a file, if its name and content do not tell.
+
+    Raises:
+        ValueError: naming the file and the frame, counted from 0, for a missing label, NaN, a wrong shape or an
+            element that is not in `type_map`.
+    """
+    import ase
+
+    names = checked_type_map(type_map)
+    if isinstance(elements, str):
+        raise ValueError(f"elements must be a list of symbols, but was {elements!r}")
+    if unknown := set(keys or ()) - set(ase_data.USUAL_NAMES):
+        raise ValueError(f"keys must name labels among {list(ase_data.USUAL_NAMES)}, but had {sorted(unknown)}")
+    sources: list[Any] = [path] if isinstance(path, str | os.PathLike | ase.Atoms) else list(path)
+    if not sources:
+        raise ValueError("path must name some data, but was empty")
+    frames = []
+    for index, source in enumerate(sources):
+        if isinstance(source, ase.Atoms):
+            found = _from_memory(source, f"the given structures, frame {index}", keys or {})
+        else:
+            found = _from_disk(Path(source), elements, keys or {}, format)
+        for entry in found:
+            with blaming(entry.origin):
+                frames.append(_checked(entry, names))
+    return frames
+
+
+def checked_type_map(type_map: Any) -> tuple[str, ...]:
+    names = () if isinstance(type_map, str | set) or not isinstance(type_map, Iterable) else tuple(type_map)
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError(f"type_map must be a list of different symbols, such as ['O', 'H'], but was {type_map!r}")
+    return tuple(map(str, names))
+
+
+def checked_frames(frames: Iterable[Frame]) -> list[Frame]:
+    listed: list[Frame] = [frames] if isinstance(frames, Frame) else list(frames)
+    if not listed:
+        raise ValueError("frames must hold at least one frame, but was empty")
+    if others := [frame for frame in listed if not isinstance(frame, Frame)]:
+        raise TypeError(f"frames must come from read_frames, but held a {type(others[0]).__name__}")
+    return listed
+
+
+def structure_of(frame: Frame, type_map: tuple[str, ...]) -> Structure:
+    """The frame's atoms, with their types numbered as in `type_map`."""
+    types = frame.types if frame.type_map == type_map else _spelled_like(type_map, frame.symbols)
+    return checked_structure(type_map, frame.positions, types, frame.cell, frame.pbc)
+
+
+@contextlib.contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    """Puts `origin` in front of a refusal."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
+
+
+def _from_memory(atoms: "ase.Atoms", origin: str, keys: Mapping[str, str]) -> Iterator[Labelled]:
+    with blaming(origin):
+        if getattr(atoms.calc, "results", None) and atoms.calc.check_state(atoms):
+            raise ValueError("the results in its calculator are those of another structure")
+        yield ase_data.labelled(atoms, origin, keys)
+
+
+def _from_disk(
+    path: Path, elements: Sequence[str] | None, keys: Mapping[str, str], format: str | None
+) -> Iterator[Labelled]:
+    from gradlib.atomistic.formats.structures import read_structures
+
+    if path.is_dir() and (systems := deepmd_data.find_systems(path)):
+        for system in systems:
+            yield from deepmd_data.read_system(system, elements)
+    elif path.is_dir() and format is None and not (path / "metadata.json").exists():  # that is an ASE bundle
+        raise ValueError(f"{path} holds no DeePMD system, which is a folder with a type.raw; give other files by name")
+    elif path.suffix in (".raw", ".npy"):
+        raise ValueError(f"{path} is part of a DeePMD system; give the folder that holds its type.raw")
+    else:
+        for index, atoms in enumerate(read_structures(path, format=format, elements=elements)):
+            with blaming(origin := f"{path}, frame {index}"):
+                yield ase_data.labelled(atoms, origin, keys)
+
+
+def _checked(entry: Labelled, type_map: tuple[str, ...]) -> Frame:
+    if not (n := len(entry.symbols)):
+        raise ValueError("it has no atoms")
+    structure = checked_structure(
+        type_map, entry.positions, _spelled_like(type_map, entry.symbols), entry.cell, entry.pbc
+    )
+    per_atom = max(1, np.size(entry.aparam) // n)
+    labels: list[Any] = [
+        _label("energy", entry.energy, ())[()],
+        _label("forces", entry.forces, (n, 3)),
+        None if entry.virial is None else _label("virial", entry.virial, (3, 3)),
+        None if entry.fparam is None else _label("fparam", entry.fparam, (max(1, np.size(entry.fparam)),)),
+        None if entry.aparam is None else _label("aparam", entry.aparam, (n, per_atom)),
+    ]
+    fields: list[Any] = [*structure, *labels, type_map, entry.origin]
+    return Frame(*fields)
+
+
+def _spelled_like(type_map: tuple[str, ...], symbols: list[str]) -> list[str]:
+    spellings = {}
+    for symbol in dict.fromkeys(symbols):
+        matches = [symbol] if symbol in type_map else [name for name in type_map if name.lower() == symbol.lower()]
+        if len(matches) != 1:
+            raise ValueError(f"the element {symbol!r} is not in type_map, which is {list(type_map)}")
+        spellings[symbol] = matches[0]
+    return [spellings[symbol] for symbol in symbols]
+
+
+def _label(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """`values`, which have that shape or are flat, as finite float64 numbers."""
+    array = np.asarray(values)
+    if array.dtype.kind not in "fiu":
+        raise ValueError(f"{name} must be numeric, but was {str(values)[:60]!r}")
+    if array.shape != shape and (array.ndim > 1 or array.size != np.prod(shape)):
+        raise ValueError(f"{name} must have shape {shape}, but had {array.shape}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} must be finite, but held {array[~np.isfinite(array)].flat[0]}")
+    return np.array(array, np.float64).reshape(shape)

@@ -1,0 +1,69 @@
+"""What a new model takes from its training data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gradlib.atomistic._model.environment import Settings, switch
+from gradlib.atomistic._neighbors.host_search import REACH, Pairs
+from gradlib.atomistic._neighbors.structure import Structure
+
+_UNSEEN_DEVIATION = 0.1  # DeePMD-kit's, for a type that the data lacks
+
+
+class EnvironmentSums:
+    """Sums over one descriptor's environment matrices, by the type of the centre. `settings.sel` plays no part."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.most_neighbors = np.zeros(1 if settings.mixed else settings.type_count, int)
+        """Laid out like `sel`."""
+        self.atoms, self.radial, self.radial_squares, self.angular_squares = np.zeros((4, settings.type_count))
+
+    def add(self, structure: Structure, pairs: Pairs) -> None:
+        settings, types, count = self.settings, structure.types, self.settings.type_count
+        inside = pairs.distances <= settings.rcut * REACH
+        first, r = pairs.first[inside], pairs.distances[inside]
+        centres, neighbors = types[first], types[pairs.second[inside]]
+        by_type = np.bincount(first * count + neighbors, minlength=len(types) * count).reshape(-1, count)
+        most = by_type.sum(1).max() if settings.mixed else by_type.max(0)
+        self.most_neighbors = np.maximum(self.most_neighbors, most)
+
+        used = ~settings.pair_matrix(settings.excluded + settings.dropped)[centres, neighbors]
+        s = used * switch(settings, r) / (r + settings.protection)
+        self.atoms += np.bincount(types, minlength=count)
+        self.radial += np.bincount(centres, s, count)
+        self.radial_squares += np.bincount(centres, s**2, count)
+        self.angular_squares += np.bincount(centres, (s * r / (r + settings.protection)) ** 2 / 3, count)
+
+    def automatic_sel(self, ratio: float) -> list[int]:
+        """Room for `ratio` times the most neighbours, in multiples of 4."""
+        return [-(-int(most * ratio) // 4) * 4 for most in self.most_neighbors]
+
+    def mean_and_deviation(self, slots: int, floor: float) -> tuple[np.ndarray, np.ndarray]:
+        """`davg` and `dstd` [types, 4] over `slots` slots an atom, of which the padded ones hold zeros."""
+        count = np.maximum(self.atoms * slots, 1)
+        mean = np.stack([self.radial / count, *np.zeros((3, len(count)))], axis=1)
+        squares = np.stack([self.radial_squares, *[self.angular_squares] * 3], axis=1) / count[:, None]
+        deviation = np.sqrt(np.maximum(squares - mean**2, floor**2))
+        return mean, np.where(self.atoms[:, None] > 0, deviation, _UNSEEN_DEVIATION)
+
+
+def energy_offsets(
+    counts: np.ndarray, energies: np.ndarray, fixed: dict[int, float], rcond: float | None
+) -> np.ndarray:
+    """The energy of each type that best explains `energies`, given each frame's `counts` [frames, types].
+
+    Where the compositions leave them open, the offsets are the smallest that fit.
+    """
+    offsets = np.array([fixed.get(t, 0.0) for t in range(counts.shape[1])])
+    free = [t for t in range(counts.shape[1]) if t not in fixed]
+    if free:
+        offsets[free] = np.linalg.lstsq(counts[:, free], energies - counts @ offsets, rcond=rcond)[0]
+    return offsets
+
+
+def parameter_scaling(values: Sequence[np.ndarray], floor: float) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of each column of some fparam or aparam, and the inverse of its deviation."""
+    rows = np.vstack(values)
+    return rows.mean(0), 1 / np.maximum(rows.std(0), floor)
