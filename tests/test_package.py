@@ -1,4 +1,6 @@
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +31,8 @@ LAYERS = {
     "compat": 3,
     "cli": 4,
 }
+ATOMISTIC_LAYERS = {"_tuning": 0, "formats": 0, "_neighbors": 1, "_model": 2, "_engine": 3, "_arguments": 4}
+ATOMISTIC_LAYERS |= {"_potential": 5, "_loading": 6, "_ensemble": 6, "_training": 7, "_adaptors": 7}
 
 
 def test_importing_touches_no_device_changes_no_setting_and_loads_nothing_heavy():
@@ -36,16 +40,46 @@ def test_importing_touches_no_device_changes_no_setting_and_loads_nothing_heavy(
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("package", LAYERS)
-def test_imports_point_one_way(package):
-    names = set()
-    for path in (Path(gradlib.__file__).parent / package).rglob("*.py"):
+def imports():
+    """For each module, those of gradlib that it imports anywhere: in a function or under TYPE_CHECKING too."""
+    root = Path(gradlib.__file__).parent
+    paths = {
+        ".".join(p.relative_to(root.parent).with_suffix("").parts).removesuffix(".__init__"): p
+        for p in root.rglob("*.py")
+    }
+    found = {module: set() for module in paths}
+    for module, path in paths.items():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                names |= {prefix + alias.name for alias in node.names}
-    used = {name.split(".")[1] for name in names if name.startswith("gradlib.")} & set(LAYERS)
-    assert all(LAYERS[other] < LAYERS[package] for other in used - {package}), used
+            if isinstance(node, ast.Import):
+                found[module] |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{module} has a relative import"
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                found[module] |= {name if name in paths else node.module for name in names}
+    return {module: used & set(paths) - {module} for module, used in found.items()}
+
+
+@pytest.mark.parametrize(("parent", "layers"), [("gradlib", LAYERS), ("gradlib.atomistic", ATOMISTIC_LAYERS)])
+def test_imports_point_one_way(parent, layers):
+    def member(module):
+        return module.removeprefix(f"{parent}.").partition(".")[0]
+
+    pairs = {(member(module), member(other)) for module, used in imports().items() for other in used}
+    pairs = {(user, used) for user, used in pairs if user != used and {user, used} <= set(layers)}
+    assert pairs and not {(user, used) for user, used in pairs if layers[used] >= layers[user]}
+
+
+def test_no_imports_form_a_circle():
+    graph = imports()
+    assert "gradlib.atomistic._adaptors.calculator" in graph["gradlib.atomistic"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_command_line_uses_no_private_part_of_atomistic():
+    used = set().union(*(used for module, used in imports().items() if module.startswith("gradlib.cli")))
+    assert "gradlib.atomistic" in used and not {module for module in used if ".atomistic._" in module}
+    source = "".join(path.read_text("utf-8") for path in (Path(gradlib.__file__).parent / "cli").rglob("*.py"))
+    assert not re.findall(r"model\.(?:_\w+|parts|fitting|source)\b", source)
 
 
 def test_an_unknown_name_is_an_attribute_error():

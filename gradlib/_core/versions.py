@@ -1,10 +1,11 @@
-"""Every difference between the supported versions of JAX."""
+"""Every difference between the supported versions of JAX, and what only its internals can tell."""
 
 import inspect
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src import xla_bridge
 from jax.extend.core import JaxprEqn
 
 
@@ -22,6 +23,14 @@ def _calls(equation: JaxprEqn, primitive: str, hijax_class: str) -> bool:
     # With JAX_CUSTOM_VJP3 or JAX_CUSTOM_JVP3 the primitive is a generic one, and a parameter says what it does.
     parameters = (type(value).__name__ for value in equation.params.values())
     return equation.primitive.name.startswith(primitive) or any(name.startswith(hijax_class) for name in parameters)
+
+
+def backends_are_running() -> bool:
+    """Whether JAX has started its threads. No public function says so without starting them.
+
+    It takes no lock, since after a fork the thread that held one is gone.
+    """
+    return bool(xla_bridge._backends)
 
 
 def keep_loop_threaded(index: jax.Array) -> jax.Array:

@@ -3,11 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 from gradlib.atomistic._adaptors.jax_md import to_jax_md
-from gradlib.atomistic._engine.diagnostics import Check
 from gradlib.atomistic._engine.evaluation import Evaluation
+from gradlib.atomistic._engine.pure import Check
 from gradlib.atomistic._ensemble import stack
-from gradlib.atomistic._example import demo_model
-from gradlib.atomistic._model.reading import load
+from gradlib.atomistic._loading import demo_model, load
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training.batch import Batch, Labels

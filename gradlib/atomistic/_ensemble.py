@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
+from gradlib.atomistic._model.model import is_ensemble, own_precision
 from gradlib.atomistic._potential import Potential
 from gradlib.tabulate.table import Table
 
@@ -25,25 +26,31 @@ def stack(models: Sequence[Potential]) -> Potential:
     for i, model in enumerate(models):
         if difference := _difference(models[0], model):
             raise ValueError(f"models must have one architecture, but model {i} differs from model 0 in {difference}")
-    ensemble = jax.tree.map(lambda *arrays: jnp.stack(arrays), *(model.dense() for model in models))
-    if not models[0].is_tabulated:
-        return ensemble
-    tables = [Table.stack([model.parts[i].table for model in models]) for i in range(len(ensemble.parts))]  # type: ignore[misc]
-    parts = tuple(dataclasses.replace(part, table=table) for part, table in zip(ensemble.parts, tables))
-    return dataclasses.replace(ensemble, parts=parts, min_distance=jnp.stack([m.min_distance for m in models]))  # type: ignore[misc]
+    if any(map(is_ensemble, models)):
+        raise ValueError("models must be single models, but held an ensemble")
+    with own_precision(models[0]):
+        ensemble = jax.tree.map(lambda *arrays: jnp.stack(arrays), *map(_without_tables, models))
+        if not ensemble.is_tabulated:
+            return ensemble
+        by_part = zip(*([part.table for part in model.parts if part.table is not None] for model in models))
+        parts = (dataclasses.replace(part, table=Table.stack(each)) for part, each in zip(ensemble.parts, by_part))
+        return dataclasses.replace(ensemble, parts=tuple(parts))
+
+
+def _without_tables(model: Potential) -> Potential:
+    return dataclasses.replace(model, parts=tuple(dataclasses.replace(part, table=None) for part in model.parts))
 
 
 def _difference(a: Potential, b: Potential) -> str:
-    facts = {
+    facts: dict[str, tuple[object, object]] = {
         "type_map": (a.type_map, b.type_map),
         "dtype": (a.dtype.name, b.dtype.name),
         "being tabulated": (a.is_tabulated, b.is_tabulated),
-        "its descriptors": tuple([part.settings.kind for part in model.parts] for model in (a, b)),
+        "its descriptors": (list(a.descriptor_types), list(b.descriptor_types)),
     }
     for first, second in zip(a.parts, b.parts):
-        for key, value in dataclasses.asdict(first.settings).items():
-            if value != getattr(second.settings, key):
-                facts[key] = value, getattr(second.settings, key)
+        ours, theirs = (part.options | vars(part.settings) for part in (first, second))
+        facts |= {key: (value, theirs.get(key)) for key, value in ours.items() if value != theirs.get(key)}
     for name, (first_value, second_value) in facts.items():
         if first_value != second_value:
             return f"{name}: {second_value} against {first_value}"

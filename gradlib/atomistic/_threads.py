@@ -1,6 +1,8 @@
 """Work on all cores. Compiled calls and NumPy's loops release the GIL, so threads will do."""
 
 import collections
+import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -28,3 +30,21 @@ def in_parallel(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def fold_in_parallel(add: Callable[[T, U], U], items: Sequence[T], start: Callable[[], U]) -> list[U]:
+    """A running total for each core. Each takes a fixed share of `items`, so that rounding is the same in every run."""
+    lanes, stopped = min(core_count(), len(items)), threading.Event()
+
+    def fold(lane: int) -> U:
+        total = start()
+        for item in itertools.takewhile(lambda _: not stopped.is_set(), items[lane::lanes]):
+            total = add(item, total)
+        return total
+
+    with ThreadPoolExecutor(max(1, lanes - 1), thread_name_prefix="gradlib") as pool:
+        try:
+            others = pool.map(fold, range(1, lanes))
+            return [fold(0), *others]
+        finally:
+            stopped.set()  # after Ctrl-C

@@ -1,19 +1,91 @@
-"""What kind of device the code is for. Every choice between a CPU's formulation and an accelerator's asks here.
+"""Block sizes, thresholds and formulations, in one record for each kind of device. Each is right on any device."""
 
-Each formulation is right on any device. Compiled functions remember the answer, so clear JAX's caches to change it.
-"""
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
 
 import jax
 
 
-def platform() -> str:
-    return jax.default_backend()
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """What suits one kind of device. Sizes are in atoms."""
+
+    largest_block: int
+    block_overhead: int
+    """A block's own cost. On an accelerator it is the copy of its fitting net."""
+    shared_blocks: tuple[int, int]
+    """The block of the host functions, for a structure of up to four small blocks and for a larger one."""
+    hessian_block: int
+    one_step: int
+    """A system up to this size goes through the model at once."""
+    step_on_tables: int
+    """A larger one goes in steps of this size, and of at least one block."""
+    step_on_networks: int
+    searched_together: int
+    bisection: str
+    """The `method` of `searchsorted` in a long array."""
+    bisection_in_slots: str
+    evaluates_on_device: float
+    """From this size `evaluate` searches and sums on the device. That needs float64."""
+    lists_on_device: float
+    """The same for `neighbors`, whose search compiles for each number of atoms."""
+    small_matrix_products: bool
+    """Whether a product of a few rows or terms is worth a matrix unit. On an accelerator it is mostly padding."""
+    serial_scatters: bool
+    """Whether many additions to one address cost no more than to many."""
 
 
-def is_accelerator() -> bool:
-    """Whether few wide steps beat many that fit a cache."""
-    return platform() != "cpu"
+CPU = Tuning(
+    largest_block=128,
+    block_overhead=12,
+    shared_blocks=(8, 64),
+    hessian_block=8,
+    one_step=320,
+    step_on_tables=1,
+    step_on_networks=1,
+    searched_together=128,
+    bisection="scan",
+    bisection_in_slots="scan",
+    evaluates_on_device=math.inf,
+    lists_on_device=math.inf,
+    small_matrix_products=True,
+    serial_scatters=True,
+)
+GPU = Tuning(
+    largest_block=4096,
+    block_overhead=64,
+    shared_blocks=(256, 4096),
+    hessian_block=128,
+    one_step=0,
+    step_on_tables=65536,
+    step_on_networks=4096,
+    searched_together=32768,
+    bisection="scan_unrolled",
+    bisection_in_slots="compare_all",
+    evaluates_on_device=1025,
+    lists_on_device=2**18,
+    small_matrix_products=False,
+    serial_scatters=False,
+)
+TPU = dataclasses.replace(GPU, evaluates_on_device=math.inf, lists_on_device=math.inf)
+
+_chosen: list[Tuning] = []
 
 
-def is_accelerator_with_float64() -> bool:
-    return platform() == "gpu"
+def tuning() -> Tuning:
+    """That of JAX's default backend."""
+    return _chosen[-1] if _chosen else {"cpu": CPU, "gpu": GPU}.get(jax.default_backend(), TPU)
+
+
+@contextlib.contextmanager
+def tuned(chosen: Tuning) -> Iterator[None]:
+    """Runs with another record, for tests and benchmarks. Compiled functions remember theirs, so they are dropped."""
+    _chosen.append(chosen)
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        _chosen.pop()
+        jax.clear_caches()

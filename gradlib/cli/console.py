@@ -77,6 +77,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text
 
 def describe(model: Any) -> str:
     """A potential in one line."""
-    kinds = " + ".join(part.settings.kind for part in model.parts)
+    kinds = " + ".join(model.descriptor_types)
     form = "tabulated" if model.is_tabulated else "not tabulated"
     return f"{kinds} for {' '.join(model.type_map)}, cutoff {model.rcut:g} Å, {model.dtype}, {form}"

@@ -57,14 +57,14 @@ def _print_agreement_and_speed(network: "Potential", tables: "Potential") -> Non
         "\nTables against the network, on shaken crystals; differences are relative to the largest entry\n", flush=True
     )
     tasks: dict[str, Callable[..., np.ndarray]] = {
-        "forces": lambda model, *structure: model.evaluate(*structure).forces,
-        "Hessian": lambda model, *structure: model.hessian(*structure),
+        "forces": lambda model, atoms: model.evaluate(atoms).forces,
+        "Hessian": lambda model, atoms: model.hessian(atoms),
     }
     rows = []
     for name, compute in tasks.items():
         atoms = _crystal().repeat(TASK_SIZES[name])
         atoms.rattle(0.05, seed=0)
-        runs = [functools.partial(compute, model, *_structure(atoms)) for model in (network, tables)]
+        runs = [functools.partial(compute, model, atoms) for model in (network, tables)]
         exact, tabulated = (run() for run in runs)  # this compiles too
         slow, fast = _best_times(runs)
         difference = abs(tabulated - exact).max() / abs(exact).max()
@@ -87,7 +87,7 @@ def _best_times(runs: Sequence[Callable[[], Any]], repeats: int = 2) -> list[flo
 def _print_phonons(model: "Potential") -> None:
     print("\nPhonons in THz: the tables' exact second derivatives, and finite differences of EMT\n", flush=True)
     crystal = _crystal().repeat(2)
-    constants = model.force_constants(*_structure(crystal), atoms=[0])[0], _emt_force_constants(crystal)
+    constants = model.force_constants(crystal, atoms=[0])[0], _emt_force_constants(crystal)
     rows = []
     for name, q in WAVE_VECTORS.items():
         ours, emt = (_frequencies(crystal, each, q) for each in constants)
@@ -100,10 +100,6 @@ def _crystal() -> "ase.Atoms":
     from ase.build import bulk
 
     return bulk("Cu", a=LATTICE_CONSTANT, cubic=True)
-
-
-def _structure(atoms: "ase.Atoms") -> tuple[Any, Any, Any]:
-    return atoms.positions, atoms.get_chemical_symbols(), atoms.cell.array
 
 
 def _emt_force_constants(crystal: "ase.Atoms", step: float = 1e-3) -> "np.ndarray":

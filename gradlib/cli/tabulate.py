@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--min-distance",
         metavar="R",
         type=positive_number,
-        help="the shortest distance between atoms to cover, in Å (default: that of the training data, else 0.5)",
+        help="the shortest distance between atoms to cover, in Å (default: 0.1, or that of the model's present tables)",
     )
 
 

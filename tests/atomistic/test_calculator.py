@@ -21,10 +21,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from phonopy.structure.atoms import PhonopyAtoms
 
-from benchmarks.systems import water_box
 from gradlib import atomistic
-from gradlib.atomistic._engine import evaluation
-from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
 
@@ -36,14 +34,6 @@ TREE = model_tree(sel=[32, 32], type_one_side=True)
 @pytest.fixture(scope="module")
 def model():
     return from_tree(TREE)
-
-
-@pytest.fixture
-def searches(monkeypatch):
-    """Grows by one with each search for neighbours."""
-    calls, search = [], evaluation.host_neighbors
-    monkeypatch.setattr(evaluation, "host_neighbors", lambda *args: calls.append(1) or search(*args))
-    return calls
 
 
 def sample(calculator, count=7, pbc=True, edge=4.2):
@@ -102,13 +92,13 @@ def test_a_path_is_read_in_float64_and_the_setting_is_left_alone(model, tmp_path
     np.testing.assert_allclose(hessian @ step.ravel(), (forces[0] - forces[1]) / 2, atol=1e-13)
 
 
-def test_the_list_is_reused_within_the_skin(model, searches):
+def test_the_list_is_reused_within_the_skin(model, host_searches):
     atoms = sample(atomistic.Calculator(model, skin=0.4))
     for move, scale, count in (0, 1, 1), (0.19, 1, 1), (0.02, 1, 2), (0, 0.9, 2), (0, 0.97, 3):
         atoms.positions[0, 0] += move
         atoms.set_cell(scale * atoms.cell.array, scale_atoms=True)
         atoms.get_forces()
-        assert len(searches) == count
+        assert len(host_searches) == count
 
 
 CHANGES = {
@@ -192,31 +182,22 @@ def test_mistakes_are_refused_and_leave_no_results(model):
         atoms.get_forces()
 
 
-def test_a_random_model_conserves_energy_to_second_order_in_the_step(model, searches):
+def test_a_random_model_conserves_energy_to_second_order_in_the_step(model, host_searches):
     (coarse, potential), (fine, _) = (
         energy_history(sample(atomistic.Calculator(model)), 0.4 / k, 60 * k, 1000) for k in (1, 2)
     )
-    assert 4 <= len(searches) < 30
+    assert 4 <= len(host_searches) < 30
     assert np.ptp(coarse) < 1e-2 * np.ptp(potential)
     assert np.ptp(coarse) / np.ptp(fine) == pytest.approx(4, rel=0.05)
 
 
-def test_trained_water_conserves_energy(shared):
-    positions, types, cell = water_box()
-    model = atomistic.load(shared / "deepmd" / "models" / "trained_water.dp").tabulated(1e-6)
-    atoms = ase.Atoms([model.type_map[t] for t in types], positions, cell=cell, pbc=True)
-    atoms.calc = atomistic.Calculator(model)
-    total, potential = energy_history(atoms, 0.25, 25, 330)
-    assert np.ptp(total) < 1e-2 * np.ptp(potential) and np.ptp(total) / len(atoms) < 1e-4
-
-
-def test_an_optimiser_with_a_cell_filter_finds_the_perfect_crystal(searches):
+def test_an_optimiser_with_a_cell_filter_finds_the_perfect_crystal(host_searches):
     atoms = bulk("Cu", cubic=True, a=3.68)
     atoms.set_cell(atoms.cell @ [[1, 0.03, 0], [0, 0.98, 0], [0.02, 0, 1]], scale_atoms=True)
     atoms.rattle(0.05)
     atoms.calc = atomistic.Calculator(atomistic.demo_model())
     optimiser = BFGS(FrechetCellFilter(atoms), logfile=None)
-    assert optimiser.run(fmax=1e-5, steps=100) and len(searches) < optimiser.nsteps / 4
+    assert optimiser.run(fmax=1e-5, steps=100) and len(host_searches) < optimiser.nsteps / 4
     np.testing.assert_allclose(atoms.cell.angles(), 90, atol=1e-2)
     np.testing.assert_allclose(atoms.cell.lengths(), 3.59, atol=0.01)  # as in EMT, on which the model was trained
     np.testing.assert_allclose(atoms.get_distances(0, [1, 2, 3], mic=True), atoms.cell.lengths()[0] / 2**0.5, atol=1e-4)

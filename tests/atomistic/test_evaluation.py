@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradlib.atomistic._engine import evaluation
-from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 
@@ -45,10 +44,10 @@ def test_clusters_slabs_and_wires(model, pbc):
     np.testing.assert_allclose(result.atomic_energy, want, rtol=0, atol=1e-9)
 
 
-def test_a_supercell_in_many_blocks_repeats_its_cell_and_sizes_share_compilations(model):
+def test_a_supercell_in_many_blocks_repeats_its_cell_and_sizes_share_compilations(model, compilations):
     positions, types, cell = random_structure()
     unit = model.evaluate(positions, types, cell)
-    layouts = set()
+    counts = set()
     for copies in 6, 19, 40:
         supercell = (positions + np.arange(copies)[:, None, None] * cell[0]).reshape(-1, 3)
         arguments = supercell, np.tile(types, copies), cell * [[copies], [1], [1]]
@@ -56,28 +55,17 @@ def test_a_supercell_in_many_blocks_repeats_its_cell_and_sizes_share_compilation
         np.testing.assert_allclose(result.forces, np.tile(unit.forces, (copies, 1)), atol=1e-11)
         np.testing.assert_allclose(result.virial, copies * unit.virial, atol=1e-10)
         assert result.energy == pytest.approx(copies * unit.energy, rel=1e-14)
-        blocks = evaluation.host_neighbors(model, model._structure(*arguments, None)).blocks
-        layouts.add(blocks.index.shape[1:])
-    assert len(layouts) == 1
+        counts.add(len(compilations))
+    assert len(counts) == 1
 
 
-def test_other_weights_and_other_atoms_do_not_compile_again(model):
+def test_other_weights_and_other_atoms_do_not_compile_again(model, compilations):
     model.evaluate(*random_structure())
     other = from_tree(model_tree(seed=5, sel=[32, 32], fitting={"numb_fparam": 1, "default_fparam": [0.4]}))
     other = model.with_parameters(other.parameters).measured()
-    compilations = []
-
-    def listen(event, *args, **kwargs):
-        compilations.extend([event] if "backend_compile" in event else [])
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        energies = {other.evaluate(*random_structure(atoms, edge=5)).energy for atoms in (1, 4, 20, 31)}
-        assert not compilations
-        jax.jit(lambda x: x + len(energies))(1.0)
-        assert compilations, "the listener hears nothing"
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+    compilations.clear()
+    assert len({other.evaluate(*random_structure(atoms, edge=5)).energy for atoms in (1, 4, 20, 31)}) == 4
+    assert not compilations
     assert other.evaluate(*random_structure()).energy != model.evaluate(*random_structure()).energy
 
 
@@ -125,14 +113,6 @@ def test_hessians_are_finite_on_the_ends_of_the_switch(model, distance):
     hessian = model.hessian([[0, 0, 0], [distance, 0, 0]], [0, 1])
     assert np.isfinite(hessian).all()
     assert (np.abs(hessian).max() < 1e-12) == (distance >= 3)
-
-
-@pytest.mark.parametrize("function", ["evaluate", "hessian", "neighbors"])
-def test_host_functions_warn_when_atoms_are_closer_than_the_tables_cover(model, function):
-    getattr(model, function)([[0, 0, 0], [0.7, 0, 0]], [0, 1])
-    with pytest.warns(UserWarning, match=r"closer than the tables cover.* 0\.5 Å.*min_distance is 0\.7") as caught:
-        getattr(model, function)([[0, 0, 0], [0.5, 0, 0]], [0, 1])
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_too_small_a_sel_is_reported_with_the_number_needed():

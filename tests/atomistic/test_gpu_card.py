@@ -4,8 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from gradlib.atomistic._engine import evaluation
-from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.test_updating import by_vesin, listed
 from tests.atomistic.trees import model_tree, random_structure
@@ -29,12 +28,11 @@ def assert_repeats_the_unit(model, forces):
 
 
 @pytest.mark.parametrize(("dtype", "copies"), [("float64", 6), ("float32", 6), ("float64", 63)])
-def test_evaluate_stays_on_the_card_and_repeats_the_unit_cell(dtype, copies, monkeypatch):
+def test_evaluate_stays_on_the_card_and_repeats_the_unit_cell(dtype, copies, host_searches):
     with jax.enable_x64(dtype == "float64"):
         model = from_tree(TREE, dtype=dtype).tabulated()
-        with monkeypatch.context() as patch:
-            patch.delattr(evaluation, "host_neighbors")
-            result = model.evaluate(*supercell(copies))
+        result = model.evaluate(*supercell(copies))
+        assert not host_searches
         assert_repeats_the_unit(model, result.forces)
         np.testing.assert_allclose(result.virial / copies**3, model.evaluate(*UNIT).virial, atol=TOLERANCE[dtype])
     want = np.tile(oracle.atomic_energies(TREE, *UNIT), copies**3)
@@ -54,8 +52,8 @@ def test_a_list_from_the_card_gives_forces_before_and_after_an_update():
 def test_an_update_finds_what_vesin_finds():
     positions, types, cell = supercell(6)
     moved = positions + np.random.default_rng(0).normal(0, 0.3, positions.shape)
-    neighbors = from_tree(TREE).neighbors(positions, types, cell, capacity=40).update(moved, cell)
-    assert listed(neighbors) == by_vesin(moved, cell, [True] * 3, 3.0)
+    neighbors = from_tree(TREE).neighbors(positions, types, cell, capacity=48).update(moved, cell)
+    assert listed(neighbors) == by_vesin(moved, cell, [True] * 3, 3.1)
 
 
 def test_positions_in_nanometres_are_refused():

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradlib.atomistic._model.environment import spans
-from gradlib.atomistic._model.reading import from_tree
-from gradlib.atomistic._neighbors.neighbor_list import block_shape
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._neighbors.layout import Needs
+from gradlib.atomistic._neighbors.slots import spans
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 
@@ -57,7 +57,7 @@ def test_no_neighbour_is_lost_in_small_skewed_or_partly_open_cells(
     cell[1] += shear * cell[0]
     cell[~np.array(pbc)] = open_vector
     neighbors = model.neighbors(positions, types, cell, pbc=pbc, skin=skin)
-    assert listed(neighbors) == by_brute_force(positions, cell, pbc, 3 + skin)
+    assert listed(neighbors) == by_brute_force(positions, cell, pbc, 3 + max(skin, 0.1))
 
     blocks = jax.device_get(neighbors.blocks)
     assert (blocks.types == blocks.types[:, :1]).all()
@@ -76,7 +76,7 @@ def test_each_part_of_a_hybrid_reads_its_own_neighbours_from_the_start_of_a_segm
     positions, types, cell = random_structure(300, edge=12)
     neighbors = hybrid.neighbors(positions, types, cell)
     assert sum(neighbors.layout.widths[0]) < sum(neighbors.layout.widths[1])
-    assert listed(neighbors, 1) == by_brute_force(positions, cell, None, 3.0)
+    assert listed(neighbors, 1) == by_brute_force(positions, cell, None, 3.1)
     for have, need in zip(listed(neighbors, 0), by_brute_force(positions, cell, None, 2.0)):
         assert set(need) <= set(have)
     assert hybrid.neighbors(positions, types, cell, capacity=[16, 20, 40]).capacity == (16, 20, 40, 40)
@@ -84,7 +84,7 @@ def test_each_part_of_a_hybrid_reads_its_own_neighbours_from_the_start_of_a_segm
 
 @given(st.lists(st.integers(0, 400), min_size=1, max_size=5))
 def test_blocks_hold_any_composition(counts):
-    blocks, size = block_shape(sum(counts), len(counts))
+    blocks, size = Needs(tuple("OHCNS"[: len(counts)]), (3.0,), ((8,),), True).block_shape(sum(counts))
     assert sum(-(-count // size) for count in counts) <= blocks
 
 

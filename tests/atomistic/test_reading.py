@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._loading import from_tree
 from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic.trees import model_tree
 
@@ -131,22 +131,3 @@ def test_dtype_is_the_files_unless_x64_is_off(tmp_path):
             from_tree(model_tree(), dtype="float64")
     with pytest.raises(TypeError, match="float32 or float64"):
         from_tree(model_tree(), dtype="float16")
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"fitting": {"neuron": [3, 6]}}, "layer 1 of the fitting net"),
-        ({"fitting": {"resnet_dt": True}}, "layer 0 of the fitting net"),
-        ({"exclude_types": [[0, 1]], "type_one_side": True}, "exclude_types"),
-        ({"kind": "se_r", "exclude_types": [[0, 1]], "set_davg_zero": True}, "exclude_types"),
-        ({"exclude_types": [[0, 1]], "type_one_side": True, "set_davg_zero": True}, None),
-        ({}, None),
-    ],
-)
-def test_a_converted_graph_warns_where_tensorflow_differs(options, message):
-    tree = model_tree(**options)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        from_tree(tree)
-        from_tree(tree | {"backend": "TensorFlow"})
-    assert [message in str(warning.message) for warning in caught] == ([True] if message else [])

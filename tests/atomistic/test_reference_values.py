@@ -11,7 +11,8 @@ import pytest
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic import oracle
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
@@ -45,7 +46,7 @@ def assert_close(got, want, tolerance, scale=0.0):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_model_loads_and_the_oracle_agrees_with_deepmd(shared, name):
     tree, cases = read(shared, name)
-    written = atomistic._model.writing.to_tree(from_tree(tree, dtype="float64"))
+    written = to_tree(from_tree(tree, dtype="float64"))
     for arguments, values in cases:
         if len(arguments["types"]) < 10 or name == "se_a_sel_overflow":
             assert_close(oracle.atomic_energies(written, **arguments), values["atomic_energy"], 1e-12)

@@ -9,7 +9,7 @@ import pytest
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._loading import from_tree
 from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic import oracle
 from tests.atomistic.test_descriptors import MODELS
@@ -122,3 +122,45 @@ def test_a_diverged_model_does_not_overwrite_a_good_file(tmp_path):
             tmp_path / "model.dp"
         )
     assert (tmp_path / "model.dp").read_bytes() == before
+
+
+@pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
+def test_a_model_that_has_been_through_jit_saves_the_same_numbers(options):
+    tree = model_tree(**options)
+    written = to_tree(jax.tree.map(lambda array: array, from_tree(tree)))
+    inputs = {"fparam": [0.1, 0.2], "aparam": np.ones((7, 1))} if tree["model"]["fitting"]["numb_aparam"] else {}
+    np.testing.assert_array_equal(*(oracle.atomic_energies(t, *random_structure(), **inputs) for t in (tree, written)))
+    assert_same_leaves(from_tree(written), from_tree(tree))
+
+
+def test_after_jit_a_model_saves_its_own_atom_ener_and_no_other_models_input():
+    step, models = jax.jit(lambda model: model), []
+    for energies, seed in ([-1.0, -2.0], 111), ([-3.0, -4.0], 222):
+        script = {"descriptor": {}, "fitting_net": {"seed": seed, "atom_ener": energies}}
+        models.append(from_tree(model_tree(fitting={"atom_ener": energies}) | {"model_def_script": script}))
+    tree = to_tree([step(model) for model in models][1])
+    script = tree["model_def_script"]["fitting_net"]
+    assert tree["model"]["fitting"]["atom_ener"] == script["atom_ener"] == [-3, -4] and script.get("seed") != 111
+    assert to_tree(models[1].tabulated(1e-3))["model_def_script"]["fitting_net"]["seed"] == 222
+
+
+def test_types_past_a_short_atom_ener_count_as_listed_as_they_do_in_deepmd():
+    short, full = (model_tree(fitting={"atom_ener": energies}) for energies in ([-1.5], [-1.5, 0.0]))
+    written = to_tree(from_tree(short))
+    np.testing.assert_array_equal(*(oracle.atomic_energies(t, *random_structure()) for t in (full, written)))
+
+
+def test_se_r_is_saved_as_one_sided_whatever_its_input_said():
+    tree = model_tree("se_r")
+    tree["model"]["descriptor"]["type_one_side"] = False
+    assert to_tree(from_tree(tree))["model"]["descriptor"]["type_one_side"] is True
+
+
+def test_tables_that_were_stepped_apart_from_their_networks_are_not_dropped_silently(tmp_path):
+    fast = from_tree(model_tree("se_r")).tabulated(1e-4)
+    stepped = jax.tree.map(lambda array: array * (1 + 1e-6 * (array.ndim == 4)), fast)
+    with pytest.raises(ValueError, match=r"model\.with_parameters"):
+        stepped.save(tmp_path / "model.dp")
+    assert not list(tmp_path.iterdir())
+    stepped.with_parameters(stepped.parameters).save(tmp_path / "model.dp")
+    stepped.dense().save(tmp_path / "model.dp")

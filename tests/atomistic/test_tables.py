@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._loading import from_tree
 from tests.atomistic.trees import model_tree
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -21,18 +21,18 @@ def test_tables_are_named_and_cover_their_own_centres_range(fast):
     assert list(fast.tables) == ["se_e2_a O-O", "se_e2_a H-O", "se_e2_a O-H", "se_e2_a H-H"]
     statistics = TREE["model"]["descriptor"]["@variables"]
     for centre, table in zip([0, 1, 0, 1], fast.tables.values()):
-        ends = (np.array([0, 1 / 0.7]) - statistics["davg"][centre, 0, 0]) / statistics["dstd"][centre, 0, 0]
-        np.testing.assert_allclose(np.asarray(table.knots)[[0, -1]], ends, atol=1e-3)
+        ends = (np.array([0, 1 / 0.1]) - statistics["davg"][centre, 0, 0]) / statistics["dstd"][centre, 0, 0]
+        np.testing.assert_allclose(np.asarray(table.knots)[[0, -1]], ends, rtol=0, atol=2e-4 * np.ptp(ends))
         assert table.covers(ends).all()
         assert (np.diff(table.knots) > 0).all()
         assert 1e-9 < max(table.error) <= 1e-7
     assert fast.dense().tables == {}
 
 
-def test_min_distance_is_the_files_or_half_an_angstrom(fast):
+def test_min_distance_is_a_tenth_of_an_angstrom_or_that_of_the_present_tables(fast):
     calls = []
-    unknown = from_tree(TREE | {"@variables": {}}).tabulated(1e-4, progress=lambda *call: calls.append(call))
-    assert (float(fast.min_distance), float(unknown.min_distance)) == (0.7, 0.5)
+    refitted = fast.tabulated(1e-3, 0.3).tabulated(1e-4, progress=lambda *call: calls.append(call))
+    assert (float(fast.min_distance), float(refitted.min_distance)) == (0.1, 0.3)
     assert calls == [(1, 4), (2, 4), (3, 4), (4, 4)]
     assert float(from_tree(TREE | {"@variables": {}, "min_nbor_dist": 0.9}).min_nbor_dist) == 0.9
 
@@ -50,7 +50,8 @@ def test_parameters_are_the_weights_and_nothing_else():
 def test_new_weights_rebuild_the_tables_whose_error_can_be_measured_and_refitted(fast):
     moved = fast.with_parameters(jax.tree.map(lambda w: 3 * np.asarray(w), fast.parameters))
     np.testing.assert_array_equal(moved.parts[0].table.knots, fast.parts[0].table.knots)
-    assert moved.parts[0].table.error is None
+    assert [table.error for table in moved.tables.values()] == [None] * 4
+    assert jax.tree.structure(moved) == jax.tree.structure(fast)
     assert 1e-6 < max(max(table.error) for table in moved.measured().tables.values()) < 1e-2
     assert max(max(table.error) for table in moved.tabulated().tables.values()) <= 1e-7
 

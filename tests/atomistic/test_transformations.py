@@ -10,8 +10,8 @@ import pytest
 
 import gradlib
 from gradlib import atomistic
-from gradlib.atomistic._engine import energy
-from gradlib.atomistic._model.reading import from_tree
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 
@@ -31,12 +31,9 @@ def model():
 
 
 @pytest.fixture
-def in_steps(monkeypatch):
+def in_steps(tune):
     """Treats even a few atoms as a large system, whose blocks go through a loop in groups."""
-    monkeypatch.setattr(energy, "_steps", lambda model, count, size: 2)
-    monkeypatch.setattr(atomistic._neighbors.neighbor_list, "block_shape", lambda atoms, groups: (5, 2))
-    yield
-    jax.clear_caches()
+    tune(largest_block=1, one_step=0, step_on_tables=4, step_on_networks=4)
 
 
 def test_stacked_lists_of_different_elements_with_a_skin_and_shuffled_slots(model):
@@ -102,7 +99,7 @@ def test_a_loss_on_forces_has_the_oracles_gradient_through_tables(in_steps):
         return total(POSITIONS) + jnp.vdot(jax.grad(total)(POSITIONS), FIRST)
 
     def loss(inputs):
-        arguments = atomistic._model.writing.to_tree(dense.with_parameters(inputs[0])), POSITIONS, types, CELL
+        arguments = to_tree(dense.with_parameters(inputs[0])), POSITIONS, types, CELL
         return oracle.atomic_energies(*arguments, fparam=inputs[1]).sum() + oracle.slope(
             *arguments, FIRST, fparam=inputs[1]
         )
@@ -116,7 +113,7 @@ def test_a_loss_on_forces_has_the_oracles_gradient_through_tables(in_steps):
 
 def test_an_ensemble_pads_its_tables_and_maps(model):
     trees = [TREE, model_tree(seed=1, exclude_types=[[0, 0]]) | {"model_def_script": {"descriptor": {"seed": 1}}}]
-    members = [model, from_tree(trees[1]).tabulated(1e-8, 0.4)]
+    members = [model, from_tree(trees[1]).tabulated(1e-8, 0.05)]
     assert members[0].parts[0].table.rows != members[1].parts[0].table.rows
     ensemble = atomistic.stack(members)
     neighbors = ensemble.neighbors(*STRUCTURE)
@@ -124,7 +121,12 @@ def test_an_ensemble_pads_its_tables_and_maps(model):
     np.testing.assert_allclose(energies, [oracle.atomic_energies(t, *STRUCTURE).sum() for t in trees], rtol=1e-11)
 
     with pytest.raises(ValueError, match=r"ensemble; map over it with jax\.vmap"):
+        ensemble.energy(POSITIONS, CELL, neighbors)
+    with pytest.raises(ValueError, match="ensemble; call it on each member, or vmap `energy`"):
         ensemble.evaluate(*STRUCTURE)
+    with pytest.raises(ValueError, match="not an ensemble"):
+        atomistic.Calculator(ensemble)
+    assert repr(ensemble) == repr(model).replace("tabulated)", "tabulated, ensemble of 2)")
     for other, message in [
         (model.dense(), "being tabulated"),
         (from_tree(model_tree(exclude_types=[[0, 0]], rcut=2.5)).tabulated(), "rcut: 2.5 against 3.0"),
@@ -151,7 +153,8 @@ def test_check_flags(model):
     assert "stale" in flags(POSITIONS + nudge @ CELL)
     assert flags(POSITIONS, 1.001 * CELL) == {"stale"}
     assert "ok" not in flags(np.where(nudge, np.nan, POSITIONS)) | flags(POSITIONS, np.nan * CELL)
-    assert flags(0.6 * POSITIONS, 0.6 * CELL) == {"stale", "overflow", "too_close"}
+    assert flags(0.6 * POSITIONS, 0.6 * CELL) == {"stale", "overflow"}
+    assert flags(0.06 * POSITIONS, 0.06 * CELL) == {"stale", "overflow", "too_close"}
     assert flags(POSITIONS, neighbors=dataclasses.replace(neighbors, overflow=np.True_)) == {"overflow"}
 
 
@@ -208,5 +211,6 @@ def test_a_float32_model_computes_in_float32(x64):
         neighbors = model.neighbors(POSITIONS, 0 * TYPES, CELL)
         traced = jax.make_jaxpr(jax.value_and_grad(model.energy))(POSITIONS.astype("float32"), CELL, neighbors)
         assert {aval.dtype.name for aval in traced.out_avals} == {"float32"}
-        assert not re.search(r"f64\[\d+,\d+,\d+", str(traced))
+        wide = [np.prod(list(map(int, shape.split(",")))) for shape in re.findall(r"f64\[([\d,]+)\]", str(traced))]
+        assert max(wide, default=0) <= POSITIONS.size  # the list's own positions and cell
         assert jax.eval_shape(model.energy, POSITIONS, CELL, neighbors).dtype == ("float64" if x64 else "float32")

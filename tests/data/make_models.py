@@ -110,6 +110,7 @@ TENSORFLOW = {
     "refuse_dipole": case(None, {"type": "dipole", "sel_type": [0]}),
     "refuse_modifier": case(modifier={"type": "dipole_charge", "ewald_beta": 0.4, **DIPOLE_CHARGE}),
 }
+CONVERTED = ["v3_atom_ener", "v3_exclude_one_side", "v3_refuse_modifier"]
 OLDER_TENSORFLOW = {1: ["two_side", "exclude_two_side", "atom_ener"], 2: ["exclude_one_side", "atom_ener", "gelu"]}
 
 
@@ -224,6 +225,9 @@ def make_tensorflow(name, model, folder):
         os.replace("small.pb", "model.pb")
     with gzip.GzipFile(folder / f"{stem}.pb.gz", "wb", mtime=0) as packed, open("model.pb", "rb") as graph:
         shutil.copyfileobj(graph, packed)
+    if stem in CONVERTED:
+        forked(dp, "convert-backend", "model.pb", "model.dp")
+        (folder / f"{stem}.dp.gz").write_bytes(gzip.compress(Path("model.dp").read_bytes()))
     if not name.startswith("refuse"):
         forked(record_values, "model.pb", model, folder / f"{stem}.json", 4.4)
 

@@ -109,6 +109,15 @@ def test_a_loaded_model_keeps_the_energies_of_its_file(tmp_path, name):
     assert_same_energies(path, inputs, expected["atomic_energy"], tolerance)
 
 
+@pytest.mark.parametrize("name", [name for name in readable("*.pth") if "compressed" not in name])
+def test_a_model_that_has_forgotten_its_file_in_jit(tmp_path, name):
+    inputs, expected = references(name)["roomy"]
+    path = save(jax.jit(lambda model: model)(atomistic.load(MODELS / name)), tmp_path / "model.dp")
+    assert_same_energies(path, inputs, expected["atomic_energy"], 1e-5 if "float32" in name else 1e-11)
+    if name in ("se_a_options.pth", "se_atten_v2.pth", "v30_hybrid.pth"):
+        assert_converts_to_torch(path, inputs, expected["atomic_energy"], expected["forces"])
+
+
 @pytest.mark.parametrize("name", ["se_a_options.pth", "se_atten_v2.pth", "hybrid.pth"])
 def test_files_go_back_and_forth_as_dp_and_yaml(tmp_path, name):
     inputs, expected = references(name)["roomy"]

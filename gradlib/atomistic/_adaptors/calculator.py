@@ -5,19 +5,19 @@ from typing import Any
 
 import ase
 import ase.calculators.calculator
-import ase.data
 import ase.stress
 import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gradlib.atomistic import _arguments as arguments
 from gradlib.atomistic._engine import evaluation
-from gradlib.atomistic._model.reading import load
+from gradlib.atomistic._loading import load
+from gradlib.atomistic._model.model import is_ensemble, needs_of
+from gradlib.atomistic._neighbors import building, staleness
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
-from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._potential import Potential, checked_number
+from gradlib.atomistic._potential import Potential
 
-_SYMBOLS = np.array(ase.data.chemical_symbols)
 _INPUTS = ("fparam", "aparam")
 
 
@@ -54,6 +54,8 @@ class Calculator(ase.calculators.calculator.Calculator):
                 model_or_path = load(model_or_path)
         if not isinstance(model_or_path, Potential):
             raise TypeError(f"model_or_path must be a Potential or a path, but was a {type(model_or_path).__name__}")
+        if is_ensemble(model_or_path):
+            raise ValueError("the calculator needs a single model, not an ensemble; make one for each member")
         self._model = model_or_path
         self._neighbors: Neighbors | None = None
         self._used_inputs: dict[str, Any] = dict.fromkeys(_INPUTS)
@@ -68,7 +70,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         if unknown := sorted(parameters.keys() - self.default_parameters.keys()):
             raise ValueError(f"the calculator's parameters are skin, fparam and aparam, but {unknown[0]} was given")
         if "skin" in parameters:
-            parameters["skin"] = checked_number("skin", parameters["skin"], zero=True)
+            parameters["skin"] = arguments.checked_number("skin", parameters["skin"], zero=True)
         parameters |= {name: _copied(name, parameters[name]) for name in _INPUTS if name in parameters}
         changed = {name: new for name, new in parameters.items() if not np.array_equal(new, self.parameters[name])}
         self.parameters.update(changed)
@@ -88,10 +90,10 @@ class Calculator(ase.calculators.calculator.Calculator):
         self.results = {}
         atoms = self._given_or_last(atoms)
         self.atoms, self._used_inputs = atoms.copy(), self._inputs(atoms)
-        structure = self.model._structure(atoms.positions, _SYMBOLS[atoms.numbers], atoms.cell.array, atoms.pbc)
-        if self._neighbors is None or not _still_holds(self._neighbors, structure):
-            self._neighbors = evaluation.neighbors_for(self.model, structure, self.parameters["skin"])
-        found = evaluation.evaluate(self.model, structure, self._neighbors, **self._used_inputs)
+        structure, *parameters = arguments.for_host(self.model, atoms, None, None, None, **self._used_inputs)
+        if self._neighbors is None or not staleness.serves(self._neighbors, structure):
+            self._neighbors = building.for_host(structure, needs_of(self.model), self.parameters["skin"])
+        found = evaluation.evaluate(self.model, structure, self._neighbors, *parameters)
         energy = float(found.energy)
         self.results = {
             "energy": energy,
@@ -105,8 +107,7 @@ class Calculator(ase.calculators.calculator.Calculator):
     def get_hessian(self, atoms: ase.Atoms | None = None) -> np.ndarray:
         """The exact Hessian [3n, 3n] of `atoms`, by default those of the last calculation, in eV/Å²."""
         atoms = self._given_or_last(atoms)
-        symbols = _SYMBOLS[atoms.numbers]
-        return self.model.hessian(atoms.positions, symbols, atoms.cell.array, pbc=atoms.pbc, **self._inputs(atoms))
+        return self.model.hessian(atoms, **self._inputs(atoms))
 
     def _get_name(self) -> str:
         return "gradlib"
@@ -118,16 +119,8 @@ class Calculator(ase.calculators.calculator.Calculator):
         return atoms
 
     def _inputs(self, atoms: ase.Atoms) -> dict[str, Any]:
-        """`fparam` and `aparam`. Those of `atoms` may be for another model, so they count only if this one asks."""
-        fitting = self.model.fitting
-        carried = {
-            "fparam": None if fitting.fparam_statistics is None else atoms.info.get("fparam"),
-            "aparam": None
-            if fitting.aparam_statistics is None
-            else atoms.arrays.get("aparam", atoms.info.get("aparam")),
-        }
-        given = self.parameters
-        return {name: _copied(name, carried[name]) if given[name] is None else given[name] for name in _INPUTS}
+        found = arguments.parameters_of(self.model, atoms, self.parameters["fparam"], self.parameters["aparam"])
+        return {name: _copied(name, values) for name, values in found.items()}
 
 
 def _copied(name: str, values: Any) -> np.ndarray | None:
@@ -136,14 +129,3 @@ def _copied(name: str, values: Any) -> np.ndarray | None:
         return None if values is None else np.array(values, np.float64)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be numbers, but was {values!r}") from None
-
-
-def _still_holds(neighbors: Neighbors, structure: Structure) -> bool:
-    """Whether no pair that the list lacks can have come within a cutoff."""
-    if neighbors.pbc != structure.pbc or not np.array_equal(neighbors.types, structure.types):
-        return False
-    # A cell filter strains cell and atoms together, which shortens no distance by more than the least singular value.
-    deformation = np.eye(3) + np.linalg.pinv(neighbors.cell) @ (structure.cell - neighbors.cell)
-    stretch = np.linalg.svd(deformation, compute_uv=False)[-1]
-    moved = np.linalg.norm(structure.positions - neighbors.positions @ deformation, axis=1).max(initial=0)
-    return all((cutoff + neighbors.skin) * stretch - 2 * moved >= cutoff for cutoff in neighbors.layout.cutoffs)

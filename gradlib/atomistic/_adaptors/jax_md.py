@@ -12,11 +12,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradlib._core.arguments import static_int
-from gradlib.atomistic._model.network import STATIC
+from gradlib.atomistic._engine.pure import or_nan
+from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._neighbors import updating
 from gradlib.atomistic._neighbors.lattice import times
-from gradlib.atomistic._neighbors.neighbor_list import Neighbors, as_floats
+from gradlib.atomistic._neighbors.neighbor_list import Neighbors, as_floats, checked_geometry
 from gradlib.atomistic._potential import Pbc, Potential, Types
+from gradlib.atomistic._tracing import STATIC
 
 # An integrator moves the atoms before the list hears of it. If `update` searched only once the list was stale, the
 # energy of that step would have had to search for itself already.
@@ -45,7 +47,7 @@ class NeighborList:
     def update(self, position: ArrayLike, *, box: ArrayLike | None = None, **unused: Any) -> "NeighborList":
         """The list for these positions and this box, of the same shape. It works inside `jit` and `scan`."""
         geometry = _geometry(position, self.box if box is None else box, self.fractional_coordinates)
-        neighbors = updating.updated(self.neighbors, *self.neighbors._checked(*geometry), share=_EARLY)
+        neighbors = updating.updated(self.neighbors, *checked_geometry(self.neighbors, *geometry), share=_EARLY)
         return dataclasses.replace(self, neighbors=neighbors)
 
 
@@ -61,7 +63,7 @@ def to_jax_md(
     types: Types,
     box: ArrayLike | None = None,
     *,
-    fractional_coordinates: bool = False,
+    fractional_coordinates: bool | None = None,
     pbc: Pbc = None,
     skin: float = 1.0,
     capacity: int | Sequence[int] | None = None,
@@ -79,7 +81,8 @@ def to_jax_md(
         box: as in jax-md: a cube's edge, three edges, or a matrix with a lattice vector in each *column*. None for
             free space.
         fractional_coordinates: whether positions are fractions of the box. It must match the `shift_fn`: mind that
-            `space.periodic_general` takes them by default. Forces are Cartesian either way.
+            `space.periodic_general` takes them by default. If it is not given they are in Å, and `allocate` refuses
+            those that look like fractions. Forces are Cartesian either way.
         pbc: as for `Potential.neighbors`, and so are `skin` and `capacity`.
         mesh: devices to share the atoms among, as by `Neighbors.sharded`.
     """
@@ -89,7 +92,12 @@ def to_jax_md(
 
     def allocate(position: ArrayLike, extra_capacity: int = 0, *, box: Any = None, **unused: Any) -> NeighborList:
         box = default_box if box is None else _matrix("box", box)
-        positions, cell = _geometry(position, box, fractional_coordinates)
+        positions, cell = _geometry(position, box, bool(fractional_coordinates))
+        if fractional_coordinates is None and box is not None and _look_fractional(np.asarray(positions)):
+            raise ValueError(
+                "the positions look like fractions of the box: pass fractional_coordinates=True to to_jax_md, or "
+                "False if they are in Å"
+            )
         build = functools.partial(model.neighbors, positions, types, cell, pbc=pbc, skin=skin)
         neighbors = build(capacity=capacity)
         if extra := static_int("extra_capacity", extra_capacity, minimum=0):
@@ -120,15 +128,21 @@ def _energy(
     if new_box is not None and not neighbor.fractional_coordinates:
         raise ValueError("new_box needs fractional_coordinates; with Cartesian ones, pass perturbation")
     box = next((given for given in (new_box, box, neighbor.box) if given is not None), None)
-    positions, cell = neighbor.neighbors._checked(*_geometry(position, box, neighbor.fractional_coordinates))
+    positions, cell = checked_geometry(neighbor.neighbors, *_geometry(position, box, neighbor.fractional_coordinates))
     if perturbation is not None:
         deformation = _matrix("perturbation", perturbation).T.astype(positions.dtype)
         positions, cell = times(positions, deformation), times(cell, deformation)
 
     neighbors = neighbor.neighbors.update(positions, cell)
     energy = model.energy(positions, cell, neighbors, fparam=fparam, aparam=aparam)
-    everything = 0 * (positions.sum() + cell.sum())  # so that an atom without neighbours gets a NaN force too
-    return (energy + everything) * jnp.where(neighbors.overflow, np.nan, 1).astype(energy.dtype)
+    return or_nan(energy, ~neighbors.overflow, Inputs(positions, cell))
+
+
+def _look_fractional(positions: np.ndarray) -> bool:
+    """Whether atoms, if in Å, would all be around one unit cube, or far denser than any matter."""
+    if len(positions) < 2:
+        return False
+    return bool((np.abs(positions - 0.5) <= 1).all() or len(positions) > np.prod(np.ptp(positions, axis=0) + 1))
 
 
 def _geometry(position: Any, box: Any, fractional: bool) -> tuple[Array, Array | None]:

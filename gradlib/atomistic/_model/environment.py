@@ -1,7 +1,6 @@
 """From neighbour vectors to the environment matrix: which slots count, and what they hold."""
 
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,27 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib.atomistic._control_flow import when
+from gradlib.atomistic._neighbors.slots import count_by_type, spans, squared_lengths
+from gradlib.atomistic._tracing import when
 
 TypePairs = tuple[tuple[int, int], ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What is fixed about one descriptor."""
+    """What is fixed about the slots of any descriptor."""
 
-    kind: str
-    """One of se_e2_a, se_r, se_e3, se_atten and se_e3_tebd."""
     type_count: int
     rcut: float
     rcut_smth: float
     sel: tuple[int, ...]
     """One number for each type, or one in all if `mixed`."""
+    key_types: int
+    """How many types pick an embedding network: none, the neighbour's, or two."""
     protection: float = 0.0
-    axis_neuron: int = 0
-    one_side: bool = True
-    smooth: bool = False
-    appends_type: bool = False
     excluded: TypePairs = ()
     """The descriptor's `exclude_types`: such a neighbour takes a slot, which holds zeros."""
     dropped: TypePairs = ()
@@ -40,11 +36,8 @@ class Settings:
 
     @property
     def mixed(self) -> bool:
-        return self.kind in ("se_atten", "se_e3_tebd")
-
-    @property
-    def angular(self) -> bool:
-        return self.kind in ("se_e3", "se_e3_tebd")
+        """Whether all types share one block of slots."""
+        return self.key_types == 0
 
     @property
     def slots_by_type(self) -> tuple[int, ...]:
@@ -126,20 +119,6 @@ def environment(
         if widths[b] and settings.slots_by_type[b]
     ]
     return Environment(segments, padded.astype(vectors.dtype))
-
-
-def squared_lengths(vectors: Array) -> Array:
-    return vectors[..., 0] ** 2 + vectors[..., 1] ** 2 + vectors[..., 2] ** 2
-
-
-def spans(widths: Sequence[int]) -> list[slice]:
-    """Where each of consecutive segments lies."""
-    return [slice(end - width, end) for end, width in zip(itertools.accumulate(widths), widths)]
-
-
-def count_by_type(flags: Array, widths: Sequence[int]) -> Array:
-    """[..., slots] -> [..., types]"""
-    return jnp.stack([flags[..., span].sum(-1, dtype=jnp.int32) for span in spans(widths)], axis=-1)
 
 
 def _taken(settings: Settings, squares: Array, filled: Array, centres: Array, widths: Sequence[int]) -> Array:

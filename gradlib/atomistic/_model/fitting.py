@@ -1,6 +1,7 @@
 """The fitting net: from an atom's features to its energy."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib.atomistic._model.network import STATIC, Networks
+from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._tracing import STATIC
 
 
 @jax.tree_util.register_dataclass
@@ -27,15 +29,18 @@ class Fitting:
     """[2, fparams]: the mean and the inverse of the deviation."""
     aparam_statistics: Array | None
     default_fparam: Array | None
+    atom_ener: Array
+    """[3, types], in terms like `biases`. It changes no energy, and is kept for DeePMD-kit's trainer."""
+    has_atom_ener: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     relative_to_vacuum: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
-    """By type: whether the network's value for features of zero is subtracted (`atom_ener`)."""
+    """By type: whether the network's value for features of zero is subtracted."""
     silent: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     """By type: whether the atom's energy is zero (`atom_exclude_types`)."""
 
     def __call__(self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None) -> Array:
         """The energies of a block of atoms, less their offsets. They must be of one type if there are several nets."""
         network = self.networks[centres[0]]
-        if self.last_bias is not None:
+        if self.has_last_bias:
             network = Networks((*network.layers[:-1], dataclasses.replace(network.layers[-1], b=None)))
         extras = [
             (jnp.atleast_2d(values).astype(features.dtype) - statistics[0]) * statistics[1]
@@ -57,18 +62,28 @@ class Fitting:
         return [(x, jax.lax.stop_gradient(scaling)) for x, scaling in pairs if x is not None and scaling is not None]
 
     @property
-    def last_bias(self) -> Array | None:
-        """`b` [networks] of the last layer, if it merely adds to the energy. Some files keep the whole offset there."""
+    def has_last_bias(self) -> bool:
+        """Whether `b` of the last layer merely adds to the energy. Some files keep the whole offset there."""
         last = self.networks.layers[-1]
-        return last.b[..., 0] if last.b is not None and last.idt is None and last.activation == "none" else None
+        return last.b is not None and last.idt is None and last.activation == "none"
+
+    def offset_terms(self, xp: Any = jnp) -> Any:
+        """[terms, types], whose sum is the offsets. Between similar models, each cancels exactly even in float32."""
+        biases = xp.asarray(jax.lax.stop_gradient(self.biases) if xp is jnp else self.biases)
+        last = xp.asarray(self.networks.layers[-1].b)[:, 0] if self.has_last_bias else 0
+        last = xp.where(np.array(self.relative_to_vacuum), 0, last).astype(biases.dtype)
+        terms = xp.concatenate([biases.reshape(-1, len(last)), last[None]])
+        return xp.where(np.array([self.silent]), 0, terms)
 
     def offsets(self, dtype: Any, xp: Any = jnp) -> Any:
         """What each type of atom adds to its energy, summed in `dtype` by the array module `xp`."""
-        total = xp.asarray(jax.lax.stop_gradient(self.biases) if xp is jnp else self.biases, dtype).sum((0, 1))
-        if self.last_bias is not None:
-            last = xp.asarray(self.networks.layers[-1].b, dtype)[:, 0]
-            total = total + xp.where(np.array(self.relative_to_vacuum), 0, last)
-        return xp.where(np.array(self.silent), 0, total)
+        return self.offset_terms(xp).astype(dtype).sum(0)
+
+    @property
+    def input_counts(self) -> dict[str, int]:
+        """The numbers of "fparam" and of "aparam"."""
+        statistics = {"fparam": self.fparam_statistics, "aparam": self.aparam_statistics}
+        return {name: 0 if values is None else values.shape[-1] for name, values in statistics.items()}
 
     def checked_inputs(self, fparam: Any, aparam: Any, atoms: int, xp: Any = jnp) -> tuple[Any, Any]:
         """`fparam` as [fparams] and `aparam` as [atoms, aparams], each None if the model has no such input."""
@@ -101,7 +116,7 @@ def _checked(name: str, values: Any, statistics: Array | None, leading: tuple[in
         values = xp.asarray(values, float)
     except (TypeError, ValueError):
         raise ValueError(f"{name} must be numbers of shape {shape}, but was {values!r}") from None
-    if values.shape in (shape, (1, *shape)) or (count == 1 and values.shape == leading):
+    if values.shape in (shape, (1, *shape), (math.prod(shape),)) or (count == 1 and values.shape == leading):
         values = values.reshape(shape)
     elif values.shape not in ((count,), ()) or values.size != count:
         raise ValueError(f"{name} must have shape {shape}, but had {values.shape}")

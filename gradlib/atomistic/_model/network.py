@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gradlib.atomistic._tracing import STATIC
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
     "gelu": functools.partial(jax.nn.gelu, approximate=True),
@@ -21,9 +23,6 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 Weights = list[dict[str, Array]]
-
-STATIC = {"static": True}
-"""The metadata of a dataclass field that is part of the pytree's structure."""
 
 
 @jax.tree_util.register_dataclass
@@ -39,10 +38,10 @@ class Layer:
 
     def __call__(self, x: Array) -> Array:
         inputs, outputs = self.w.shape
-        y = x * self.w[0] if inputs == 1 else jnp.matmul(x, self.w, precision="highest")
-        y = ACTIVATIONS[self.activation](y if self.b is None else y + self.b)
+        y = x * _beside(x, self.w[0]) if inputs == 1 else jnp.matmul(x, self.w, precision="highest")
+        y = ACTIVATIONS[self.activation](y if self.b is None else y + _beside(y, self.b))
         if self.idt is not None:
-            y = y * self.idt
+            y = y * _beside(y, self.idt)
         if self.skip:
             y = y + (x if outputs == inputs else jnp.concatenate([x, x], axis=-1))
         return y
@@ -83,6 +82,10 @@ class Networks:
 
     def with_weights(self, weights: list[dict[str, Any]]) -> "Networks":
         return Networks(tuple(dataclasses.replace(layer, **new) for layer, new in zip(self.layers, weights)))
+
+
+def _beside(x: Array, vector: Array) -> Array:
+    return jnp.expand_dims(vector, range(x.ndim - 1))
 
 
 def at_scalar(network: Networks, x: Array) -> Array:

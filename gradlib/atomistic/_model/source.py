@@ -4,38 +4,35 @@ import dataclasses
 import json
 from typing import Any
 
+import jax
 import numpy as np
+
+from gradlib.atomistic.formats.tree import Tree
 
 FORMAT_VERSION = 1
 """Of the entries under a file's top-level key "gradlib"."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Source:
-    """A model's tree without its arrays, and with one network in place of each collection.
+    """A model's tree without its arrays, and with one network in place of each collection. It changes no value.
 
-    All sources are equal, so that models which differ only in seeds or dates stack and share compilations. JAX may then
-    hand one model's source to another of the same architecture, so nothing that changes a value may come from here.
+    It does not survive `jit` or `tree.map`. As a part of the pytree's structure it would either keep models apart that
+    differ only in seeds or dates, or let JAX's caches hand one model's training input to another.
     """
 
-    text: str = dataclasses.field(repr=False)
-    converted_graph: bool
-    """Whether `dp convert-backend` made the file from a frozen TensorFlow graph."""
+    text: str = dataclasses.field(default="", repr=False)
 
     @classmethod
-    def of(cls, tree: dict[str, Any]) -> "Source":
-        converted = tree.get("backend") == "TensorFlow" and "gradlib" not in tree
+    def of(cls, tree: Tree) -> "Source":
         script = {"model_def_script": tree.get("model_def_script")}
-        return cls(json.dumps({**_skeleton(tree), **script}, default=_plain, skipkeys=True), converted)
+        return cls(json.dumps({**_skeleton(tree), **script}, default=_plain, skipkeys=True))
 
-    def tree(self) -> dict[str, Any]:
-        return json.loads(self.text)
+    def tree(self) -> Tree | None:
+        return json.loads(self.text) if self.text else None
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Source)
 
-    def __hash__(self) -> int:
-        return 0
+jax.tree_util.register_pytree_node(Source, lambda source: ((), None), lambda *_: Source())
 
 
 def _skeleton(node: Any) -> Any:

@@ -1,8 +1,9 @@
-"""Tables for a descriptor's embedding networks: the ranges that they must cover, and how they are built."""
+"""Tables for a model's embedding networks: how they are built, and whether they still stand for the networks."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,104 +11,151 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from gradlib.atomistic._model.descriptors import Descriptor, network_keys
-from gradlib.atomistic._model.environment import Settings, switch
+from gradlib.atomistic._model.descriptors.base import Descriptor
+from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import at_scalar
+from gradlib.tabulate import measuring
+from gradlib.tabulate.measuring import TableError
 from gradlib.tabulate.table import Table
 
-if TYPE_CHECKING:
-    from gradlib.atomistic._potential import Potential
+M = TypeVar("M", bound=Model)
 
-DEFAULT_MIN_DISTANCE = 0.5
+DEFAULT_MIN_DISTANCE = 0.1
+"""Dynamics goes closer than the training data did. Rows are placed by error, so few are spent down here."""
 DEFAULT_TOLERANCE = {"float64": 1e-7, "float32": 1e-5}
 
 _EASY_TOLERANCE = 1e-8  # well above the floor that rounding sets
 _MARGIN = 1e-4  # of a range, at each end: keeps a padded slot inside the table whatever the rounding
+_HARMLESS_WEAR = {"float64": 1e-5, "float32": 1e-4}  # it shows in the curvature first, and far less in the slope
+_WORST_ERRORS: "weakref.WeakKeyDictionary[Descriptor, float]" = weakref.WeakKeyDictionary()
 
 
-def fitted(
-    model: "Potential", tol: float, min_distance: float | None, progress: Callable[[int, int], None] | None
-) -> "Potential":
-    """`model` on tables whose knots are placed by measured error."""
+def fitted(model: M, tol: float | None, min_distance: float | None, progress: Callable[[int, int], None] | None) -> M:
+    """`model` on tables whose knots are placed by measured error. By default it keeps the range that it has."""
     rcut = min(part.settings.rcut for part in model.parts)
+    tol = DEFAULT_TOLERANCE[model.dtype.name] if tol is None else tol
     if min_distance is None:
-        known = float(model.min_nbor_dist)
-        min_distance = known if 0 < known < rcut else min(DEFAULT_MIN_DISTANCE, rcut / 2)
+        present = np.inf if model.min_distance is None else float(model.min_distance)
+        min_distance = present if present < rcut else min(DEFAULT_MIN_DISTANCE, rcut / 2)
     if min_distance >= rcut:
         raise ValueError(f"min_distance must be below rcut, which is {rcut:g}, but was {min_distance:g}")
-    names = network_names(model.parts, model.type_map)
+    names = _network_names(model)
     parts, done = [], 0
     for part, part_names in zip(model.parts, names):
+        on_host = jax.tree.map(lambda array: np.asarray(array, np.float64), dataclasses.replace(part, table=None))
         members = []
-        for index, name in enumerate(part_names):
-            members.append(_fit_network(part, index, name, tol, min_distance))
+        for index, (name, *ends) in enumerate(zip(part_names, *on_host.table_ranges(min_distance, np))):
+            members.append(_fit_network(part, index, name, tol, *ends))
             done += 1
             if progress is not None:
                 progress(done, sum(map(len, names)))
-        parts.append(dataclasses.replace(part, table=_stacked(members)))
-    distance = jax.device_put(np.array(min_distance, model.dtype))
-    return dataclasses.replace(model, parts=tuple(parts), min_distance=distance)
+        # The rows are rounded up, so that models of one architecture often share a compilation.
+        rows = -(-max(table.rows for table in members) // 32) * 32
+        table = Table.stack([dataclasses.replace(member, error=None).padded(rows) for member in members])
+        parts.append(_with_errors(dataclasses.replace(part, table=table), members))
+    return with_tables(model, parts, min_distance, tol)
 
 
-def reusing_knots(model: "Potential", like: "Potential") -> "Potential":
+def with_tables(model: M, parts: Sequence[Descriptor], min_distance: float, tol: float) -> M:
+    distance, tolerance = jax.device_put([np.array(number, model.dtype) for number in (min_distance, tol)])
+    return dataclasses.replace(model, parts=tuple(parts), min_distance=distance, table_tolerance=tolerance)
+
+
+def reusing_knots(model: M, like: Model) -> M:
     """`model` on tables with the knots of `like`. Pure."""
-    if not isinstance(like, type(model)) or like.min_distance is None or like.min_distance.ndim:
+    if not isinstance(like, Model) or like.min_distance is None or like.min_distance.ndim:
         raise ValueError(f"like must be a single tabulated model, but was {like!r}")
-    if [part.settings for part in like.parts] != [part.settings for part in model.parts]:
+    ours, theirs = ([(type(part), part.settings, part.options) for part in each.parts] for each in (model, like))
+    if ours != theirs:
         raise ValueError(f"like must have the same descriptors as {model!r}, but was {like!r}")
-    distance = jax.lax.stop_gradient(like.min_distance).astype(model.dtype)
+    distance, tolerance = (
+        jnp.asarray(x, model.dtype) for x in jax.lax.stop_gradient((like.min_distance, like.table_tolerance))
+    )
     parts = tuple(
-        on_knots(dataclasses.replace(part, table=None), other.table.knots)
-        for part, other in zip(model.parts, like.parts)
+        on_knots(part, other.table.knots)
+        for part, other in zip(model.dense().parts, like.parts)
         if other.table is not None
     )
     covered = jnp.stack([covers(part, distance) for part in parts]).all()
     if not isinstance(covered, jax.core.Tracer) and not covered:
         raise ValueError("like must have knots that cover this model's inputs, but was made for other davg and dstd")
-    # A traced model cannot be refused, so `check` is made to say that its tables cover no distance.
-    return dataclasses.replace(model, parts=parts, min_distance=jnp.where(covered, distance, jnp.inf))
+    # A traced model cannot be refused, so its tables are made to cover no distance.
+    distance = jnp.where(covered, distance, jnp.inf)
+    return dataclasses.replace(model, parts=parts, min_distance=distance, table_tolerance=tolerance)
 
 
-def by_name(model: "Potential") -> dict[str, Table]:
+def by_name(model: Model) -> dict[str, Table]:
     return {
-        name: _without_padding(part.table[index])
-        for part, names in zip(model.parts, network_names(model.parts, model.type_map))
+        name: _member(part, index)
+        for part, names in zip(model.parts, _network_names(model))
         if part.table is not None
         for index, name in enumerate(names)
     }
 
 
-def network_names(parts: tuple[Descriptor, ...], type_map: tuple[str, ...]) -> list[list[str]]:
+@jax.jit
+def on_knots(part: Descriptor, knots: Array) -> Descriptor:
+    """`part` with tables of its present networks on `knots` [networks, rows + 1]. Pure and differentiable."""
+    dtype = part.mean.dtype
+    networks, knots = jax.tree.map(lambda array: array.astype(float), (part.embedding, knots))  # float64 if it is on
+    table = jax.vmap(lambda network, knots: Table(knots, knots).with_function(Partial(at_scalar, network)))(
+        networks, knots
+    )
+    table = Table(table.knots.astype(dtype), table.coefficients.astype(dtype))
+    return dataclasses.replace(part, table=table, table_errors=jnp.full((len(knots), 3), -1, dtype))
+
+
+@jax.jit
+def covers(part: Descriptor, min_distance: Array) -> Array:
+    """Whether the tables of `part` reach down to `min_distance`."""
+    assert part.table is not None
+    lower, upper = part.table_ranges(min_distance, jnp)
+    return ((part.table.knots[:, 0] <= lower) & (part.table.knots[:, -1] >= upper)).all() & jnp.isfinite(min_distance)
+
+
+def measured(part: Descriptor) -> Descriptor:
+    """`part` with the error of its tables measured against its networks."""
+    return _with_errors(part, [_member(part, i).measure(_function(part, i)) for i in range(part.embedding.count)])
+
+
+def is_worn(model: Model) -> bool:
+    """Whether the weights have moved so far from those that the knots were placed for that a table is far off."""
+    if model.table_tolerance is None:
+        return False
+    for part in model.parts:
+        if part not in _WORST_ERRORS:
+            errors = np.asarray(part.table_errors)
+            _WORST_ERRORS[part] = np.max(errors if errors.min() >= 0 else np.asarray(measured(part).table_errors))
+    bound = max(2 * float(model.table_tolerance), _HARMLESS_WEAR[model.dtype.name])  # no two measurements are alike
+    return any(_WORST_ERRORS[part] > bound for part in model.parts)
+
+
+def follows_networks(part: Descriptor) -> bool:
+    """Whether the tables are, to rounding, those that `on_knots` makes of the networks."""
+    assert part.table is not None
+    if not (np.diff(part.table.knots) >= 0).all():
+        return False
+    with jax.enable_x64(True):
+        rebuilt = jax.device_get(on_knots(part, part.table.knots).table)
+    for knots, *both in zip(rebuilt.knots, np.asarray(part.table.coefficients), rebuilt.coefficients):
+        x = measuring.probe_points(knots)
+        ours, theirs = (measuring.at_probes(knots, rows.astype(np.float64), x)[:, :, 0] for rows in both)
+        if not np.abs(ours - theirs).max() <= 128 * np.finfo(knots.dtype).eps * np.abs(theirs).max():
+            return False
+    return True
+
+
+def _network_names(model: Model) -> list[list[str]]:
     """A name for each embedding network of each part, such as "se_e2_a O-H"."""
-    kinds = [part.settings.kind for part in parts]
+    kinds = [part.name for part in model.parts]
     labels = [kind if kinds.count(kind) == 1 else f"{kind}[{i}]" for i, kind in enumerate(kinds)]
     return [
-        [f"{label} {'-'.join(type_map[t] for t in key)}".strip() for key in network_keys(part.settings)]
-        for label, part in zip(labels, parts)
+        [f"{label} {'-'.join(model.type_map[t] for t in key)}".strip() for key in part.network_keys(part.settings)]
+        for label, part in zip(labels, model.parts)
     ]
 
 
-def input_ranges(settings: Settings, mean: Any, deviation: Any, min_distance: Any, xp: Any = np) -> tuple[Any, Any]:
-    """The least and greatest input of each network, while no atoms are closer than `min_distance`."""
-    peak = switch(settings, xp.asarray(min_distance)) / (min_distance + settings.protection)
-    if settings.angular:
-        upper = (peak / deviation[:, 1:].min(1)) ** 2
-        lower = -upper
-    else:
-        lower, upper = -mean / deviation[:, 0], (peak - mean) / deviation[:, 0]
-        if settings.excluded:
-            lower, upper = xp.minimum(lower, 0), xp.maximum(upper, 0)
-    keys = network_keys(settings)
-    if settings.kind == "se_e2_a" and not settings.one_side:
-        centres = np.array([centre for centre, _ in keys])
-        return lower[centres], upper[centres]
-    return xp.full(len(keys), lower.min()), xp.full(len(keys), upper.max())
-
-
-def _fit_network(part: Descriptor, index: int, name: str, tol: float, min_distance: float) -> Table:
-    """The table of one embedding network, with knots placed by measured error."""
-    mean, deviation = np.asarray(part.mean, np.float64), np.asarray(part.deviation, np.float64)
-    lower, upper = (ends[index] for ends in input_ranges(part.settings, mean, deviation, min_distance))
+def _fit_network(part: Descriptor, index: int, name: str, tol: float, lower: float, upper: float) -> Table:
     margin = _MARGIN * (upper - lower)
     if part.mean.dtype == np.float64:
         # A crystal has few distinct distances, so errors add up in its virial instead of averaging out.
@@ -120,45 +168,18 @@ def _fit_network(part: Descriptor, index: int, name: str, tol: float, min_distan
         raise ValueError(f"cannot tabulate the network {name}{cause}: {error}") from None
 
 
-def _stacked(tables: list[Table]) -> Table:
-    """`Table.stack`, with the rows rounded up so that models of one architecture often share a compilation."""
-    rows = -(-max(table.rows for table in tables) // 32) * 32
-    return Table.stack([table.padded(rows) for table in tables])
+def _with_errors(part: Descriptor, members: Sequence[Table]) -> Descriptor:
+    errors = np.array(jax.device_get([member.error for member in members]), part.mean.dtype)
+    return dataclasses.replace(part, table_errors=jax.device_put(errors))
 
 
-@jax.jit
-def on_knots(part: Descriptor, knots: Array) -> Descriptor:
-    """`part` with tables of its present networks on `knots` [networks, rows + 1]. Pure and differentiable."""
-    dtype = part.mean.dtype
-    networks, knots = jax.tree.map(lambda array: array.astype(float), (part.embedding, knots))  # float64 if it is on
-    table = jax.vmap(lambda network, knots: Table(knots, knots).with_function(Partial(at_scalar, network)))(
-        networks, knots
-    )
-    return dataclasses.replace(part, table=Table(table.knots.astype(dtype), table.coefficients.astype(dtype)))
-
-
-@jax.jit
-def covers(part: Descriptor, min_distance: Array) -> Array:
-    """Whether the tables of `part` reach down to `min_distance`."""
+def _member(part: Descriptor, index: int) -> Table:
+    """One network's table, as it was before it was stacked."""
     assert part.table is not None
-    lower, upper = input_ranges(part.settings, part.mean, part.deviation, min_distance, jnp)
-    return ((part.table.knots[:, 0] <= lower) & (part.table.knots[:, -1] >= upper)).all()
-
-
-def measured(part: Descriptor) -> Descriptor:
-    """`part` with the error of its tables measured against its networks."""
-    assert part.table is not None
-    errors = [part.table[i].measure(_function(part, i)).error for i in range(part.embedding.count)]
-    error = jax.tree.map(lambda *members: jnp.asarray(np.stack(members)), *errors)
-    return dataclasses.replace(part, table=dataclasses.replace(part.table, error=error))
-
-
-def _without_padding(table: Table) -> Table:
-    """A member of a stack, as it was before it was stacked."""
-    knots = np.asarray(table.knots)
+    knots, rows, errors = (np.asarray(a)[index] for a in (part.table.knots, part.table.coefficients, part.table_errors))
     padding = int((knots[1:] == knots[0]).sum())
-    coefficients = np.delete(np.asarray(table.coefficients), slice(1, 1 + padding), axis=0)  # row 0 is the tangent
-    return Table(jax.device_put(knots[padding:]), jax.device_put(coefficients), table.error)
+    rows = np.delete(rows, slice(1, 1 + padding), axis=0)  # row 0 is the tangent
+    return jax.device_put(Table(knots[padding:], rows, TableError(*errors) if errors.min() >= 0 else None))
 
 
 def _function(part: Descriptor, index: int) -> Partial:

@@ -1,61 +1,39 @@
-"""From a `Potential` to the tree of a DeePMD model file."""
+"""From a `Model` to the tree of a DeePMD model file."""
 
-import copy
 import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
 
-from gradlib.atomistic._model.descriptors import Descriptor, network_keys
-from gradlib.atomistic._model.environment import Settings
-from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._model import network_nodes, tables
+from gradlib.atomistic._model.fitting import Fitting
+from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.source import FORMAT_VERSION
-
-if TYPE_CHECKING:
-    from gradlib.atomistic._potential import Potential
-
-Tree = dict[str, Any]
-
-# The entries of a serialised descriptor or fitting net that are also its training input.
-_DESCRIPTOR_INPUT = """type rcut rcut_smth sel neuron axis_neuron resnet_dt type_one_side exclude_types env_protection
-    set_davg_zero activation_function precision tebd_dim tebd_input_mode attn attn_layer smooth smooth_type_embedding
-    concat_output_tebd use_tebd_bias"""
-_FITTING_INPUT = "type neuron resnet_dt numb_fparam numb_aparam default_fparam activation_function precision atom_ener"
+from gradlib.atomistic.formats import nodes
+from gradlib.atomistic.formats.tree import Tree
 
 
-def to_tree(model: "Potential") -> Tree:
+def to_tree(model: Model) -> Tree:
     """DeePMD's top-level tree for `model`, with NumPy arrays in place."""
-    model = jax.tree.map(np.asarray, model)
-    if not all(np.isfinite(array).all() for array in jax.tree.leaves(model.parameters)):
-        raise ValueError("cannot save the model: its weights must be finite, but held NaN or infinity")
-    ours: Tree = {"format_version": FORMAT_VERSION}
-    if any(part.settings.tensorflow_rules for part in model.parts):
-        if any(map(_exclusion_differs, model.parts)):
-            raise ValueError(
-                "cannot save the model: it follows a frozen TensorFlow graph, whose exclude_types also removes padded "
-                "slots, and DeePMD-kit would compute other energies from a .dp file. Keep using the .pb file"
-            )
-        ours["rules"] = "tensorflow"
-    if model.min_distance is not None:
-        knots = {f"knots_{i}": part.table.knots for i, part in enumerate(model.parts) if part.table is not None}
-        ours |= {"min_distance": float(model.min_distance), "@variables": knots}
-
-    tree = model.source.tree()
+    tree, model = model.source.tree(), jax.tree.map(np.asarray, model)
+    ours = _our_entries(model)
+    tree = tree or _new_tree(model)
     node, types = tree["model"], len(model.type_map)
     for part, part_node in zip(model.parts, _part_nodes(node["descriptor"]), strict=True):
-        _fill_descriptor(part_node, part)
-    _fill_fitting(node, model)
+        part.write(part_node)
+    own, shared = np.asarray(model.fitting.biases, np.float64).sum(1)
+    node["fitting"]["@variables"]["bias_atom_e"] = own[:, None]
     # Only DeePMD-kit's TensorFlow backend uses out_std, so any other value than 1 would change a converted graph.
-    node["@variables"]["out_std"] = np.ones((1, types, 1))
+    node["@variables"] |= {"out_bias": shared[None, :, None], "out_std": np.ones((1, types, 1))}
+    _write_fitting(node["fitting"], model.fitting, types)
 
     script = tree.get("model_def_script")
     if not isinstance(script, dict) or not all(isinstance(script.get(k), dict) for k in ("descriptor", "fitting_net")):
-        tree["model_def_script"] = _training_input(node)
-    for holder in node, tree["model_def_script"]:
+        script = tree["model_def_script"] = nodes.training_input(node)
+    script["fitting_net"] |= _fitting_options(model.fitting)
+    for holder in node, script:
         _set_precision(holder, model.dtype.name)
-    if model.fitting.fparam_statistics is not None:
-        tree["model_def_script"]["fitting_net"]["default_fparam"] = node["fitting"]["default_fparam"]
     for key in "min_nbor_dist", "@variables":
         tree.pop(key, None)
     if model.min_nbor_dist > 0:
@@ -63,89 +41,74 @@ def to_tree(model: "Potential") -> Tree:
     return tree | {"backend": "gradlib", "time": str(datetime.datetime.now(datetime.UTC)), "gradlib": ours}
 
 
-def collection_indices(settings: Settings) -> list[int]:
-    """Where each of our embedding networks is in DeePMD's flat list."""
-    return [sum(t * settings.type_count**i for i, t in enumerate(key)) for key in network_keys(settings)]
+def _our_entries(model: Model) -> Tree:
+    """What goes under the key "gradlib". It raises if the file would not be this model."""
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves((model.dense().parts, model.fitting))):
+        raise ValueError("cannot save the model: its weights must be finite, but held NaN or infinity")
+    ours: Tree = {"format_version": FORMAT_VERSION}
+    if any(part.settings.tensorflow_rules for part in model.parts):
+        if any(part.excludes_unlike_graph() for part in model.parts):
+            raise ValueError(
+                "cannot save the model: it follows a frozen TensorFlow graph, whose exclude_types also removes padded "
+                "slots, and DeePMD-kit would compute other energies from a .dp file. Keep using the file it came from"
+            )
+        ours["rules"] = "tensorflow"
+    if model.min_distance is None or model.table_tolerance is None:
+        return ours
+    if not all(tables.follows_networks(part) and tables.covers(part, model.min_distance) for part in model.parts):
+        raise ValueError(
+            "cannot save the model: a file holds networks and knots, and its tables are not those of its networks. "
+            "Change the weights through model.with_parameters, or save model.dense() for the networks alone"
+        )
+    knots = {f"knots_{i}": part.table.knots for i, part in enumerate(model.parts) if part.table is not None}
+    return ours | {"min_distance": float(model.min_distance), "tol": float(model.table_tolerance), "@variables": knots}
 
 
-def tensorflow_differences(model: "Potential") -> str:
-    """In what DeePMD-kit's TensorFlow backend would evaluate `model` otherwise, whatever the structure."""
-    found = []
-    for i, layer in enumerate(model.fitting.networks.layers):
-        inputs, outputs = layer.w.shape[-2:]
-        if (layer.skip or layer.idt is not None) and not (i > 0 and inputs == outputs):
-            found.append(f"TensorFlow has no skip connection or idt on layer {i} of the fitting net")
-    if any(map(_exclusion_differs, model.parts)):
-        found.append("TensorFlow's exclude_types removes the padded slots of the excluded type as well")
-    return "; ".join(found)
-
-
-def _exclusion_differs(part: Descriptor) -> bool:
-    """Whether removing an excluded type's whole block of slots differs from zeroing the rows of its neighbours."""
-    settings = part.settings
-    if settings.kind not in ("se_e2_a", "se_r"):
-        return False
-    keys = network_keys(settings)
-    for centre, neighbor in np.argwhere(settings.pair_matrix(settings.excluded)).tolist():
-        index = keys.index((neighbor,) if settings.one_side else (centre, neighbor))
-        padding_counts = settings.kind == "se_r" or np.asarray(part.mean)[centre] != 0
-        if settings.sel[neighbor] and padding_counts and not _is_zero(part.embedding, index):
-            return True
-    return False
-
-
-def _is_zero(networks: Networks, index: int) -> bool:
-    """Whether a network gives zero for every input, as one does that DeePMD-kit has cleared."""
-    network = jax.tree.map(lambda array: np.asarray(array)[index], networks)
-    if any(array.any() for layer in network.layers for array in (layer.w, layer.b) if array is not None):
-        return False
-    return not all(layer.skip for layer in network.layers) and not np.asarray(network(np.zeros(1, "float32"))).any()
+def _new_tree(model: Model) -> Tree:
+    """A tree to fill in, for a model that has forgotten its file."""
+    type_map, networks = list(model.type_map), model.fitting.networks
+    parts, layers = [part.new_node(type_map) for part in model.parts], network_nodes.new_layers(networks)
+    is_mixed = networks.count == 1 and (len(type_map) > 1 or any(part.settings.mixed for part in model.parts))
+    nets = nodes.collection([nodes.fitting_network(layers)], 0 if is_mixed else 1, len(type_map))
+    node = nodes.model(
+        parts[0] if len(parts) == 1 else nodes.hybrid(parts),
+        nodes.fitting({}, type_map, nets, _input_statistics(model.fitting)),
+        np.zeros(0),
+        np.flatnonzero(model.fitting.silent).tolist(),
+        list(map(list, model.parts[0].settings.dropped)),
+    )
+    return nodes.top_level(node, "gradlib", None)
 
 
 def _part_nodes(node: Tree) -> list[Tree]:
     return [part for child in node["list"] for part in _part_nodes(child)] if node["type"] == "hybrid" else [node]
 
 
-def _fill_descriptor(node: Tree, part: Descriptor) -> None:
-    settings = part.settings
-    node["@version"] = min(node.get("@version") or 1, 1 if settings.kind == "se_e3_tebd" else 2)  # not compressed
-    shape = settings.type_count, sum(settings.sel), 4
-    mean = np.zeros(shape, part.mean.dtype)
-    mean[..., 0] = part.mean[:, None]
-    deviation = np.broadcast_to(part.deviation[:, None], shape)
-    columns = 1 if settings.kind == "se_r" else 4
-    node["@variables"] |= {"davg": mean[..., :columns].copy(), "dstd": deviation[..., :columns].copy()}
-    _fill_collection(node["embeddings"], part.embedding, collection_indices(settings), settings.type_count)
-    if part.gate is not None and part.type_embedding is not None:
-        _fill_collection(node["embeddings_strip"], part.gate, [0], settings.type_count)
-        node["type_embedding"]["embedding"] = _network(node["type_embedding"]["embedding"], part.type_embedding, 0)
+def _write_fitting(node: Tree, fitting: Fitting, types: int) -> None:
+    network_nodes.write_collection(node["nets"], fitting.networks, [(t,) for t in range(fitting.networks.count)], types)
+    node["@variables"] |= _input_statistics(fitting)
+    node |= {"default_fparam": None, **_fitting_options(fitting)}
 
 
-def _fill_fitting(node: Tree, model: "Potential") -> None:
-    fitting, variables = model.fitting, node["fitting"]["@variables"]
-    _fill_collection(
-        node["fitting"]["nets"], fitting.networks, list(range(fitting.networks.count)), len(model.type_map)
-    )
-    own, shared = np.asarray(fitting.biases, np.float64).sum(1)
-    variables["bias_atom_e"], node["@variables"]["out_bias"] = own[:, None], shared[None, :, None]
-    for name, statistics in ("fparam", fitting.fparam_statistics), ("aparam", fitting.aparam_statistics):
-        if statistics is not None:
-            variables[f"{name}_avg"], variables[f"{name}_inv_std"] = statistics
-    node["fitting"]["default_fparam"] = None if fitting.default_fparam is None else fitting.default_fparam.tolist()
+def _input_statistics(fitting: Fitting) -> Tree:
+    named = {"fparam": fitting.fparam_statistics, "aparam": fitting.aparam_statistics}
+    return {
+        f"{name}_{key}": values
+        for name, statistics in named.items()
+        if statistics is not None
+        for key, values in zip(("avg", "inv_std"), statistics)
+    }
 
 
-def _fill_collection(node: Tree, networks: Networks, indices: list[int], types: int) -> None:
-    members = {index: member for member, index in enumerate(indices)}
-    node["networks"] = [_network(node["networks"][0], networks, members.get(i)) for i in range(types ** node["ndim"])]
-
-
-def _network(template: Tree, networks: Networks, member: int | None) -> Tree:
-    """One member of `networks`, or for None an unused entry, whose weights are zero."""
-    node = copy.deepcopy(template)
-    for layer, weights in zip(node["layers"], networks.weights, strict=True):
-        arrays = {key: np.zeros_like(stack[0]) if member is None else stack[member] for key, stack in weights.items()}
-        layer["@variables"] = {"w": None, "b": None, "idt": None} | arrays
-    return node
+def _fitting_options(fitting: Fitting) -> Tree:
+    """The numbers that both the fitting net's node and its training input hold as options."""
+    options: Tree = {}
+    if fitting.fparam_statistics is not None:
+        options["default_fparam"] = None if fitting.default_fparam is None else fitting.default_fparam.tolist()
+    if any(fitting.has_atom_ener):  # one entry for each type, since DeePMD-kit's backends disagree on a shorter list
+        energies = np.asarray(fitting.atom_ener, np.float64).sum(0).tolist()
+        options["atom_ener"] = [energy if given else None for energy, given in zip(energies, fitting.has_atom_ener)]
+    return options
 
 
 def _set_precision(node: Any, precision: str) -> None:
@@ -156,16 +119,3 @@ def _set_precision(node: Any, precision: str) -> None:
         node = list(node.values())
     for child in node if isinstance(node, list) else ():
         _set_precision(child, precision)
-
-
-def _training_input(model: Tree) -> Tree:
-    """A `model_def_script` for a file that came without one."""
-
-    def descriptor(node: Tree) -> Tree:
-        if node["type"] == "hybrid":
-            return {"type": "hybrid", "list": [descriptor(part) for part in node["list"]]}
-        return {key: node[key] for key in _DESCRIPTOR_INPUT.split() if key in node}
-
-    fitting = {key: model["fitting"][key] for key in _FITTING_INPUT.split() if key in model["fitting"]}
-    shared = {key: model[key] for key in ("type_map", "atom_exclude_types", "pair_exclude_types") if key in model}
-    return copy.deepcopy({**shared, "descriptor": descriptor(model["descriptor"]), "fitting_net": fitting})

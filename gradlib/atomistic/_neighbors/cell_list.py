@@ -10,7 +10,7 @@ one or two passes find every neighbour.
 
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,13 @@ import numpy as np
 from jax import Array
 
 from gradlib._core.rules import vary_alike
-from gradlib.atomistic import _tuning as hardware
-from gradlib.atomistic._control_flow import repeat_while
-from gradlib.atomistic._model.environment import squared_lengths
-from gradlib.atomistic._neighbors.host_search import MAX_NEIGHBORS, REACH
 from gradlib.atomistic._neighbors.lattice import reciprocal, times
+from gradlib.atomistic._neighbors.layout import Layout
+from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, REACH
+from gradlib.atomistic._neighbors.slots import squared_lengths
 from gradlib.atomistic._neighbors.structure import Periodicity
-
-if TYPE_CHECKING:
-    from gradlib.atomistic._neighbors.neighbor_list import Blocks, Layout
+from gradlib.atomistic._tracing import repeat_while
+from gradlib.atomistic._tuning import tuning
 
 T = TypeVar("T")
 _Progress = tuple[Array, T, Array]  # how far a loop has come, what it has recorded, and the neighbours found
@@ -37,21 +35,6 @@ _MOST_CELLS_AWAY = 1e9  # so that a shift fits int32
 _LARGEST = 2**31 - 1
 _BINS = 27  # that are visited at once
 _CANDIDATES = 32  # atoms of each bin that are tried at once: the bits of a word
-
-
-class _Pace(NamedTuple):
-    """What suits one kind of device."""
-
-    centres: int
-    """The atoms whose neighbours are sought at once."""
-    bisection: str
-    """The `method` of `searchsorted` in a long array."""
-    counting: str
-    """The same in an atom's slots."""
-
-
-_ON_CPU = _Pace(128, "scan", "scan")
-_ON_ACCELERATOR = _Pace(32768, "scan_unrolled", "compare_all")
 
 
 class Grid(NamedTuple):
@@ -89,31 +72,35 @@ class _Candidates(NamedTuple):
     """[centres, bins], the number of the cell's image that the bin lies in."""
 
 
-def search(
-    layout: "Layout", skin: float, pbc: Periodicity, blocks: "Blocks", types: Array, positions: Array, cell: Array
-) -> tuple["Blocks", Array]:
-    """`blocks` with their neighbours found anew, and whether any had to be left out."""
-    grid = binned(types, len(layout.segments), positions, cell, pbc, max(layout.cutoffs) + skin)
-    index, shifts, overflow = fill(grid, layout, skin, pbc, blocks.atoms)
-    return blocks._replace(index=index, shifts=shifts), overflow
+def fill(grid: Grid, layout: Layout, depths: tuple[float, ...], pbc: Periodicity, atoms: Array) -> tuple[Array, ...]:
+    """`Blocks.index` and `Blocks.shifts` for `Blocks.atoms`, and the list's `margins`.
 
-
-def fill(grid: Grid, layout: "Layout", skin: Any, pbc: Periodicity, atoms: Array) -> tuple[Array, Array, Array]:
-    """`Blocks.index` and `Blocks.shifts` for `Blocks.atoms`, and whether any neighbour had to be left out."""
-    reaches = {cutoff: (cutoff + skin) * REACH for cutoff in sorted(layout.cutoffs)}
-    slots = sum(layout.segments)
+    It searches the first of the falling `depths` beyond the cutoffs for which the slots suffice, since a sweep that
+    runs out of slots keeps whichever neighbours it met first.
+    """
+    slots, ladder = max(1, sum(layout.segments)), jnp.array(depths, grid.cell.dtype)
 
     def neighbors_of(places: Array, real: Array) -> tuple[Array, Array, Array]:
-        codes, found = _gather(grid, pbc, reaches[max(reaches)], places, real, max(1, slots))
-        return _arrange(grid, layout, reaches, places, codes, found)
+        def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            reach = (max(layout.cutoffs) + ladder[state[0]]) * REACH
+            return state[0] + 1, *_gather(grid, pbc, reach, places, real, slots)
 
-    index, shifts, overflow = _in_groups(neighbors_of, grid, atoms)
-    shape = *atoms.shape, slots
-    return index.reshape(shape), shifts.reshape(*shape, 3), overflow.any() | (grid.visits == 0)
+        def does_not_fit(state: tuple[Array, Array, Array]) -> Array:
+            return (state[0] < len(depths)) & (state[2].max() > slots)
+
+        untried = jnp.int32(0), jnp.zeros((len(places), slots), jnp.int32), jnp.full(len(places), slots + 1, jnp.int32)
+        once = len(depths) == 1
+        tried, codes, found = attempt(untried) if once else repeat_while(does_not_fit, attempt, untried, places, grid)
+        index, shifts, margins = _arrange(grid, layout, (max(layout.cutoffs) + depths[0]) * REACH, places, codes, found)
+        return index, shifts, jnp.where(found.max() > slots, -1, jnp.minimum(margins, ladder[tried - 1]))
+
+    index, shifts, margins = _in_groups(neighbors_of, grid, atoms)
+    shape = *atoms.shape, sum(layout.segments)
+    return index.reshape(shape), shifts.reshape(*shape, 3), jnp.where(grid.visits > 0, margins.min(0), -1)
 
 
 def census(grid: Grid, pbc: Periodicity, reaches: Array, type_count: int, atoms: Array) -> tuple[Array, ...]:
-    """For `Blocks.atoms`: the most neighbours [reaches, types], the most in all, and the shortest distance.
+    """For `atoms` [groups, size]: their neighbours [atoms, reaches, types], the most in all, and the shortest distance.
 
     It needs no slots. It gives up beyond `MAX_NEIGHBORS`, and then all that can be trusted is that there are more.
     """
@@ -131,10 +118,10 @@ def census(grid: Grid, pbc: Periodicity, reaches: Array, type_count: int, atoms:
         counts = jnp.zeros((len(places), len(limits), type_count), jnp.int32)
         empty = counts, jnp.full(len(places), jnp.inf, grid.positions.dtype)
         (counts, squares), found = _sweep(grid, pbc, places, real, MAX_NEIGHBORS, tally, empty)
-        return counts.max(0), found.max(), squares.min()
+        return counts, found.max(), squares.min()
 
     counts, found, squares = _in_groups(around, grid, atoms)
-    return counts.max(0), found.max(), jnp.sqrt(squares.min())
+    return jax.lax.collapse(counts, 0, 2), found.max(), jnp.sqrt(squares.min())
 
 
 def binned(types: Array, type_count: int, positions: Array, cell: Array, pbc: Periodicity, reach: Any) -> Grid:
@@ -160,19 +147,15 @@ def binned(types: Array, type_count: int, positions: Array, cell: Array, pbc: Pe
     keys = jnp.where(types < type_count, _key(homes), _MOST_BINS**3)
     keys, atoms = jax.lax.sort(vary_alike((keys, numbers)), num_keys=1)
     places = jnp.zeros_like(atoms).at[atoms].set(numbers, unique_indices=True)
-    ends = jnp.searchsorted(keys, keys + 1, method=_pace().bisection)
+    ends = jnp.searchsorted(keys, keys + 1, method=tuning().bisection)
     return Grid(
         cell, bins, radii, visits, places, atoms, types[atoms], wrapped[atoms], wraps[atoms], homes[atoms], keys, ends
     )
 
 
-def _pace() -> _Pace:
-    return _ON_ACCELERATOR if hardware.is_accelerator() else _ON_CPU
-
-
 def _in_groups(function: Callable[[Array, Array], T], grid: Grid, atoms: Array) -> T:
     """`function(places, which are real)` for equal groups of `Blocks.atoms`, stacked. Padding would copy the result."""
-    fewest = min(len(atoms), -(-atoms.size // _pace().centres))
+    fewest = min(len(atoms), -(-atoms.size // tuning().searched_together))
     groups = next(count for count in itertools.count(fewest) if atoms.size % count == 0)
 
     def of_group(atoms: Array) -> T:
@@ -203,7 +186,7 @@ def _sweep(
         visits = progress[0] + np.arange(_BINS, dtype=np.int32)
         images, target = jnp.divmod(homes + _offset(grid, visits), grid.bins)
         images, key = jnp.where(np.array(pbc), images, 0), _key(target)
-        start = jnp.searchsorted(grid.keys, key, method=_pace().bisection)
+        start = jnp.searchsorted(grid.keys, key, method=tuning().bisection)
         exists = real[:, None] & (visits < grid.visits) & (grid.keys.at[start].get(mode="clip") == key)
         end = jnp.where(exists, grid.ends.at[start].get(mode="clip"), start)
         origins = centres - times(images.astype(centres.dtype), grid.cell)
@@ -258,10 +241,8 @@ def _set_bit(word: Array, rank: Array) -> Array:
     return position.astype(jnp.int32)
 
 
-def _arrange(
-    grid: Grid, layout: "Layout", reaches: dict[float, Any], places: Array, codes: Array, found: Array
-) -> tuple[Array, Array, Array]:
-    """`index` and `shifts` in a segment for each type, nearest first, and whether the slots were too few."""
+def _arrange(grid: Grid, layout: Layout, reach: float, places: Array, codes: Array, found: Array) -> tuple[Array, ...]:
+    """`index` and `shifts` in a segment for each type, nearest first; and each part's margin to the first left out."""
     n, slots, type_count = len(grid.atoms), codes.shape[1], len(layout.segments)
     image, others = jnp.divmod(codes, n)
     images = _offset(grid, image)
@@ -270,29 +251,33 @@ def _arrange(
     )
     squares = squared_lengths(vectors)
 
-    # One integer sorts much faster than several keys. Distance is rounded to fit, but not across any part's reach.
-    radii = list(reaches.values())
-    groups = grid.types[others] * len(radii) + sum((squares > r**2).astype(jnp.int32) for r in radii[:-1])
-    levels = min(2**16, _LARGEST // (type_count * len(radii) * slots))
-    level = (squares * (levels / radii[-1] ** 2)).astype(jnp.int32).clip(0, levels - 1)
+    # One integer sorts much faster than several keys. The squared distance is rounded down to fit.
+    levels = min(2**20, _LARGEST // (type_count * slots))
+    level = (squares * (levels / reach**2)).astype(jnp.int32).clip(0, levels - 1)
     columns = np.arange(slots, dtype=np.int32)
-    keys = jnp.where(columns < found[:, None], (groups * levels + level) * slots + columns, _LARGEST)
+    keys = jnp.where(columns < found[:, None], (grid.types[others] * levels + level) * slots + columns, _LARGEST)
     keys = jnp.sort(keys, axis=1, stable=False)
 
-    firsts = np.arange(type_count * len(radii) + 1, dtype=np.int32) * (levels * slots)
-    bounds = jax.vmap(lambda row: jnp.searchsorted(row, firsts, method=_pace().counting))(keys)
-    starts = bounds[:, : -1 : len(radii)]
-    within = {cutoff: bounds[:, 1 + i :: len(radii)] - starts for i, cutoff in enumerate(reaches)}  # [atoms, types]
-    too_many = [within[cutoff] > np.array(widths, np.int32) for cutoff, widths in zip(layout.cutoffs, layout.widths)]
+    firsts = np.arange(type_count + 1, dtype=np.int32) * (levels * slots)
+    bounds = jax.vmap(lambda row: jnp.searchsorted(row, firsts, method=tuning().bisection_in_slots))(keys)
+    starts, counts = bounds[:, :-1], jnp.diff(bounds)  # [atoms, types]
+
+    def margin(cutoff: float, widths: np.ndarray) -> Array:
+        left_out = jnp.take_along_axis(keys, starts + widths, axis=1, mode="clip") // slots % levels
+        return (
+            jnp.where(counts > widths, reach * jnp.sqrt(left_out.astype(squares.dtype) / levels), jnp.inf).min()
+            - cutoff
+        )
 
     slot_types = np.repeat(np.arange(type_count), layout.segments)
     ranks = np.fromiter(itertools.chain(*map(range, layout.segments)), np.int32)
-    filled = ranks < within[max(within)][:, slot_types]
+    filled = ranks < counts[:, slot_types]
     chosen = jnp.take_along_axis(keys, starts[:, slot_types] + ranks, axis=1, mode="clip") % slots
     others = jnp.take_along_axis(others, chosen, axis=1, mode="clip")
     images = jnp.take_along_axis(images, chosen[..., None], axis=1, mode="clip")
     shifts = jnp.where(filled[..., None], images - grid.wraps[others] + grid.wraps[places][:, None], 0)
-    return jnp.where(filled, grid.atoms[others], n), shifts, jnp.stack(too_many).any() | (found > slots).any()
+    margins = jnp.stack(list(map(margin, layout.cutoffs, np.array(layout.widths, np.int32))))
+    return jnp.where(filled, grid.atoms[others], n), shifts, margins
 
 
 def _key(homes: Array) -> Array:

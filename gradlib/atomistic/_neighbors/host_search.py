@@ -1,111 +1,98 @@
-"""The search for pairs of atoms on the host, and the refusal of structures that are too dense to search."""
+"""A structure searched on the host: its neighbours counted, and put into slots."""
 
-from typing import NamedTuple, NoReturn
+import math
+from typing import Any
 
 import numpy as np
 
+from gradlib.atomistic._neighbors.layout import Layout, Needs
+from gradlib.atomistic._neighbors.pairs import REACH, Pairs, find_pairs
 from gradlib.atomistic._neighbors.structure import Structure
+from gradlib.atomistic._threads import in_parallel
 
-MAX_NEIGHBORS = 5000
-"""Neighbours of one atom, the skin included. Diamond has 1,300 within 12 Å."""
-
-COINCIDENT = 1e-6
-"""Atoms nearer than this, in Å, are taken to be a mistake."""
-
-REACH = 1 + 1e-12
-"""Stretches a cutoff, so that a neighbour exactly at it is found."""
-
-_FARTHEST = 1e9  # cells from the origin
+_CHUNK = 256  # atoms whose slots are filled together, in cache
+_COLUMN_BITS = 13  # enough for MAX_NEIGHBORS
 
 
-class Pairs(NamedTuple):
-    """Pairs in both directions, by first atom. A vector is `positions[second] - positions[first] + shifts @ cell`."""
+class HostSearch:
+    """The pairs up to `depth` beyond the cutoffs. It takes any structure, or names what is wrong with it."""
 
-    first: np.ndarray
-    second: np.ndarray
-    shifts: np.ndarray
-    distances: np.ndarray
-    bounds: np.ndarray
-    """[n + 1]: the pairs of atom i are those from `bounds[i]` to `bounds[i + 1]`."""
+    def __init__(self, structure: Structure, needs: Needs, depth: float) -> None:
+        self.structure, self.needs = structure, needs
+        self._pairs = pairs = find_pairs(structure, max(needs.cutoffs) + depth)
+        self._groups = pairs.first * len(needs.type_map) + structure.types.take(pairs.second)
+        self._farthest = pairs.distances.max(initial=0)
+        self._counts: dict[float, np.ndarray] = {}
 
+    def counts(self, depth: float) -> np.ndarray:
+        """[n, parts, types]: the neighbours up to `depth` beyond each cutoff."""
+        if depth not in self._counts:
+            shape = len(self.structure.types), len(self.needs.type_map)
+            inside = (self._groups[self._within(cutoff + depth)] for cutoff in self.needs.cutoffs)
+            counted = [np.bincount(groups, minlength=math.prod(shape)).reshape(shape) for groups in inside]
+            self._counts[depth] = np.stack(counted, axis=1)
+        return self._counts[depth]
 
-def find_pairs(structure: Structure, cutoff: float) -> Pairs:
-    """All pairs within `cutoff`, periodic images included."""
-    import vesin
+    def most(self, depth: float) -> np.ndarray:
+        """[parts, types]: the slots that would just hold them."""
+        return self.counts(depth).max(0, initial=0)
 
-    positions, _, cell, pbc = structure
-    if not len(positions):
-        return Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 3), np.int32), np.zeros(0), np.zeros(1, int))
-    cutoff *= REACH
-    box, change = _search_box(cell, np.array(pbc), cutoff)
-    fractions = positions @ np.linalg.inv(box)
-    if np.abs(fractions).max() > _FARTHEST:
-        raise ValueError(f"positions must lie within 1e9 cells of the origin, but reached {np.abs(positions).max():g}")
-    _refuse_crowding(fractions, box, np.array(pbc), cutoff)
+    def nearest(self) -> np.ndarray:
+        """[n, types]: the distance to the nearest neighbour of each type."""
+        nearest = np.full((len(self.structure.types), len(self.needs.type_map)), np.inf)
+        np.minimum.at(nearest.reshape(-1), self._groups, self._pairs.distances)
+        return nearest
 
-    search = vesin.NeighborList(cutoff=cutoff, full_list=True)
-    first, second, shifts, distances = search.compute(positions, box, list(pbc), "ijSd")
-    first, second = first.astype(np.int64, copy=False), second.astype(np.int64, copy=False)
-    if (first[1:] < first[:-1]).any():  # vesin 0.7 gives them in order, and 0.6 is slower than NumPy to sort them
-        order = np.argsort(first, kind="stable")
-        first, second, shifts, distances = (a.take(order, axis=0) for a in (first, second, shifts, distances))
-    bounds = np.searchsorted(first, np.arange(len(positions) + 1))
-    if len(first):
-        nearest = distances.argmin()
-        if distances[nearest] < COINCIDENT:
-            a, b = sorted((first[nearest], second[nearest]))
-            image = ", counting periodic images" if shifts[nearest].any() else ""
-            raise ValueError(f"atoms {a} and {b} coincide: they are within {COINCIDENT:g} Å of each other{image}")
-        if (most := np.diff(bounds).max()) > MAX_NEIGHBORS:
-            _refuse(most, cutoff)
-    shifts = shifts if change is None else (shifts @ change).astype(np.int32)
-    return Pairs(first, second, shifts, distances, bounds)
+    def fill(self, layout: Layout, depth: float, atoms: np.ndarray, no_atom: int) -> tuple[Any, Any, Any]:
+        """`Blocks.index` and `Blocks.shifts` for `Blocks.atoms`, and the list's `margins`. The nearest stay."""
+        pairs, slots, types = self._pairs, sum(layout.segments), self.structure.types
+        if not isinstance(inside := self._within(max(layout.cutoffs) + depth), slice):
+            first, *rest = (array[inside] for array in pairs[:4])
+            pairs = Pairs(first, *rest, np.searchsorted(first, np.arange(len(types) + 1)))  # type: ignore[call-arg, arg-type]
+        index, shifts = np.full((atoms.size, slots), no_atom, np.int32), np.zeros((atoms.size, slots, 3), np.int32)
 
+        def fill_chunk(start: int) -> None:
+            rows = slice(start, start + _CHUNK)
+            chosen, filled = _slots(types, pairs, layout.segments, atoms.ravel()[rows])
+            np.copyto(index[rows], pairs.second.take(chosen, mode="clip"), where=filled, casting="unsafe")
+            pairs.shifts.take(chosen, axis=0, mode="clip", out=shifts[rows])
+            shifts[rows] *= filled[..., None]
 
-def is_plain(structure: Structure, cutoff: float) -> bool:
-    """Whether the cell is compact as it stands, and no atom is so far away that `find_pairs` might refuse it."""
-    box, change = _search_box(structure.cell, np.array(structure.pbc), cutoff)
-    return change is None and np.abs(structure.positions).max() * np.abs(np.linalg.inv(box)).sum() < _FARTHEST
+        if len(pairs.first):
+            list(in_parallel(fill_chunk, range(0, atoms.size, _CHUNK)))
+        margins = np.array([self._margin(part, widths, depth) for part, widths in enumerate(layout.widths)])
+        return index.reshape(*atoms.shape, slots), shifts.reshape(*atoms.shape, slots, 3), margins
 
+    def _within(self, radius: float) -> Any:
+        """An index of the pairs."""
+        return slice(None) if self._farthest <= radius * REACH else self._pairs.distances <= radius * REACH
 
-def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray | None]:
-    """A full, compact basis for the same lattice, and the integer matrix that makes it from `cell`, if one does."""
-    box = cell.copy()
-    box[~pbc] = np.linalg.svd(cell)[2][pbc.sum() :]  # unit vectors at right angles to the periodic ones
-    lengths, heights = np.linalg.norm(box, axis=1), _heights(box)
-    if lengths[pbc].min(initial=np.inf) < COINCIDENT:
-        raise ValueError(f"each atom coincides with its own image: a cell vector is shorter than {COINCIDENT:g} Å")
-    if (heights > np.minimum(lengths / 3, cutoff)).all():
-        return box, None
-    from ase.geometry import minkowski_reduce
-
-    change = minkowski_reduce(box, pbc)[1]
-    return change @ box, change
-
-
-def _heights(box: np.ndarray) -> np.ndarray:
-    return 1 / np.linalg.norm(np.linalg.inv(box), axis=0)
+    def _margin(self, part: int, widths: tuple[int, ...], depth: float) -> float:
+        """How far beyond its cutoff lies the nearest neighbour that a part has no slot for; at most `depth`."""
+        crowded = np.flatnonzero(self.counts(depth)[:, part] > np.array(widths))
+        if not len(crowded):
+            return depth
+        own = np.isin(self._groups, crowded)
+        groups, distances = self._groups[own], self._pairs.distances[own]
+        order = np.lexsort((distances, groups))
+        first_left_out = np.searchsorted(groups[order], crowded) + np.array(widths)[crowded % len(widths)]
+        return distances[order][first_left_out].min() / REACH**2 - self.needs.cutoffs[part]
 
 
-def _refuse_crowding(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
-    """Counts the neighbours of one atom in the most crowded region, which takes time and memory linear in atoms."""
-    reach = cutoff / _heights(box)
-    bins = np.floor(np.where(pbc, fractions % 1, fractions) / reach) @ [1.0, 2.0**17, 2.0**34]
-    _, members, sizes = np.unique(bins, return_index=True, return_counts=True)
-    offsets = fractions - fractions[members[sizes.argmax()]]
-    offsets -= np.where(pbc, offsets.round(), 0)
-    offsets = offsets[(np.abs(offsets) <= reach).all(1)]
-    images = np.where(pbc, np.floor(reach + 0.5), 0)
-    if len(offsets) * np.prod(2 * images + 1) > 200 * MAX_NEIGHBORS:  # in a compact basis over 1 in 200 are neighbours
-        _refuse(None, cutoff)
-    shifts = np.indices((2 * images + 1).astype(int)).reshape(3, -1).T - images
-    count = (np.linalg.norm((offsets[:, None] + shifts) @ box, axis=-1) <= cutoff).sum() - 1
-    if count > MAX_NEIGHBORS:
-        _refuse(count, cutoff)
+def _slots(types: np.ndarray, pairs: Pairs, segments: tuple[int, ...], atoms: np.ndarray) -> tuple[Any, Any]:
+    """For each slot of `atoms`: which pair it holds, and whether it holds any."""
+    starts, ends = (pairs.bounds.take(atoms + side, mode="clip")[:, None] for side in (0, 1))
+    columns = np.arange(max(1, (ends - starts).max()))
+    own = starts + columns
+    kinds = np.where(own < ends, types.take(pairs.second.take(own, mode="clip")), len(segments))
+    # Type, distance and column share one integer, since NumPy sorts several times faster than it argsorts.
+    distances = pairs.distances.take(own, mode="clip").view(np.int64) >> 24 << _COLUMN_BITS  # they order like floats
+    keys = np.sort(kinds.astype(np.uint64) << 52 | (distances | columns).view(np.uint64), axis=1)
 
-
-def _refuse(count: int | None, cutoff: float) -> NoReturn:
-    raise ValueError(
-        f"an atom has {'too many' if count is None else count} neighbours within {cutoff:.4g} Å, and the limit is "
-        f"{MAX_NEIGHBORS}; positions and cell must be in Å, and the usual cause is that they are in nanometres"
-    )
+    bins = len(segments) + 1
+    sizes = np.bincount((kinds + bins * np.arange(len(atoms))[:, None]).ravel(), minlength=bins * len(atoms))
+    sizes = sizes.reshape(-1, bins)
+    slot_types = np.repeat(np.arange(len(segments)), segments)
+    ranks = np.concatenate([np.arange(width) for width in segments])
+    places = (np.cumsum(sizes, 1) - sizes + len(columns) * np.arange(len(atoms))[:, None])[:, slot_types] + ranks
+    return starts + (keys.view(np.int64).take(places, mode="clip") & 2**_COLUMN_BITS - 1), ranks < sizes[:, slot_types]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,15 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from gradlib._core.rules import is_inexact, vary_alike
-
-if TYPE_CHECKING:
-    from gradlib.atomistic._neighbors.neighbor_list import Neighbors
+from gradlib.atomistic._neighbors.record import ListRecord
 
 T = TypeVar("T")
+L = TypeVar("L", bound=ListRecord)
 
 _BLOCKS_PER_DEVICE = 8  # with fewer, an uneven share leaves a device idle for too long
 
 
-def sharded(neighbors: "Neighbors", mesh: Mesh, axis_name: str | Sequence[str] | None) -> "Neighbors":
+def sharded(neighbors: L, mesh: Mesh, axis_name: str | Sequence[str] | None) -> L:
     """`neighbors` with its blocks of atoms dealt out along `axis_name`, and all else on every device."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, but was a {type(mesh).__name__}")
@@ -42,11 +41,12 @@ def sharded(neighbors: "Neighbors", mesh: Mesh, axis_name: str | Sequence[str] |
     n, sharding = len(neighbors.types), NamedSharding(mesh, PartitionSpec(axes))
     blocks = jax.tree.map(dealt, neighbors.blocks, neighbors.blocks._replace(atoms=n, types=0, index=n, shifts=0))
     rest = jax.device_put(dataclasses.replace(neighbors, blocks=None), NamedSharding(mesh, PartitionSpec()))  # type: ignore[arg-type]
-    return dataclasses.replace(rest, blocks=jax.device_put(blocks, sharding), sharding=sharding)
+    layout = dataclasses.replace(neighbors.layout, blocks_by_type=None)
+    return dataclasses.replace(rest, blocks=jax.device_put(blocks, sharding), layout=layout, sharding=sharding)
 
 
 def over_blocks(
-    function: Callable[..., tuple[Any, Any]], neighbors: "Neighbors", *shared: Any, combine: Any = jax.lax.psum
+    function: Callable[..., tuple[Any, Any]], neighbors: ListRecord, *shared: Any, combine: Any = jax.lax.psum
 ) -> tuple[Any, Any]:
     """Runs `function(blocks, *shared)` on each device's blocks.
 
@@ -77,7 +77,7 @@ def with_auto_axes(function: Callable[..., T]) -> Callable[..., T]:
         bound = functools.partial(function, **options)
         meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(args))
         mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-        if mesh is None or any(hasattr(arg, "blocks") and arg.sharding is not None for arg in args):
+        if mesh is None or any(isinstance(arg, ListRecord) and arg.sharding is not None for arg in args):
             return bound(*args)
         with jax.sharding.use_abstract_mesh(mesh):
             args = jax.tree.map(_on_current_mesh, args)

@@ -42,6 +42,11 @@ def checked_structure(type_map: Sequence[str], positions: Any, types: Any, cell:
     return Structure(positions, type_indices(type_map, types, len(positions)), _cell(cell, periodic), periodic)
 
 
+def padded(array: np.ndarray, length: int, value: int = 0) -> np.ndarray:
+    """`array` with rows of `value` added, up to `length`."""
+    return np.concatenate([array, np.full((length - len(array), *array.shape[1:]), value, array.dtype)])
+
+
 def type_indices(type_map: Sequence[str], types: Any, atoms: int) -> np.ndarray:
     """Element symbols, or indices into `type_map`, as indices."""
     given = np.asarray(list(types) if hasattr(types, "formula") else types)  # ase.Atoms.symbols is no sequence to NumPy

@@ -9,16 +9,19 @@ import jax
 import numpy as np
 
 from gradlib._core.arguments import static_int
-from gradlib.atomistic import _tuning as hardware
-from gradlib.atomistic._engine.diagnostics import crowding, ignored_pairs, warn
-from gradlib.atomistic._neighbors import neighbor_list
-from gradlib.atomistic._neighbors.host_search import find_pairs
-from gradlib.atomistic._neighbors.neighbor_list import Layout, Neighbors
-from gradlib.atomistic._neighbors.structure import Periodicity, Structure
+from gradlib.atomistic._engine import survey
+from gradlib.atomistic._engine.scanning import steps
+from gradlib.atomistic._model.model import is_ensemble, needs_of
+from gradlib.atomistic._neighbors import building
+from gradlib.atomistic._neighbors.host_search import HostSearch
+from gradlib.atomistic._neighbors.layout import Layout, cheapest_blocks
+from gradlib.atomistic._neighbors.record import LEAST_SKIN
+from gradlib.atomistic._neighbors.structure import Periodicity, padded
 from gradlib.atomistic._potential import Potential
-from gradlib.atomistic._training.batch import Batch, Labels, offset_terms, squared_errors
+from gradlib.atomistic._training.batch import Batch, Labels, squared_errors
 from gradlib.atomistic._training.creating import parameters_of
 from gradlib.atomistic._training.frames import Frame, blaming, checked_frames, structure_of
+from gradlib.atomistic._warning import warn
 
 CACHE_BYTES = 2**30
 """Of the frames that are kept with their neighbour lists. The lists of the others are built each time."""
@@ -35,7 +38,6 @@ class _Shape(NamedTuple):
     layout: Layout
     block_count: int
     block_size: int
-    blocks_by_type: tuple[int, ...] | None
     pbc: Periodicity
 
 
@@ -45,7 +47,7 @@ class Batches:
     Frames of similar size share a shape, and each shape costs one compilation. Iterating gives every frame once, in
     an order that is always the same. The batches serve any model with the cutoffs and `type_map` of `model`, whatever
     its weights, dense or tabulated. Warns once if frames have more neighbours than `sel`, or atoms closer than the
-    tables cover.
+    tables cover: there the predictions are NaN.
 
     Args:
         model: it also sets the dtype, and the offsets that are taken from the energies.
@@ -57,9 +59,9 @@ class Batches:
     def __init__(self, model: Potential, frames: Iterable[Frame], size: int = 1, *, max_shapes: int = 4) -> None:
         self._model, self._frames = model, checked_frames(frames)
         self._size, max_shapes = static_int("size", size, minimum=1), static_int("max_shapes", max_shapes, minimum=1)
-        if model.min_nbor_dist.ndim:
+        if is_ensemble(model):
             raise ValueError("model must be a single model, but was an ensemble; pass any one of its members")
-        self._baseline = offset_terms(model.fitting, np)
+        self._baseline = model.fitting.offset_terms(np)
         compositions, needed = _survey(model, self._frames)
         groups = _similar_sizes(compositions.sum(1), max_shapes)
         self._shapes = [self._shape(members, compositions[members], needed[members]) for members in groups]
@@ -82,21 +84,28 @@ class Batches:
     def rmse(self, model: Potential) -> Labels:
         """Root mean square errors over all frames: of the energy per atom, the forces, and the virial per atom.
 
-        That of the virial is NaN if no frame has one.
+        That of the virial is NaN if no frame has one. Where the tables do not cover a frame, the networks are used.
         """
-        totals, counts = np.sum([np.array(squared_errors(batch, model), np.float64) for batch in self], axis=0)
+
+        def errors(batch: Batch, model: Potential) -> np.ndarray:
+            found = np.array(squared_errors(batch, model), np.float64)
+            return errors(batch, model.dense()) if model.is_tabulated and np.isnan(found).any() else found
+
+        totals, counts = np.sum([errors(batch, model) for batch in self], axis=0)
         return Labels(*np.sqrt(totals / np.where(counts > 0, counts, np.nan)).tolist())
 
     def _shape(self, members: np.ndarray, compositions: np.ndarray, needed: np.ndarray) -> _Shape:
-        layout, atoms = neighbor_list.layout_for(self._model, needed.max(0)), int(compositions.sum(1).max())
-        groups = compositions if layout.one_type_per_block else compositions.sum(1, keepdims=True)
+        model, atoms = self._model, int(compositions.sum(1).max())
+        layout = needs_of(model).layout(-(-needed.max(0) // 4) * 4)
+        groups = np.unique(compositions if layout.one_type_per_block else compositions.sum(1, keepdims=True), axis=0)
+        count, size = cheapest_blocks(lambda size: int((-(-groups // size)).sum(1).max()))
+        by_type = tuple((-(-compositions // size)).max(0).tolist())
+        is_worth_it = sum(by_type) <= _WORTH_FIXED_TYPES * count and steps(model, sum(by_type), size) == 1
+        if model.fitting.networks.count > 1 and is_worth_it:
+            layout, count = dataclasses.replace(layout, blocks_by_type=by_type), sum(by_type)
         # A frame with an open axis fits a periodic list: it has no shifts along that axis.
         a, b, c = np.any([self._frames[i].pbc for i in members], axis=0).tolist()
-        count, size = _block_shape(groups)
-        by_type = (-(-compositions // size)).max(0).tolist()
-        if self._model.fitting.networks.count > 1 and sum(by_type) <= _WORTH_FIXED_TYPES * count:
-            return _Shape(members, atoms, layout, sum(by_type), size, tuple(by_type), (a, b, c))
-        return _Shape(members, atoms, layout, count, size, None, (a, b, c))
+        return _Shape(members, atoms, layout, count, size, (a, b, c))
 
     def _plan(self, rng: np.random.Generator | None) -> list[tuple[_Shape, np.ndarray]]:
         plan = []
@@ -130,47 +139,35 @@ class Batches:
             return None if array is None else np.asarray(array, model.dtype)
 
         def by_atom(array: Any) -> Any:
-            return None if array is None else cast(np.pad(array, ((0, shape.atoms - n), (0, 0))))
+            return None if array is None else cast(padded(array, shape.atoms))
 
         positions, cell = by_atom(structure.positions), cast(structure.cell)
-        neighbors = dataclasses.replace(_padded_list(model, structure, shape), positions=positions, cell=cell)
+        search, blocks = HostSearch(structure, needs_of(model), LEAST_SKIN), (shape.block_count, shape.block_size)
+        neighbors = building.build(search, shape.layout, 0.0, LEAST_SKIN, *blocks, shape.atoms)
+        neighbors = dataclasses.replace(neighbors, positions=positions, cell=cell, pbc=shape.pbc)
         energy = frame.energy - self._baseline.sum(0, dtype=np.float64)[structure.types].sum()
         virial = np.zeros((3, 3)) if frame.virial is None else frame.virial
         labels = Labels(cast(energy), by_atom(frame.forces), cast(virial))
         masks: tuple[Any, Any] = np.asarray(frame.virial is not None), np.arange(shape.atoms) < n
-        return Batch(
-            positions,
-            cell,
-            neighbors,
-            cast(fparam),
-            by_atom(aparam),
-            labels,
-            *masks,
-            self._baseline,
-            shape.blocks_by_type,
-        )
+        return Batch(positions, cell, neighbors, cast(fparam), by_atom(aparam), labels, *masks, self._baseline)
 
 
 def _survey(model: Potential, frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray]:
     """Checks each frame, and gives its composition [frames, types] and the slots it needs [frames, parts, types]."""
-    cutoffs, type_count = [part.settings.rcut for part in model.parts], len(model.type_map)
-    covered = 0.0 if model.min_distance is None else float(model.min_distance) * (1 - 1e-5)
     compositions, needed, crowded, close = [], [], {}, {}
     for frame in frames:
         with blaming(frame.origin):
             structure = structure_of(frame, model.type_map)
             parameters_of(frame, model)
-            pairs = find_pairs(structure, model.rcut)
+            search = HostSearch(structure, needs_of(model), 0.0)
         types = structure.types
-        counts = neighbor_list.count_pairs(structure, pairs, cutoffs, type_count)
-        compositions.append(np.bincount(types, minlength=type_count))
-        needed.append(counts.max(1))
-        sel, overflow = crowding(model, counts.swapaxes(0, 1), types, np)
-        if overflow:
+        compositions.append(np.bincount(types, minlength=len(model.type_map)))
+        needed.append(search.most(0.0))
+        sel, is_crowded = survey.crowding(model, search.counts(0.0), types, np)
+        if is_crowded:
             crowded[frame] = sel
-        used = pairs.distances[~ignored_pairs(model)[types[pairs.first], types[pairs.second]]]
-        if used.min(initial=np.inf) < covered:
-            close[frame] = used.min()
+        if model.is_tabulated and survey.beyond_tables(model, search.nearest(), types, np).any():
+            close[frame] = survey.closest_seen(model, search.nearest(), types, np).min()
     if crowded:
         warn(
             f"more neighbours than the model has slots for in {len(crowded)} of the frames, first in "
@@ -201,29 +198,6 @@ def _similar_sizes(sizes: np.ndarray, most: int) -> list[np.ndarray]:
         tops = best
     group = np.searchsorted(sorted(tops), sizes)
     return [np.flatnonzero(group == index) for index in range(len(tops))]
-
-
-def _block_shape(groups: np.ndarray) -> tuple[int, int]:
-    """The cheapest number and size of blocks for frames whose atoms fall into `groups` [frames, groups]."""
-    largest, overhead = (1024, 64) if hardware.is_accelerator() else (128, 12)  # a block's own cost, in atoms
-    groups = np.unique(groups, axis=0)
-    shapes = [(int((-(-groups // size)).sum(1).max()), size) for size in range(1, largest + 1)]
-    return min(shapes, key=lambda shape: shape[0] * (shape[1] + overhead))
-
-
-def _padded_list(model: Potential, structure: Structure, shape: _Shape) -> Neighbors:
-    """A list for `shape.atoms` atoms. The extra ones are in no block, and their type, past the last, has no offset."""
-    n, pairs, widths = len(structure.types), find_pairs(structure, model.rcut), np.array(shape.layout.widths)
-    found = neighbor_list.build(structure, pairs, shape.layout, 0.0, widths, shape.block_size, shape.block_count)
-    atoms, index = (np.where(a < n, a, np.int32(shape.atoms)) for a in (found.blocks.atoms, found.blocks.index))
-    blocks = found.blocks._replace(atoms=atoms, index=index)
-    if shape.blocks_by_type is not None:
-        # The blocks come sorted by type, with the empty ones last. Those fill up each type's share.
-        used = -(-np.bincount(structure.types, minlength=len(model.type_map)) // shape.block_size)
-        owners = np.repeat(np.tile(np.arange(len(used)), 2), np.concatenate([used, shape.blocks_by_type - used]))
-        blocks = jax.tree.map(lambda array: array[np.argsort(owners, kind="stable")], blocks)
-    types: Any = np.pad(structure.types, (0, shape.atoms - n), constant_values=len(model.type_map))
-    return dataclasses.replace(found, blocks=blocks, types=types, pbc=shape.pbc)
 
 
 def _emptied(frame: Batch, type_count: int) -> Batch:

@@ -7,24 +7,13 @@ import re
 from typing import Any
 
 from gradlib.atomistic._model.network import ACTIVATIONS
-from gradlib.atomistic.formats import nodes
+from gradlib.atomistic.formats import nodes, schemas
+from gradlib.atomistic.formats.schemas import Schema
 from gradlib.atomistic.formats.typed_nodes import Node, is_integer
 
-_KINDS = {
-    **dict.fromkeys(("se_e2_a", "se_a"), "se_e2_a"),
-    **dict.fromkeys(("se_e2_r", "se_r"), "se_r"),
-    **dict.fromkeys(("se_e3", "se_at", "se_a_3be", "se_t"), "se_e3"),
-    **dict.fromkeys(("se_atten", "dpa1"), "dpa1"),
-    **{kind: kind for kind in ("se_atten_v2", "se_e3_tebd")},
-}
 _OLD_NAMES = {"n_neuron": "neuron", "n_axis_neuron": "axis_neuron", "smooth_type_embdding": "smooth_type_embedding"}
 _NETWORK = {"activation_function": "tanh", "precision": "default", "trainable": True, "seed": None}
 _EMBEDDING = {**_NETWORK, "type": None, "sel": "auto", "neuron": [10, 20, 40], "resnet_dt": False}
-_EMBEDDING_EXTRAS: dict[str, dict[str, Any]] = {
-    "dpa1": {"lmax": 1, "stripped_type_embedding": None},
-    "se_atten_v2": {"lmax": 1},
-    "se_e3_tebd": {"use_tebd_bias": True},
-}
 _FITTING = {**_NETWORK, **nodes.FITTING_OPTIONS, "type": "ener", "neuron": [120, 120, 120], "resnet_dt": True}
 _FITTING |= {"numb_fparam": 0, "numb_aparam": 0}
 _FITTING_UNSUPPORTED = ("dim_case_embd", "use_aparam_as_mask", "layer_name", "tot_ener_zero")
@@ -40,15 +29,10 @@ _MODEL_IGNORED = """data_stat_nbatch data_bias_nsample srtab_add_bias smin_alpha
 class Part:
     """One descriptor, with every default filled in."""
 
-    kind: str
-    """As a model file names it."""
+    schema: Schema
     options: Node
     sel_ratio: float | None
     """For a `sel` of "auto", by how much it exceeds what the frames need."""
-
-    @property
-    def mixed(self) -> bool:
-        return "tebd_dim" in self.options.entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +71,8 @@ def checked_config(config: Any) -> Config:
     if "model" in config and "descriptor" not in config:
         raise ValueError('config must be the model section of a DeePMD input, but was all of it; pass config["model"]')
     root = Node(config, "model")
+    if "model_dict" in config:
+        raise ValueError("model.model_dict makes this a multi-task input, which is not supported; give a single model")
     if root.text("type", "standard") != "standard":
         root.refuse("type", "gradlib creates standard energy models")
     model = _completed(root, _MODEL | dict.fromkeys(_MODEL_IGNORED.split()), _MODEL_UNSUPPORTED)
@@ -106,12 +92,9 @@ def _parts(node: Node) -> list[Part]:
     if node.text("type") == "hybrid":
         members = _completed(node, {"type": None, "list": None}).children("list")
         return [part for member in members for part in _parts(member)]
-    if node.text("type") not in _KINDS:
-        node.refuse(
-            "type", "the descriptors that are: se_e2_a, se_e2_r, se_e3, se_atten, se_atten_v2, se_e3_tebd, hybrid"
-        )
-    kind = _KINDS[node.text("type")]
-    defaults = nodes.DESCRIPTOR_OPTIONS[kind] | _EMBEDDING | _EMBEDDING_EXTRAS.get(kind, {})
+    if (schema := schemas.named(node.text("type"))) is None:
+        node.refuse("type", schemas.supported())
+    defaults = schema.options | _EMBEDDING | schema.input_options
     node = _completed(node, defaults, ("spin",))
     _check_network(node, may_be_empty=False)
     for key, default in defaults.items():
@@ -119,11 +102,12 @@ def _parts(node: Node) -> list[Part]:
             node.flag(key)
     if node.entries.get("stripped_type_embedding") is not None:
         node.entries["tebd_input_mode"] = "strip" if node.flag("stripped_type_embedding") else "concat"
-    if kind == "se_r" and not node.flag("type_one_side"):
-        node.refuse("type_one_side", "se_e2_r has one network for each type of neighbour, so it must be true")
+    for key, value in schema.implied.items():
+        if node.get(key) != value:
+            node.refuse(key, f"in {schema.input_name} it must be {str(value).lower()}")
     if node.integer("lmax", 1) != 1:
         node.refuse("lmax", "it must be 1")
-    return [Part(kind, node, _sel_ratio(node))]
+    return [Part(schema, node, _sel_ratio(node))]
 
 
 def _sel_ratio(node: Node) -> float | None:

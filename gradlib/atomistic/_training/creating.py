@@ -9,14 +9,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradlib._core.arguments import static
-from gradlib.atomistic._engine.diagnostics import warn
-from gradlib.atomistic._model.reading import from_tree
-from gradlib.atomistic._neighbors.host_search import MAX_NEIGHBORS, find_pairs
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training import statistics
 from gradlib.atomistic._training.config import Config, Part, checked_config
 from gradlib.atomistic._training.frames import Frame, blaming, checked_frames, checked_type_map, structure_of
 from gradlib.atomistic._training.initial_tree import FromData, Slots, initial_tree
+from gradlib.atomistic._warning import warn
 from gradlib.atomistic.formats.typed_nodes import is_integer
 
 
@@ -71,7 +71,7 @@ def _given_sel(part: Part, types: int) -> list[int]:
     sel = [part.options.get("sel")] if is_integer(part.options.get("sel")) else part.options.items("sel")
     if not all(is_integer(count) and 0 <= count <= MAX_NEIGHBORS for count in sel):
         part.options.fail("sel", f"counts of neighbours, up to {MAX_NEIGHBORS}")
-    return [sum(sel)] if part.mixed else sel
+    return [sum(sel)] if part.schema.mixed else sel
 
 
 def _from_frames(config: Config, draft: Potential, frames: list[Frame]) -> FromData:
@@ -95,7 +95,7 @@ def _from_frames(config: Config, draft: Potential, frames: list[Frame]) -> FromD
     slots = []
     for part, each in zip(config.parts, sums):
         sel = _chosen_sel(part, each)
-        slots.append(Slots(sel, *each.mean_and_deviation(sum(sel), floor)))
+        slots.append(Slots(sel, *each.mean_and_deviation(sum(sel))))
     energetic = np.array(counts) * ~np.array(draft.fitting.silent)
     offsets = statistics.energy_offsets(energetic, np.array([frame.energy for frame in frames]), fixed, rcond)
     scaling = {}
@@ -107,10 +107,8 @@ def _from_frames(config: Config, draft: Potential, frames: list[Frame]) -> FromD
 
 def parameters_of(frame: Frame, model: Potential) -> tuple[Any, Any]:
     """The frame's fparam and aparam, checked, and each None if the model does not take it."""
-    fitting = model.fitting
-    fparam = None if fitting.fparam_statistics is None else frame.fparam
-    aparam = None if fitting.aparam_statistics is None else frame.aparam
-    return fitting.checked_inputs(fparam, aparam, len(frame.types), np)
+    fparam, aparam = frame.fparam if model.numb_fparam else None, frame.aparam if model.numb_aparam else None
+    return model.fitting.checked_inputs(fparam, aparam, len(frame.types), np)
 
 
 def _chosen_sel(part: Part, sums: statistics.EnvironmentSums) -> list[int]:

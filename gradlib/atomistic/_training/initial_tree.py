@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradlib.atomistic._model.descriptors.base import read_descriptor
 from gradlib.atomistic._training.config import Config, Part
 from gradlib.atomistic.formats import nodes
 from gradlib.atomistic.formats.tree import Tree
@@ -32,9 +33,10 @@ class FromData(NamedTuple):
 
 def initial_tree(config: Config, type_map: list[str], data: FromData, rng: np.random.Generator) -> Tree:
     types = len(type_map)
-    parts, sizes = zip(*(_descriptor(part, slots, type_map, rng) for part, slots in zip(config.parts, data.slots)))
+    parts = [_descriptor(part, slots, type_map, rng) for part, slots in zip(config.parts, data.slots)]
+    sizes = [read_descriptor(Node(node, part.options.path), types).size for node, part in zip(parts, config.parts)]
     inputs = sum(sizes) + config.fitting.integer("numb_fparam") + config.fitting.integer("numb_aparam")
-    ndim = 0 if any(part.mixed for part in config.parts) else 1
+    ndim = 0 if any(part.schema.mixed for part in config.parts) else 1
     last_width = [inputs, *config.fitting.items("neuron")][-1]
     networks = [
         nodes.fitting_network([*_layers(config.fitting, inputs, rng), _layer(last_width, 1, "none", rng, skip=False)])
@@ -42,7 +44,7 @@ def initial_tree(config: Config, type_map: list[str], data: FromData, rng: np.ra
     ]
     variables: dict[str, Any] = {"bias_atom_e": np.zeros((types, 1)), **data.scaling}
     model = nodes.model(
-        nodes.hybrid(list(parts)) if config.is_hybrid else parts[0],
+        nodes.hybrid(parts) if config.is_hybrid else parts[0],
         nodes.fitting(config.fitting.entries, type_map, nodes.collection(networks, ndim, types), variables),
         data.offsets.reshape(1, types, 1),
         config.model.items("atom_exclude_types"),
@@ -51,25 +53,22 @@ def initial_tree(config: Config, type_map: list[str], data: FromData, rng: np.ra
     return nodes.top_level(model, "gradlib", data.min_distance)
 
 
-def _descriptor(part: Part, slots: Slots, type_map: list[str], rng: np.random.Generator) -> tuple[Tree, int]:
-    """The node, and its number of features."""
-    options, types = part.options, len(type_map)
-    one_side = options.flag("type_one_side", False)
-    ndim = 0 if part.mixed else 1 if one_side else 2
+def _descriptor(part: Part, slots: Slots, type_map: list[str], rng: np.random.Generator) -> Tree:
+    schema, options, types = part.schema, part.options, len(type_map)
+    ndim, columns = schema.key_types(options.entries), schema.columns
     networks = [nodes.embedding_network(_layers(options, 1, rng)) for _ in range(types**ndim)]
-    columns = 1 if part.kind == "se_r" else 4
     mean = np.zeros_like(slots.mean) if options.flag("set_davg_zero") else slots.mean
     davg, dstd = (np.repeat(values[:, None, :columns], sum(slots.sel), axis=1) for values in (mean, slots.deviation))
     entries = options.entries | {"sel": slots.sel}
-    node = nodes.descriptor(part.kind, entries, type_map, nodes.collection(networks, ndim, types), davg, dstd)
-    size = options.items("neuron")[-1] * options.integer("axis_neuron", 1, minimum=1)
-    if part.mixed:
+    node = nodes.descriptor(schema, entries, type_map, nodes.collection(networks, ndim, types), davg, dstd)
+    if schema.mixed:
         width = options.integer("tebd_dim", minimum=1)
         embedding = _layer(types, width, "Linear", rng, bias=options.flag("use_tebd_bias"))
-        strip = nodes.embedding_network(_layers(options, width * (1 if one_side else 2), rng))
+        strip = nodes.embedding_network(
+            _layers(options, width * (1 if options.flag("type_one_side", False) else 2), rng)
+        )
         nodes.add_type_embedding(node, nodes.embedding_network([embedding]), nodes.collection([strip], 0, types))
-        size += width * options.flag("concat_output_tebd")
-    return node, size
+    return node
 
 
 def _layers(options: Node, inputs: int, rng: np.random.Generator) -> list[Tree]:

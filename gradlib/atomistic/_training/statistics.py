@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gradlib.atomistic._model.environment import Settings, switch
-from gradlib.atomistic._neighbors.host_search import REACH, Pairs
+from gradlib.atomistic._neighbors.pairs import REACH, Pairs
 from gradlib.atomistic._neighbors.structure import Structure
 
 _UNSEEN_DEVIATION = 0.1  # DeePMD-kit's, for a type that the data lacks
+_LEAST_DEVIATION = 0.01  # DeePMD-kit's too, whatever data_stat_protect is
 
 
 class EnvironmentSums:
@@ -40,12 +41,12 @@ class EnvironmentSums:
         """Room for `ratio` times the most neighbours, in multiples of 4."""
         return [-(-int(most * ratio) // 4) * 4 for most in self.most_neighbors]
 
-    def mean_and_deviation(self, slots: int, floor: float) -> tuple[np.ndarray, np.ndarray]:
+    def mean_and_deviation(self, slots: int) -> tuple[np.ndarray, np.ndarray]:
         """`davg` and `dstd` [types, 4] over `slots` slots an atom, of which the padded ones hold zeros."""
         count = np.maximum(self.atoms * slots, 1)
         mean = np.stack([self.radial / count, *np.zeros((3, len(count)))], axis=1)
         squares = np.stack([self.radial_squares, *[self.angular_squares] * 3], axis=1) / count[:, None]
-        deviation = np.sqrt(np.maximum(squares - mean**2, floor**2))
+        deviation = np.sqrt(np.maximum(squares - mean**2, _LEAST_DEVIATION**2))
         return mean, np.where(self.atoms[:, None] > 0, deviation, _UNSEEN_DEVIATION)
 
 

@@ -1,4 +1,4 @@
-"""The labels of a frame, from the places where ASE keeps them."""
+"""The labels and parameters of a frame, from the places where ASE keeps them."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,19 @@ def labelled(atoms: "ase.Atoms", origin: str, keys: Mapping[str, str]) -> Labell
     if stress is not None and (found["virial"] is None or "stress" in keys) and atoms.cell.rank == 3:
         found["virial"] = -atoms.cell.volume * _full_stress(stress)
     return Labelled(origin, atoms.get_chemical_symbols(), atoms.positions, atoms.cell.array, atoms.pbc, **found)
+
+
+def parameter(atoms: "ase.Atoms", name: str) -> Any:
+    """The "fparam" or "aparam" that `atoms` carries, as a column or else as a key. None if it has none."""
+    found = (_entry(list(place.items()), USUAL_NAMES[name]) for place in (atoms.arrays, atoms.info))
+    return next((values for values in found if values is not None), None)
+
+
+def symbols(atoms: "ase.Atoms") -> np.ndarray:
+    """`get_chemical_symbols`, without its loop over the atoms."""
+    from ase.data import chemical_symbols
+
+    return np.array(chemical_symbols)[atoms.numbers]
 
 
 def _entry(entries: list[tuple[Any, Any]], names: tuple[str, ...]) -> Any:

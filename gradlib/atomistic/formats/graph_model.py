@@ -9,7 +9,7 @@ import itertools
 
 import numpy as np
 
-from gradlib.atomistic.formats import limits, nodes
+from gradlib.atomistic.formats import limits, nodes, schemas
 from gradlib.atomistic.formats.graph_def import Graph, Node
 from gradlib.atomistic.formats.graph_layers import Network, apply, find_networks
 from gradlib.atomistic.formats.graph_probe import MATRIX_PRODUCTS, Probe, Values
@@ -255,7 +255,9 @@ def _descriptor(environment: _Environment, embeddings: dict[Pair, Network], axes
         "set_davg_zero": not environment.davg.any(),
     }
     collection = nodes.collection(networks, 1 if one_side else 2, len(sel))
-    return nodes.descriptor("se_e2_a", options, type_map, collection, environment.davg, environment.dstd)
+    schema = schemas.named("se_e2_a")
+    assert schema is not None
+    return nodes.descriptor(schema, options, type_map, collection, environment.davg, environment.dstd)
 
 
 def decode(data: bytes) -> Tree:

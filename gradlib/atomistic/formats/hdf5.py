@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,35 @@ from gradlib.atomistic.formats import limits
 from gradlib.atomistic.formats.tree import Tree, map_variables, parse_json
 
 
+def _python() -> Path | None:
+    """The interpreter of this installation. `sys.executable` may be None, or a host such as LAMMPS."""
+    version = f"{sysconfig.get_python_version()}{getattr(sys, 'abiflags', '')}"
+    names = ("python.exe", "Scripts/python.exe") if os.name == "nt" else (f"bin/python{version}",)
+    places = (Path(prefix, name) for prefix in (sys.exec_prefix, sys.base_exec_prefix) for name in names)
+    return next((place for place in places if os.access(place, os.X_OK)), None)
+
+
 def _unpack(data: bytes) -> tuple[str, dict[str, np.ndarray]]:
-    """The JSON text and the datasets, read in a process of their own: hdf5_worker.py says why."""
+    """The JSON text and the datasets, read in a process of their own if there can be one: hdf5_worker.py says why."""
+    if (python := _python()) is None:
+        from gradlib.atomistic.formats import hdf5_worker
+
+        header, arrays = hdf5_worker.answer(data, limits.MAX_UNPACKED_BYTES, is_own_process=False)
+    else:
+        header, arrays = _ask_worker(python, data)
+    if "error" in header:
+        raise ValueError(header["error"])
+    return header["json"], arrays
+
+
+def _ask_worker(python: Path, data: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(str(folder) for folder in sys.path if folder),
         "HDF5_PLUGIN_PRELOAD": "::",  # a file may not make HDF5 load filter libraries
         "OPENBLAS_NUM_THREADS": "1",  # each thread's buffers would count against the memory limit
     }
-    command = [sys.executable, "-P", str(Path(__file__).with_name("hdf5_worker.py")), str(limits.MAX_UNPACKED_BYTES)]
+    command = [str(python), "-P", str(Path(__file__).with_name("hdf5_worker.py")), str(limits.MAX_UNPACKED_BYTES)]
     worker = subprocess.run(command, input=data, capture_output=True, env=environment, check=False)
     if worker.returncode and b"ready" not in worker.stderr.splitlines():
         raise ChildProcessError(f"the HDF5 reader did not start: {worker.stderr.decode(errors='replace')}")
@@ -31,9 +52,7 @@ def _unpack(data: bytes) -> tuple[str, dict[str, np.ndarray]]:
         raise ValueError("it is a damaged HDF5 file, on which the HDF5 library crashed or stalled")
     output = io.BytesIO(worker.stdout)
     header = json.loads(output.readline())
-    if "error" in header:
-        raise ValueError(header["error"])
-    return header["json"], {name: np.lib.format.read_array(output) for name in header["names"]}
+    return header, {name: np.lib.format.read_array(output) for name in header.get("names", ())}
 
 
 def decode(data: bytes) -> Tree:

@@ -11,6 +11,8 @@ import io
 import json
 import os
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import h5py
 import numpy as np
@@ -55,7 +57,9 @@ def checked_size(file: h5py.File, name: str) -> int:
     return int(np.prod(dataset.shape, dtype=object)) * dataset.dtype.itemsize
 
 
-def unpack(data: bytes, limit: int) -> tuple[str, dict[str, np.ndarray]]:
+def unpack(
+    data: bytes, limit: int, allow_memory: Callable[[int], None], allow_step: Callable[[int], None]
+) -> tuple[str, dict[str, np.ndarray]]:
     allow_memory(len(data))
     allow_step(len(data))
     file = h5py.File(io.BytesIO(data), "r")
@@ -80,16 +84,20 @@ def unpack(data: bytes, limit: int) -> tuple[str, dict[str, np.ndarray]]:
     return text.decode() if isinstance(text, bytes) else str(text), arrays
 
 
-def main() -> None:
-    arrays: dict[str, np.ndarray] = {}
-    header: dict[str, object]
+def answer(data: bytes, limit: int, *, is_own_process: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The line of JSON, and the arrays. Another program's process may be neither limited nor ended."""
+    guards = (allow_memory, allow_step) if is_own_process else (lambda size: None,) * 2
     try:
-        text, arrays = unpack(sys.stdin.buffer.read(), int(sys.argv[1]))
-        header = {"json": text, "names": list(arrays)}
+        text, arrays = unpack(data, limit, *guards)
     except RefusalError as error:
-        header = {"error": str(error)}
+        return {"error": str(error)}, {}
     except Exception as error:  # h5py reports damage through half a dozen classes
-        header = {"error": f"it is a damaged HDF5 file ({error})"}
+        return {"error": f"it is a damaged HDF5 file ({error})"}, {}
+    return {"json": text, "names": list(arrays)}, arrays
+
+
+def main() -> None:
+    header, arrays = answer(sys.stdin.buffer.read(), int(sys.argv[1]), is_own_process=True)
     faulthandler.cancel_dump_traceback_later()
     output = io.BytesIO()
     output.write(json.dumps(header).encode() + b"\n")

@@ -8,42 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from gradlib.atomistic.formats import schemas
+from gradlib.atomistic.formats.schemas import Schema
 from gradlib.atomistic.formats.tree import Tree, plain
-
-_SHARED: Tree = {
-    "rcut": 6.0,
-    "rcut_smth": 0.5,
-    "sel": None,
-    "exclude_types": [],
-    "env_protection": 0.0,
-    "trainable": True,
-}
-_TYPED = {**_SHARED, "set_davg_zero": False}
-_MIXED = {**_SHARED, "set_davg_zero": True, "tebd_dim": 8, "concat_output_tebd": True, "use_econf_tebd": False}
-_ATTENTION = {
-    **_MIXED,
-    "axis_neuron": 4,
-    "type_one_side": False,
-    "use_tebd_bias": False,
-    "attn": 128,
-    "attn_layer": 2,
-    "attn_dotr": True,
-    "attn_mask": False,
-    "scaling_factor": 1.0,
-    "normalize": True,
-    "temperature": None,
-    "trainable_ln": True,
-    "ln_eps": 1e-5,
-}
-DESCRIPTOR_OPTIONS: dict[str, Tree] = {
-    "se_e2_a": {**_TYPED, "axis_neuron": 4, "type_one_side": False},
-    "se_r": {**_TYPED, "type_one_side": True},
-    "se_e3": _TYPED,
-    "se_e3_tebd": {**_MIXED, "tebd_input_mode": "concat", "smooth": True},
-    "dpa1": {**_ATTENTION, "tebd_input_mode": "concat", "smooth_type_embedding": False},
-    "se_atten_v2": {**_ATTENTION, "set_davg_zero": False},
-}
-"""Per descriptor, the options that a training input and a node share, with their defaults."""
 
 NETWORK_OPTIONS = ("neuron", "activation_function", "resnet_dt", "precision")
 """Options that only describe the layers."""
@@ -93,18 +60,18 @@ def collection(networks: list[Tree], ndim: int, ntypes: int) -> Tree:
 
 
 def descriptor(
-    kind: str, options: Tree, type_map: list[str], embeddings: Tree, davg: np.ndarray, dstd: np.ndarray
+    schema: Schema, options: Tree, type_map: list[str], embeddings: Tree, davg: np.ndarray, dstd: np.ndarray
 ) -> Tree:
     """A typed descriptor. `add_type_embedding` completes a mixed one."""
-    options = {key: options.get(key, default) for key, default in DESCRIPTOR_OPTIONS[kind].items()}
+    options = {key: options.get(key, default) for key, default in schema.options.items()} | schema.implied
     cutoffs = {"rcut": options["rcut"], "rcut_smth": options["rcut_smth"]}
     return {
         "@class": "Descriptor",
-        "type": kind,
-        "@version": 1 if kind == "se_e3_tebd" else 2,
+        "type": schema.name,
+        "@version": schema.version,
         **plain(options),
         **{key: embeddings["networks"][0][key] for key in NETWORK_OPTIONS},
-        **({} if kind in ("se_e3", "se_e3_tebd") else {"spin": None}),
+        **({"spin": None} if schema.has_spin_key else {}),
         "type_map": type_map,
         "env_mat": {**cutoffs, "protection": options["env_protection"], "use_exp_switch": False},
         "embeddings": embeddings,
@@ -196,29 +163,34 @@ def model(
     }
 
 
+def _section(node: Tree, keys: Sequence[str]) -> Tree:
+    return {key: node[key] for key in keys if node.get(key) is not None}
+
+
 def _descriptor_input(node: Tree) -> Tree:
-    kind = node["type"]
-    if kind == "hybrid":
-        return {"type": kind, "list": [_descriptor_input(part) for part in node["list"]]}
-    section = {key: node[key] for key in (*DESCRIPTOR_OPTIONS[kind], *NETWORK_OPTIONS) if node[key] is not None}
-    if "type_embedding" in node:
-        section.update(sel=sum(node["sel"]), use_tebd_bias=node["type_embedding"]["use_tebd_bias"])
-    return {"type": {"se_r": "se_e2_r", "dpa1": "se_atten"}.get(kind, kind), **section}
+    if (schema := schemas.named(node["type"])) is None:
+        return {"type": "hybrid", "list": [_descriptor_input(part) for part in node["list"]]}
+    section = _section(node, (*schema.options, *NETWORK_OPTIONS))
+    if schema.mixed:
+        section |= {"sel": int(np.sum(node["sel"])), **_section(node["type_embedding"], ["use_tebd_bias"])}
+    return {"type": schema.input_name, **section}
 
 
-def _training_input(model: Tree) -> Tree:
+def training_input(model: Tree) -> Tree:
+    """The `model_def_script`, which `dp convert-backend` needs, worked out from the model's node."""
     keys = ("type", "numb_fparam", "numb_aparam", *FITTING_OPTIONS, *NETWORK_OPTIONS)
-    return {
-        **{key: model[key] for key in ("type_map", "atom_exclude_types", "pair_exclude_types")},
-        "descriptor": _descriptor_input(model["descriptor"]),
-        "fitting_net": {key: model["fitting"][key] for key in keys},
-    }
+    return plain(
+        {
+            **_section(model, ("type_map", "atom_exclude_types", "pair_exclude_types")),
+            "descriptor": _descriptor_input(model["descriptor"]),
+            "fitting_net": {key: model["fitting"][key] for key in keys if key in model["fitting"]},
+        }
+    )
 
 
 def top_level(model: Tree, backend: str, min_distance: Any) -> Tree:
-    """The whole file. Its training input, which `dp convert-backend` needs, is worked out from the model."""
-    tree = {"software": "deepmd-kit", "backend": backend, "model": model}
-    tree["model_def_script"] = plain(_training_input(model))
+    """The whole file."""
+    tree = {"software": "deepmd-kit", "backend": backend, "model": model, "model_def_script": training_input(model)}
     if min_distance is not None and 0 < float(min_distance) < np.inf:  # -1 stands for unknown
         tree["@variables"] = {"min_nbor_dist": np.array(min_distance, np.float64)}
     return tree

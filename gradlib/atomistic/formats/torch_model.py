@@ -10,20 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from gradlib.atomistic.formats import limits, nodes
+from gradlib.atomistic.formats import limits, nodes, schemas
+from gradlib.atomistic.formats.schemas import Schema
 from gradlib.atomistic.formats.torch_archive import Archive, Module, Tensor
 from gradlib.atomistic.formats.tree import Tree, parse_json, plain, too_deep
 
-# Descriptor -> its class, the module that holds its networks, and its other names in a training input.
-_DESCRIPTORS = {
-    "se_e2_a": ("DescrptSeA", "sea.", ["se_a"]),
-    "se_r": ("DescrptSeR", "", ["se_e2_r"]),
-    "se_e3": ("DescrptSeT", "seat.", ["se_at", "se_a_3be", "se_t"]),
-    "se_e3_tebd": ("DescrptSeTTebd", "se_ttebd.", []),
-    "dpa1": ("DescrptDPA1", "se_atten.", ["se_atten"]),
-    "se_atten_v2": ("DescrptSeAttenV2", "se_atten.", []),
-    "hybrid": ("DescrptHybrid", "", []),
-}
 _ATTRIBUTE_NAMES = {"attn": "attn_dim", "smooth_type_embedding": "smooth"}
 # Options that we can evaluate at one value only.
 _FIXED = {
@@ -139,17 +130,20 @@ def _excluded_atoms(state: _State, prefix: str, listed: list[int]) -> list[int]:
     return listed if mask is None else np.flatnonzero(mask == 0).tolist()
 
 
-def _descriptor_kind(state: _State, prefix: str, section: Tree) -> str:
+def _schema(state: _State, prefix: str, section: Tree) -> Schema | None:
+    """None for a hybrid."""
     named, module = section.get("type", "se_e2_a"), state.class_of(prefix)
-    for kind, (class_name, _, aliases) in _DESCRIPTORS.items():
-        if module == class_name or (module is None and named in (kind, *aliases)):
-            return kind
-    raise ValueError(f"descriptor type = {section.get('type', module)!r} is not supported")
+    if module == "DescrptHybrid" or (module is None and named == "hybrid"):
+        return None
+    by_class = (schema for schema in schemas.declared() if schema.torch_class == module)
+    if (schema := schemas.named(named) if module is None else next(by_class, None)) is None:
+        raise ValueError(f"descriptor type = {section.get('type', module)!r} is not supported")
+    return schema
 
 
 def _descriptor(state: _State, prefix: str, section: Tree, type_map: list[str]) -> Tree:
-    kind, ntypes = _descriptor_kind(state, prefix, section), len(type_map)
-    if kind == "hybrid":
+    schema, ntypes = _schema(state, prefix, section), len(type_map)
+    if schema is None:
         prefixes = (f"{prefix}descrpt_list.{index}." for index in itertools.count())
         sections = section["list"] if section else itertools.repeat({})
         parts = zip(prefixes if section else itertools.takewhile(state.class_of, prefixes), sections)
@@ -158,17 +152,15 @@ def _descriptor(state: _State, prefix: str, section: Tree, type_map: list[str]) 
     section = dict(section)
     if (stripped := section.pop("stripped_type_embedding", None)) is not None:  # the older name
         section["tebd_input_mode"] = "strip" if stripped else "concat"
-    block = prefix + _DESCRIPTORS[kind][1]
-    options = _options(state, [prefix, block], section, nodes.DESCRIPTOR_OPTIONS[kind])
+    block = prefix + schema.torch_block
+    options = _options(state, [prefix, block], section, schema.options)
     options["exclude_types"] = _excluded_pairs(state, block + "emask.", options["exclude_types"], ntypes)
     davg, dstd = state.array(block + "mean"), state.array(block + "stddev")
-    is_mixed = "tebd_dim" in options
-    if is_mixed:
+    if schema.mixed:
         options["sel"] = [davg.shape[1]]
-    ndim = 0 if is_mixed else 1 if kind == "se_r" or options.get("type_one_side") else 2
-    embeddings = _embeddings(state, block + "filter_layers.", section, ndim, ntypes)
-    node = nodes.descriptor(kind, options, type_map, embeddings, davg, dstd)
-    if is_mixed:
+    embeddings = _embeddings(state, block + "filter_layers.", section, schema.key_types(options), ntypes)
+    node = nodes.descriptor(schema, options, type_map, embeddings, davg, dstd)
+    if schema.mixed:
         layers = _layers(state, prefix + "type_embedding.embedding.embedding_net.", "Linear")
         strip = _embeddings(state, block + "filter_layers_strip.", section, 0, ntypes)
         nodes.add_type_embedding(node, nodes.embedding_network(layers), strip)

@@ -29,6 +29,12 @@ class Node:
     def refuse(self, key: str, advice: str) -> NoReturn:
         raise ValueError(f"{self.name(key)} = {_short(self.entries.get(key))} is not supported: {advice}")
 
+    def refuse_if_set(self, *keys: str) -> None:
+        for key in keys:
+            value = self.entries.get(key)
+            if value is not None and not (isinstance(value, bool | int | np.bool_ | np.integer) and value == 0):
+                self.refuse(key, "gradlib does not implement it")
+
     def get(self, key: str, default: Any = REQUIRED) -> Any:
         value = self.entries.get(key)
         if value is None and default is REQUIRED:
@@ -91,6 +97,20 @@ class Node:
 
     def optional_array(self, key: str, *shapes: tuple[int, ...]) -> np.ndarray | None:
         return None if self.entries.get(key) is None else self.array(key, *shapes)
+
+    def type_pairs(self, key: str, types: int) -> tuple[tuple[int, int], ...]:
+        """Unordered pairs of types, each once."""
+        pairs = self.items(key, [])
+        for pair in pairs:
+            is_pair = isinstance(pair, list | tuple) and len(pair) == 2
+            if not is_pair or not all(is_integer(t) and 0 <= t < types for t in pair):
+                self.fail(key, f"pairs of types from 0 to {types - 1}")
+        return tuple(sorted({(int(min(pair)), int(max(pair))) for pair in pairs}))
+
+    def optional_numbers(self, key: str) -> list[float | None]:
+        """A list of numbers and nulls, such as `atom_ener`. A number may stand in a list of its own."""
+        values = (value[0] if isinstance(value, list) and len(value) == 1 else value for value in self.items(key, []))
+        return [None if value is None else Node({key: value}, self.path).number(key) for value in values]
 
     def require_version(self, newest: int) -> None:
         if self.integer("@version", 1) > newest:

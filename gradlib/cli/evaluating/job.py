@@ -20,12 +20,12 @@ def run(args: argparse.Namespace) -> None:
         for done, frame in enumerate(frames):
             report(done, len(frames))
             with console.working_on(frame.place):
-                results.append(model.evaluate(**frame.arguments))
+                results.append(model.evaluate(frame.atoms, **frame.from_options))
                 if add_frame:
                     add_frame(frame, results[-1])
                 if add_hessian:
                     with console.progress("Hessian") as report_blocks:
-                        add_hessian(model.hessian(**frame.arguments, progress=report_blocks))
+                        add_hessian(model.hessian(frame.atoms, **frame.from_options, progress=report_blocks))
 
     # Printing last means that a closed pipe, as with `| head`, costs no result.
     print(f"{args.model}: {console.describe(model)}\n")

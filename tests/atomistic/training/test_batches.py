@@ -52,12 +52,10 @@ def shifted(model):
     return model.with_parameters(jax.tree.map(lambda array: np.asarray(array) + 0.25, model.parameters))
 
 
-@pytest.mark.parametrize("types_are_fixed", [True, False])
-def test_predictions_are_those_of_each_frame_alone(model, frames, types_are_fixed, monkeypatch):
-    monkeypatch.setattr(batches_module, "_WORTH_FIXED_TYPES", 9 * types_are_fixed)
-    monkeypatch.setattr(batches_module, "_block_shape", lambda groups: (4, 2))  # the frames then differ in their blocks
+@pytest.mark.parametrize("one_step", [320, 0])
+def test_predictions_are_those_of_each_frame_alone(model, frames, one_step, tune):
+    tune(largest_block=2, one_step=one_step)  # the frames then differ in their blocks
     (batch,), model, rng = atomistic.Batches(model, frames, 4, max_shapes=1), shifted(model), np.random.default_rng(0)
-    assert batch.blocks_by_type == ((2, 2) if types_are_fixed else None)
     found = jax.tree.map(np.asarray, predict(batch, model))
     for i, frame in enumerate(frames):
         n, step = len(frame.types), 1e-30j
@@ -73,8 +71,7 @@ def test_predictions_are_those_of_each_frame_alone(model, frames, types_are_fixe
     assert not (found.forces[~batch.is_atom].any() or found.energy[3] or found.virial[3].any())
 
 
-def test_errors_leave_out_padding_and_missing_virials(model, frames, batches, monkeypatch):
-    monkeypatch.setattr(batches_module, "squared_errors", quick_jit(batches_module.squared_errors))
+def test_errors_leave_out_padding_and_missing_virials(model, frames, batches):
     (batch,) = batches
     found, errors = jax.tree.map(
         np.asarray, quick_jit(lambda b: (b.predict(model), b.mean_squared_errors(model)))(batch)
@@ -157,6 +154,12 @@ def test_frames_that_the_model_cannot_hold_are_reported(by_size):
     fast = dataclasses.replace(by_size[0], min_distance=np.float64(1.5))
     with pytest.warns(UserWarning, match=r"closer than the tables cover .*frame 11: .*min_distance below 0\.9"):
         atomistic.Batches(fast, frames[11:])
+
+
+def test_beyond_the_tables_predictions_are_nan_and_rmse_uses_the_networks(model, frames, batches):
+    narrow = model.tabulated(1e-3, 1.5)
+    assert np.isnan(predict(*batches, narrow).forces[0]).all()
+    assert batches.rmse(narrow) == batches.rmse(model)
 
 
 def test_refusals(model, frames):

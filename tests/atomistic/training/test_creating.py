@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
+from gradlib.atomistic._loading import from_tree
 from gradlib.atomistic._model import writing
-from gradlib.atomistic._model.reading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.training.data import CONFIG, OFFSETS, SMALL, TYPE_MAP, labelled
 
@@ -145,7 +145,7 @@ def test_precision(frames):
 def test_every_descriptor_is_created_and_saved(frames, tmp_path):
     config = {"descriptor": {"type": "hybrid", "list": DESCRIPTORS}, "fitting_net": {"neuron": [5, 5]}}
     model, frame = atomistic.create(config, frames, key=jax.random.key(0)), frames[0]
-    assert [part.settings.kind for part in model.parts] == [
+    assert list(model.descriptor_types) == [
         "se_e2_a",
         "se_r",
         "se_e3",
@@ -160,6 +160,15 @@ def test_every_descriptor_is_created_and_saved(frames, tmp_path):
     features = oracle.features(tree, frame.positions, frame.types, frame.cell)
     assert np.shape(features) == (4, model.fitting.networks.inputs)
     assert tree["model_def_script"]["descriptor"]["list"][0]["sel"] == list(model.sel[:2])
+
+
+def test_data_stat_protect_bounds_the_deviation_of_parameters_and_not_dstd(frames):
+    plain, protected = (
+        writing.to_tree(create(frames, None, {"numb_fparam": 2}, **options))["model"]
+        for options in ({}, {"data_stat_protect": 0.5})
+    )
+    np.testing.assert_array_equal(*(tree["descriptor"]["@variables"]["dstd"] for tree in (plain, protected)))
+    assert [tree["fitting"]["@variables"]["fparam_inv_std"][1] for tree in (plain, protected)] == [100, 2]
 
 
 def test_a_sel_that_is_too_small_is_reported(frames):
@@ -187,6 +196,7 @@ def test_a_sel_that_is_too_small_is_reported(frames):
         ({"use_srtab": "zbl.txt"}, "use_srtab = 'zbl.txt'"),
         ({"spin": {"use_spin": [True]}}, r"model\.spin = "),
         ({"type_embedding": {}}, r"model\.type_embedding = "),
+        ({"model_dict": {}, "shared_dict": {}}, "multi-task"),
         ({"type": "linear_ener"}, "type = 'linear_ener'"),
         ({"descriptor": {"sel": "automatic"}}, "sel must be"),
         ({"descriptor": {"sel": [8]}}, "sel must be one count for each of the 2 types"),

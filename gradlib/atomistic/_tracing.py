@@ -1,5 +1,6 @@
-"""Loops and branches that keep their cost under `vmap`, and their types under `shard_map`."""
+"""What traced code needs throughout: loops that keep their cost under `vmap` and their types under `shard_map`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,20 @@ from jax import Array
 from gradlib._core.rules import vary_alike
 
 T = TypeVar("T")
+
+STATIC = {"static": True}
+"""The metadata of a dataclass field that is part of the pytree's structure."""
+
+
+def broadcasting(function: Callable[..., T]) -> Callable[..., T]:
+    """`function` with NumPy's rules of broadcasting, whatever `jax_numpy_rank_promotion` the user has chosen."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Any, **options: Any) -> T:
+        with jax.numpy_rank_promotion("allow"):
+            return function(*args, **options)
+
+    return wrapped
 
 
 def repeat_while(goes_on: Callable[[T], Array], step: Callable[[T], T], state: T, *closed_over: Any) -> T:

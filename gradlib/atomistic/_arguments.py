@@ -1,0 +1,100 @@
+"""The arguments of the public functions, checked and in standard form. An `ase.Atoms` may stand for a structure."""
+
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradlib._core.arguments import static
+from gradlib.atomistic._engine.sites import Inputs
+from gradlib.atomistic._forks import require_jax
+from gradlib.atomistic._model.model import Model, is_ensemble, needs_of
+from gradlib.atomistic._neighbors.neighbor_list import Neighbors, checked_geometry, require_fit
+from gradlib.atomistic._neighbors.structure import Structure, checked_structure
+from gradlib.atomistic.formats import ase_data
+
+
+def is_atoms(value: Any) -> bool:
+    """Without importing ASE: whoever holds an `Atoms` has done that."""
+    return "ase" in sys.modules and isinstance(value, sys.modules["ase"].Atoms)
+
+
+def structure_of(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) -> Structure:
+    require_jax()
+    if is_atoms(atoms := positions):
+        if types is not None or cell is not None:
+            raise ValueError("types and cell must be left out beside an ase.Atoms, which has its own, but were given")
+        positions, types, cell = atoms.positions, ase_data.symbols(atoms), atoms.cell.array
+        pbc = atoms.pbc if pbc is None else pbc
+    elif types is None:
+        raise TypeError(f"types must be given unless positions is one ase.Atoms, but that was a {type(atoms).__name__}")
+    return checked_structure(model.type_map, positions, types, cell, pbc)
+
+
+def parameters_of(model: Model, positions: Any, fparam: Any, aparam: Any) -> dict[str, Any]:
+    """Those that are given, or else those of an `ase.Atoms`. These may be for another model, so this one must ask."""
+    given = {"fparam": fparam, "aparam": aparam}
+    asked = [name for name, count in model.fitting.input_counts.items() if count and given[name] is None]
+    return given | {name: ase_data.parameter(positions, name) for name in asked if is_atoms(positions)}
+
+
+def for_host(
+    model: Model, positions: Any, types: Any, cell: Any, pbc: Any, fparam: Any, aparam: Any
+) -> tuple[Structure, Any, Any]:
+    """The structure, `fparam` and `aparam` of a host function, in NumPy values."""
+    if is_ensemble(model):
+        raise ValueError("this needs a single model, not an ensemble; call it on each member, or vmap `energy`")
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((model, fparam, aparam))):
+        raise TypeError(
+            "the model, fparam and aparam must be concrete here, but were traced; "
+            "inside of JAX's transformations use `energy`, with jax.grad or jax.hessian for its derivatives"
+        )
+    structure, given = structure_of(model, positions, types, cell, pbc), parameters_of(model, positions, fparam, aparam)
+    return structure, *model.fitting.checked_inputs(given["fparam"], given["aparam"], len(structure.types), np)
+
+
+def geometry(model: Model, positions: Any, cell: Any, neighbors: Neighbors) -> Inputs:
+    """Those of a pure function, in the wider of their own dtype and the model's."""
+    if is_ensemble(model):
+        raise ValueError("this needs a single model, not an ensemble; map over it with jax.vmap")
+    require_traceable(model)
+    require_fit(needs_of(model), neighbors)
+    positions, cell = checked_geometry(neighbors, positions, cell)
+    dtype = jnp.promote_types(positions.dtype, model.dtype)
+    return Inputs(positions.astype(dtype), cell.astype(dtype))
+
+
+def with_parameters(model: Model, inputs: Inputs, fparam: Any, aparam: Any) -> Inputs:
+    fparam, aparam = model.fitting.checked_inputs(fparam, aparam, len(inputs.positions))
+    return inputs._replace(fparam=fparam, aparam=aparam)
+
+
+def require_traceable(model: Model) -> None:
+    require_jax()
+    if jax.dtypes.canonicalize_dtype(model.dtype) != model.dtype:
+        raise ValueError("this model is float64, which needs jax_enable_x64; turn it on, or load it as float32")
+
+
+def checked_number(name: str, value: Any, *, zero: bool = False) -> float:
+    number = np.asarray(static(name, value))
+    if number.shape or number.dtype.kind not in "iuf" or not 0 <= number < np.inf or (number == 0 and not zero):
+        raise ValueError(f"{name} must be a {'number, 0 or more' if zero else 'positive number'}, but was {value!r}")
+    return float(number)
+
+
+def weights_like(present: Any, parameters: Any) -> Any:
+    """`parameters`, which must have the structure and shapes of `present`, in its dtype."""
+    wanted: object = jax.tree.structure(present)
+    if wanted != (given := jax.tree.structure(parameters)):
+        raise ValueError(f"parameters must have the structure of model.parameters, {wanted}, but had {given}")
+
+    def checked(path: Any, old: Array, new: Any) -> Array:
+        if jnp.shape(new) != old.shape:
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"parameters{name} must have shape {old.shape}, but had {jnp.shape(new)}")
+        return jnp.asarray(new, old.dtype)
+
+    return jax.tree.map_with_path(checked, present, parameters)

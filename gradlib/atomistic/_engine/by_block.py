@@ -1,0 +1,70 @@
+"""Runs a compiled function on the blocks of a list from the host, each on a core of its own."""
+
+import dataclasses
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradlib.atomistic._engine.sites import Inputs
+from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._neighbors.layout import Blocks, Layout
+from gradlib.atomistic._neighbors.structure import Structure, padded
+from gradlib.atomistic._tracing import broadcasting
+
+_SINGLE_NETS: "weakref.WeakKeyDictionary[Networks, list[Networks]]" = weakref.WeakKeyDictionary()
+
+
+def block_jit(function: Callable[..., Any], **options: Any) -> Any:
+    """`jit` for `function(layout, model, inputs, block, ...)`. It would only cost time to spread its loops."""
+    on_one_core = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(broadcasting(function), static_argnums=0, compiler_options=on_one_core, **options)
+
+
+def inputs_on_device(structure: Structure, length: int, fparam: Any, aparam: Any) -> Inputs:
+    """In float64, and padded to `length` atoms."""
+    aparam = None if aparam is None else padded(aparam, length)
+    return jax.device_put(Inputs(padded(structure.positions, length), structure.cell, fparam, aparam))
+
+
+def each_alone(blocks: Blocks) -> list[Blocks]:
+    """Groups of one block."""
+    return [Blocks(*(array[i : i + 1] for array in blocks)) for i in range(len(blocks.atoms))]
+
+
+def compile_for(function: Any, layout: Layout, model: Model, inputs: Inputs, *example: Any) -> Callable[..., Any]:
+    """A `block_jit` function as one of `(block, ...)`, which any thread may call, and which waits for its result."""
+    models = _with_one_fitting_net(model)
+    compiled = function.lower(layout, models[0], inputs, *example).compile()
+
+    def call(block: Blocks, *args: Any) -> Any:
+        with jax.enable_x64(True):  # JAX keeps this setting for each thread
+            return jax.block_until_ready(compiled(models[block.types[0, 0] % len(models)], inputs, block, *args))
+
+    return call
+
+
+def require_finite(model: Model, *results: np.ndarray) -> None:
+    if not all(np.isfinite(result).all() for result in results):
+        raise ValueError(
+            f"the result is not finite: the model's weights hold NaN, or its values overflow {model.dtype}"
+        )
+
+
+def _with_one_fitting_net(model: Model) -> list[Model]:
+    """`model` with each of its fitting nets alone. To pick one inside compiled code copies megabytes for each block."""
+    fitting = model.fitting
+    if fitting.networks.count == 1:
+        return [model]
+    if fitting.networks not in _SINGLE_NETS:
+        stacked = jax.tree.map(np.asarray, fitting.networks)
+        singles = [jax.tree.map(operator.itemgetter(slice(t, t + 1)), stacked) for t in range(stacked.count)]
+        _SINGLE_NETS[fitting.networks] = jax.device_put(singles)
+    return [
+        dataclasses.replace(model, fitting=dataclasses.replace(fitting, networks=single))
+        for single in _SINGLE_NETS[fitting.networks]
+    ]

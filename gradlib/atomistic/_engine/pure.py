@@ -1,0 +1,156 @@
+"""The pure functions of a model and a list. They cannot raise, so what would be wrong is NaN at every order."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+from gradlib.atomistic._engine import survey
+from gradlib.atomistic._engine.scanning import fold_blocks, steps
+from gradlib.atomistic._engine.sites import Inputs, gather, site_energies, site_features, site_findings
+from gradlib.atomistic._engine.sums import Sums, add_blocks
+from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._neighbors import staleness
+from gradlib.atomistic._neighbors.layout import Blocks, Layout
+from gradlib.atomistic._neighbors.record import ListRecord
+from gradlib.atomistic._neighbors.sharding import over_blocks, with_auto_axes
+from gradlib.atomistic._tracing import broadcasting
+
+T = TypeVar("T")
+
+
+class Check(NamedTuple):
+    """The result of `Potential.check`.
+
+    Attributes:
+        ok: none of the flags is set, and positions and cell are finite.
+        overflow: neighbours were left out, because there are more than `sel` or than the list's `capacity`.
+        needed: the most neighbours within the cutoff that an atom has in the list, laid out like `sel`.
+        too_close: two atoms are closer than the tables cover, or coincide.
+        stale: the list was built for another cell, or for positions more than half its skin away.
+    """
+
+    ok: Array
+    overflow: Array
+    needed: Array
+    too_close: Array
+    stale: Array
+
+
+def _compiled(function: Callable[..., T]) -> Callable[..., T]:
+    return jax.jit(broadcasting(with_auto_axes(function)))
+
+
+@_compiled
+def energy(model: Model, inputs: Inputs, neighbors: ListRecord) -> Array:
+    dtype = inputs.positions.dtype
+    if not len(inputs.positions):
+        return jnp.zeros((), dtype)
+
+    def share(blocks: Blocks, model: Model, inputs: Inputs) -> tuple[None, Array]:
+        one_step = steps(model, *blocks.atoms.shape) == 1
+        return None, (_summed if one_step else _summed_with_forces)(neighbors.layout, model, inputs, blocks)
+
+    counts = jnp.bincount(neighbors.types, length=len(model.type_map)).astype(dtype)
+    total = over_blocks(share, neighbors, model, inputs)[1] + (counts * model.fitting.offsets(dtype)).sum()
+    return or_nan(total, _is_right(total, inputs, neighbors), inputs)
+
+
+@_compiled
+def descriptor(model: Model, inputs: Inputs, neighbors: ListRecord) -> Array:
+    result = jnp.zeros((len(inputs.positions), sum(part.size for part in model.parts)), model.dtype)
+    if not len(result):
+        return result
+
+    def share(blocks: Blocks, model: Model, inputs: Inputs, result: Array) -> tuple[None, Array]:
+        def add(result: Array, group: Blocks) -> Array:
+            features = site_features(model, neighbors.layout, gather(inputs, group, model.dtype))
+            return result.at[group.atoms].add(features, mode="drop")
+
+        return None, fold_blocks(add, result, model, inputs, blocks)
+
+    result = over_blocks(share, neighbors, model, inputs, result)[1]
+    return or_nan(result, _is_right(result, inputs, neighbors), inputs)
+
+
+@broadcasting
+def energy_forces_virial(model: Model, inputs: Inputs, neighbors: ListRecord) -> tuple[Array, Array, Array]:
+    """The energy is less the offsets. The list may not be sharded."""
+    start = _no_sums(inputs)._replace(virial=jnp.zeros_like(inputs.cell))
+    sums = add_blocks(neighbors.layout, model, inputs, neighbors.blocks, start)
+    total = sums.energies.sum()
+    is_right = _is_right(total, inputs, neighbors)
+    total, forces, virial = (or_nan(x, is_right, inputs) for x in (total, -sums.by_position, sums.virial))
+    return total, forces, virial
+
+
+@_compiled
+def check(model: Model, inputs: Inputs, neighbors: ListRecord, stale: Array) -> Check:
+    def share(blocks: Blocks, model: Model, inputs: Inputs) -> tuple[None, survey.Findings]:
+        def add(found: survey.Findings, group: Blocks) -> survey.Findings:
+            sites = gather(inputs, group, model.dtype)
+            return jax.tree.map(jnp.maximum, found, site_findings(model, neighbors.layout, group, sites))
+
+        return None, fold_blocks(add, nothing, model, inputs, blocks)
+
+    found = nothing = jax.tree.map(jnp.asarray, survey.no_findings(model))
+    if len(inputs.positions):
+        found = over_blocks(share, neighbors, model, inputs, combine=jax.lax.pmax)[1]
+    overflow, too_close = (found.crowded > 0) | neighbors.overflow, (found.beyond_tables > 0) | (found.coincident > 0)
+    return Check(~(overflow | too_close | stale), overflow, found.needed, too_close, stale)  # NaN makes a list stale
+
+
+def or_nan(value: Array, is_right: Array, inputs: Inputs) -> Array:
+    """`value` if it `is_right`. If not, it and all its derivatives are NaN, even for an atom with no neighbours."""
+    taint = jnp.where(is_right, 0, jnp.nan).astype(value.dtype)
+    everything = (inputs.positions.sum() + inputs.cell.sum()).astype(value.dtype)
+    return value * (1 + taint) + jnp.expm1(taint * everything)
+
+
+def _is_right(value: Array, inputs: Inputs, neighbors: ListRecord) -> Array:
+    value, inputs, neighbors = jax.lax.stop_gradient((value, inputs, neighbors))
+    return staleness.holds(neighbors, inputs.positions, inputs.cell) & ~jnp.isnan(value).any()
+
+
+def _no_sums(inputs: Inputs) -> Sums:
+    return Sums(jnp.zeros_like(inputs.positions[:, 0]), jnp.zeros_like(inputs.positions))
+
+
+@broadcasting
+def _summed(layout: Layout, model: Model, inputs: Inputs, blocks: Blocks) -> Array:
+    """The energy of the atoms in `blocks`, less their offsets, in the dtype of the positions."""
+
+    def add(total: Array, group: Blocks) -> Array:
+        energies = site_energies(model, layout, gather(inputs, group, model.dtype))
+        return total + jnp.where(group.atoms < len(inputs.positions), energies, 0).sum(dtype=total.dtype)
+
+    return fold_blocks(add, jnp.zeros((), inputs.positions.dtype), model, inputs, blocks)
+
+
+@broadcasting
+def _summed_jvp(layout: Layout, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """Where only the geometry varies, the forces are the derivative: `grad` need not run the blocks a second time."""
+    model, inputs, blocks = primals
+    others = jax.tree.leaves((tangents[0], tangents[1].fparam, tangents[1].aparam))
+    if all(isinstance(tangent, SymbolicZero) for tangent in others):
+        sums = add_blocks(layout, model, inputs, blocks, _no_sums(inputs)._replace(by_cell=jnp.zeros_like(inputs.cell)))
+        total = sums.energies.sum()
+        pairs = (sums.by_position, tangents[1].positions), (sums.by_cell, tangents[1].cell)
+        terms = [(slope * tangent).sum() for slope, tangent in pairs if not isinstance(tangent, SymbolicZero)]
+        return total, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(total)
+
+    leaves, structure = jax.tree.flatten((model, inputs))
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents[:2])) if not isinstance(t, SymbolicZero)}
+
+    def of_moving(values: dict[int, Array]) -> Array:
+        model, inputs = jax.tree.unflatten(structure, [values.get(i, leaf) for i, leaf in enumerate(leaves)])
+        return _summed(layout, model, inputs, blocks)
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+_summed_with_forces = jax.custom_jvp(_summed, nondiff_argnums=(0,))
+_summed_with_forces.defjvp(_summed_jvp, symbolic_zeros=True)

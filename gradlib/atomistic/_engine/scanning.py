@@ -1,0 +1,50 @@
+"""Goes through all blocks of a list in traced code, a group at a time, so that memory is that of one group."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradlib._core.rules import vary_alike
+from gradlib.atomistic._engine.sites import Inputs
+from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._neighbors.layout import Blocks
+from gradlib.atomistic._tuning import tuning
+
+T = TypeVar("T")
+
+
+def steps(model: Model, count: int, size: int) -> int:
+    """For `count` blocks. A CPU wants a step in its cache, and an accelerator a large one."""
+    if count * size <= tuning().one_step:
+        return 1
+    atoms = tuning().step_on_tables if model.is_tabulated else tuning().step_on_networks
+    return -(-count // max(1, atoms // size))
+
+
+def fold_blocks(add: Callable[[T, Blocks], T], total: T, model: Model, inputs: Inputs, blocks: Blocks) -> T:
+    """`total`, with each group of blocks added. Under `grad`, a large system keeps no intermediate values."""
+    count, size = blocks.atoms.shape
+    if (step_count := steps(model, count, size)) == 1:
+        return add(total, blocks)
+    together, n = -(-count // step_count), len(inputs.positions)
+
+    # Padding would copy the whole list. So the last group starts early, and the blocks that it repeats are emptied.
+    def group_from(first: Array) -> Blocks:
+        start = jnp.minimum(first, count - together)
+        group = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, together), blocks)
+        is_new = (start + jnp.arange(together) >= first)[:, None]
+        atoms, index = jnp.where(is_new, group.atoms, n), jnp.where(is_new[..., None], group.index, n)
+        return group._replace(atoms=atoms, index=index)
+
+    def visit(total: T, step: Any) -> tuple[T, None]:
+        return add(total, group_from(step) if count % together else step), None
+
+    if count % together:
+        each: Any = jnp.arange(0, count, together)
+    else:
+        each = jax.tree.map(lambda array: array.reshape(step_count, together, *array.shape[1:]), blocks)
+    total = vary_alike((total, model, inputs, blocks))[0]
+    return jax.lax.scan(jax.checkpoint(visit, prevent_cse=False), total, each)[0]

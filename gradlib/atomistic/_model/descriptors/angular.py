@@ -1,0 +1,43 @@
+"""What the descriptors share whose networks take q, the product of two neighbours' directions."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradlib.atomistic._model.environment import Environment, Segment, Settings
+
+
+def angles(settings: Settings, slots: Environment) -> Iterator[tuple[int, int, Array, Array, Array]]:
+    """For each pair of types a <= b, over its pairs of slots: q, the weight [..., 1] of q's term, and the switch."""
+    segments = [_compacted(segment, settings.slots_by_type[segment.type]) for segment in slots.segments]
+    for first, second in itertools.combinations_with_replacement(segments, 2):
+        q = sum(first.rows[:, :, None, c] * second.rows[:, None, :, c] for c in (1, 2, 3))
+        switches = first.switch[:, :, None] * second.switch[:, None, :]
+        q, switches = (jnp.reshape(pairs, (len(first.s), -1)) for pairs in (q, switches))
+        weights = q
+        if first is second:  # a triangle will do, and this one has its padding at the end
+            j, k = np.tril_indices(first.s.shape[1])
+            q, switches = (
+                pairs.at[:, j * first.s.shape[1] + k].get(unique_indices=True, indices_are_sorted=True)
+                for pairs in (q, switches)
+            )
+            weights = q * np.where(j == k, 1, 2).astype(q.dtype)
+        yield first.type, second.type, q, weights[..., None], switches
+
+
+def ranges(peak: Any, deviation: Any) -> tuple[Any, Any]:
+    """`Descriptor.input_ranges` of q."""
+    upper = (peak / deviation[:, 1:].min(1)) ** 2
+    return -upper, upper
+
+
+def _compacted(segment: Segment, width: int) -> Segment:
+    """`segment` cut to the `width` slots that can be taken at most: worth a sort where the cost is their square."""
+    if segment.s.shape[1] <= width:
+        return segment
+    chosen = np.arange(len(segment.s))[:, None], jnp.argsort(~segment.taken, axis=-1)[:, :width]
+    return Segment(segment.type, *(array[chosen] for array in segment[1:]))

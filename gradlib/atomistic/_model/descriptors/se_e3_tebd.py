@@ -1,0 +1,53 @@
+"""se_e3_tebd in strip mode: angles, with one network and a gate for each pair of types of neighbour."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradlib.atomistic._model.descriptors import angular
+from gradlib.atomistic._model.descriptors.base import register
+from gradlib.atomistic._model.descriptors.gated import GATED_OPTIONS, Gated
+from gradlib.atomistic._model.environment import Environment
+from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic.formats.schemas import Schema
+from gradlib.atomistic.formats.typed_nodes import Node
+
+
+@register
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class SeE3Tebd(Gated):
+    name = "se_e3_tebd"
+    schemas = (
+        Schema(
+            "se_e3_tebd",
+            options=GATED_OPTIONS | {"tebd_input_mode": "concat", "smooth": True},
+            input_options={"use_tebd_bias": True},
+            version=1,
+            newest_version=2,
+            has_spin_key=False,
+            torch_class="DescrptSeTTebd",
+            torch_block="se_ttebd.",
+        ),
+    )
+
+    def features(self, slots: Environment, centres: Array) -> Array:
+        types = self.type_vectors()
+        total = jnp.zeros((len(centres), self.embedding.outputs), slots.padded.dtype)
+        for a, b, q, weights, switches in angular.angles(self.settings, slots):
+            gate = self.gate_of([types[np.array([a, b])], types[np.array([b, a])]]).mean(0)  # q is symmetric
+            total += (1 if a == b else 2) * self.contract_gated(q, weights, switches, gate)[:, 0]
+        return total / sum(self.settings.sel) ** 2
+
+    @property
+    def size(self) -> int:
+        return self.embedding.outputs + self.appended_size
+
+    def input_ranges(self, peak: Any, xp: Any) -> tuple[Any, Any]:
+        return angular.ranges(peak, self.deviation)
+
+    @classmethod
+    def read_fields(cls, node: Node, embedding: Networks, mean: np.ndarray) -> dict[str, Any]:
+        return {**cls.read_gate(node, embedding, len(mean), 2), "smooth": node.flag("smooth")}

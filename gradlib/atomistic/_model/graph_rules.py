@@ -1,0 +1,58 @@
+"""Where DeePMD-kit's TensorFlow backend computes otherwise than its others, for files on their way from or to it."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from gradlib.atomistic._model.descriptors.base import Descriptor
+from gradlib.atomistic._model.fitting import Fitting
+from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic.formats.typed_nodes import Node
+
+
+def with_graph_cutoffs(part: Descriptor) -> Descriptor:
+    """A graph holds them as float32, and its op for directions subtracts them as such."""
+    start, end = np.float32([part.settings.rcut_smth, part.settings.rcut])
+    rcut = float(start) + float(end - start) if part.schemas[0].columns > 1 else float(end)
+    return dataclasses.replace(part, settings=dataclasses.replace(part.settings, rcut=rcut, rcut_smth=float(start)))
+
+
+def as_in_graph(fitting: Fitting, model: Node) -> Fitting:
+    """The fitting net of the graph that `dp convert-backend` made the node `model` from."""
+    scale = model.child("@variables").optional_array("out_std", (-1,), (1, -1, 1))
+    if scale is not None and (scale != 1).any():
+        raise ValueError(
+            f"{model.name('@variables.out_std')} is not 1. The TensorFlow graph that the file was converted from "
+            "multiplies its energies by that, bias_atom_e and atom_ener included, so load the graph itself"
+        )
+    unlike = _layers_unlike_graph(fitting.networks)
+    layers = (
+        dataclasses.replace(layer, skip=False, idt=None) if i in unlike else layer
+        for i, layer in enumerate(fitting.networks.layers)
+    )
+    # An old graph adds atom_ener as a constant of its own, which the conversion leaves out.
+    biases: Any = np.array(fitting.biases, np.float64)
+    biases[0] += np.where(biases.any(0), 0, fitting.atom_ener)
+    return dataclasses.replace(fitting, networks=Networks(tuple(layers)), biases=biases)
+
+
+def differences(model: Model) -> str:
+    """In what a graph converted from `model` would give other numbers, whatever the structure."""
+    found = [
+        f"TensorFlow has no skip connection or idt on layer {i} of the fitting net"
+        for i in _layers_unlike_graph(model.fitting.networks)
+    ]
+    if any(part.excludes_unlike_graph() for part in model.parts):
+        found.append("TensorFlow's exclude_types removes the padded slots of the excluded type as well")
+    return "; ".join(found)
+
+
+def _layers_unlike_graph(networks: Networks) -> list[int]:
+    """A graph's fitting net has a skip connection and `idt` only between hidden layers of equal width."""
+    return [
+        i
+        for i, layer in enumerate(networks.layers)
+        if (layer.skip or layer.idt is not None) and not (i > 0 and layer.w.shape[-2] == layer.w.shape[-1])
+    ]

@@ -1,0 +1,118 @@
+"""The one builder of neighbour lists, and the shapes that a user's list and the host functions' lists get."""
+
+from typing import Any
+
+import numpy as np
+
+from gradlib._core.arguments import static_int, static_ints
+from gradlib.atomistic._neighbors.device_search import DeviceSearch
+from gradlib.atomistic._neighbors.host_search import HostSearch
+from gradlib.atomistic._neighbors.layout import Blocks, Layout, Needs, arrange
+from gradlib.atomistic._neighbors.neighbor_list import Neighbors
+from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
+from gradlib.atomistic._neighbors.record import LEAST_SKIN
+from gradlib.atomistic._neighbors.slots import spans
+from gradlib.atomistic._neighbors.structure import Structure, padded
+from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._warning import warn
+
+Search = HostSearch | DeviceSearch
+
+
+def build(search: Search, layout: Layout, skin: float, depth: float, count: int, size: int, length: int) -> Neighbors:
+    """The list of a searched structure, padded to `length` atoms, in at least `count` blocks of `size`.
+
+    It reaches `depth` beyond the cutoffs where the slots allow, and has overflowed if it does not reach `skin`.
+    """
+    positions, own_types, cell, pbc = search.structure
+    types = padded(own_types, length, len(layout.type_map))
+    atoms, block_types = arrange(layout, types, np.arange(len(own_types)), size, count)
+    index, shifts, margins = search.fill(layout, depth, atoms, length)
+    flags = np.asarray((margins < skin).any()), margins, np.asarray(False)
+    fields: Any = types, padded(positions, length), cell, np.ones(()), *flags
+    return Neighbors(Blocks(atoms, block_types, index, shifts), *fields, layout=layout, skin=skin, pbc=pbc)  # type: ignore[misc]
+
+
+def for_user(structure: Structure, needs: Needs, skin: float, capacity: Any) -> tuple[Neighbors, Search]:
+    """A list whose shape depends only on the number of atoms and on `capacity`, and the search behind it."""
+    n, depth, will_grow = len(structure.types), max(skin, LEAST_SKIN), bool(skin) and capacity is None
+    nearly = max(depth, skin + will_grow * 0.05 * (max(needs.cutoffs) + skin))
+    search = _search(structure, needs, nearly, n if n >= tuning().lists_on_device else None)
+    needed = search.most(depth)
+    if will_grow:
+        # The atoms will move, and the list will be rebuilt in the same shape. So there is room for a liquid to
+        # fluctuate, for a crystal's next shell to come in, and for far molecules to meet.
+        is_present = np.isin(np.arange(len(needs.type_map)), structure.types)
+        needed = np.where(
+            is_present, np.maximum(np.ceil(1.15 * needed).astype(int), search.most(nearly)).clip(4) + 4, 0
+        )
+    layout = needs.layout(-(-needed // 4) * 4 if capacity is None else _given_widths(needs, capacity))
+    neighbors = build(search, layout, skin, depth, *needs.block_shape(n), n)
+    if neighbors.overflow:
+        warn(
+            f"neighbours were left out of the list: its capacity is {list(neighbors.capacity)}, "
+            f"but {search.most(skin).ravel().tolist()} is needed"
+        )
+    return neighbors, search
+
+
+def for_host(structure: Structure, needs: Needs, skin: float) -> Neighbors:
+    """A list in one of few shapes, so that structures share their compilations. A large one stays on a GPU."""
+    n = len(structure.types)
+    search = _search(structure, needs, skin, _fine_rung(n) if n >= tuning().evaluates_on_device else None)
+    if isinstance(search, HostSearch):
+        return in_loose_blocks(search, skin)
+    return build(search, _shared_layout(search, skin), skin, skin, *needs.block_shape(_fine_rung(n)), _fine_rung(n))
+
+
+def in_loose_blocks(search: HostSearch, skin: float) -> Neighbors:
+    """A list in NumPy arrays, whose blocks are evaluated one by one. So their number is free, and padding is cheap."""
+    n, (small, large) = len(search.structure.types), tuning().shared_blocks
+    size, length = (small, 4 * small) if n <= 4 * small else (large, 4096)
+    while length < n:
+        length *= 8
+    return build(search, _shared_layout(search, skin), skin, skin, 0, size, length)
+
+
+def _search(structure: Structure, needs: Needs, depth: float, length_on_device: int | None) -> Search:
+    if length_on_device and (search := DeviceSearch(structure, needs, depth, length_on_device)).is_ordinary():
+        return search
+    return HostSearch(structure, needs, depth)
+
+
+def _fine_rung(atoms: int) -> int:
+    """`atoms` rounded up onto a ladder with two rungs to each doubling, or four where padding costs more."""
+    step = 2 ** max(0, (atoms - 1).bit_length() - (2 if atoms <= 2**16 else 3))
+    return -(-atoms // step) * step
+
+
+def _shared_layout(search: Search, skin: float) -> Layout:
+    needs, types = search.needs, len(search.needs.type_map)
+    rungs = (32, 128, 512) if len(search.structure.types) <= 32 else (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+    def width(count: int, limit: int) -> int:
+        if not count and types > 3:
+            return 0
+        return min(rung for rung in (*rungs, limit, -(-max(count, 513) // 256) * 256) if rung >= count)
+
+    limits = (np.broadcast_to(sel, types).tolist() for sel in needs.sel)
+    return needs.layout([list(map(width, *pair)) for pair in zip(search.most(skin).tolist(), limits)])
+
+
+def _given_widths(needs: Needs, capacity: Any) -> np.ndarray:
+    """The slots [parts, types] that the user's `capacity` asks for."""
+    parts, types = len(needs.cutoffs), len(needs.type_map)
+    if np.ndim(capacity) == 0:
+        numbers = (static_int("capacity", capacity, minimum=0),) * types
+    else:
+        numbers = static_ints("capacity", capacity, minimum=0)
+    if max(numbers, default=0) > MAX_NEIGHBORS:
+        raise ValueError(f"capacity must be at most the limit of {MAX_NEIGHBORS} neighbours, but was {capacity}")
+    if len(numbers) in (types, parts * types):
+        return np.broadcast_to(np.reshape(numbers, (-1, types)), (parts, types))
+    if len(numbers) == sum(map(len, needs.sel)):
+        return np.stack([np.broadcast_to(numbers[span], types) for span in spans(list(map(len, needs.sel)))])
+    raise ValueError(
+        f"capacity must be one number, one for each of the {types} types, or another list's capacity, "
+        f"but was {capacity}"
+    )

@@ -1,0 +1,83 @@
+"""A large structure searched on a GPU. One compiled call counts the neighbours, and a second puts them into slots."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from gradlib.atomistic._neighbors import cell_list
+from gradlib.atomistic._neighbors.layout import Layout, Needs
+from gradlib.atomistic._neighbors.pairs import COINCIDENT, MAX_NEIGHBORS, is_plain
+from gradlib.atomistic._neighbors.structure import Periodicity, Structure, padded
+from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._tuning import tuning
+
+_MARGIN = 1 + 1e-9  # on the reach of the count, so that the search cannot find more by rounding
+
+
+class DeviceSearch:
+    """Like `HostSearch`, on the structure padded to `length` atoms. It serves only if it `is_ordinary`."""
+
+    def __init__(self, structure: Structure, needs: Needs, depth: float, length: int) -> None:
+        self.structure, self.needs, self._depth = structure, needs, depth
+        n, type_count = len(structure.types), len(needs.type_map)
+        groups = -(-length // tuning().searched_together)
+        atoms = padded(np.arange(n, dtype=np.int32), groups * -(-length // groups), length).reshape(groups, -1)
+        arrays = padded(structure.types, length, type_count), padded(structure.positions, length), structure.cell
+        with _in_float64():
+            self._atoms = jax.device_put(atoms)
+            self._grid = _binned(type_count, structure.pbc, max(needs.cutoffs) + depth, *arrays)
+        self._found: dict[float, tuple[Array, Array, Array]] = {}
+
+    def is_ordinary(self) -> bool:
+        """Otherwise the host must search, which copes with the structure or names its fault."""
+        return is_plain(self.structure, max(self.needs.cutoffs) + self._depth) and bool(self._census(self._depth)[2])
+
+    def counts(self, depth: float) -> np.ndarray:
+        return np.asarray(self._census(depth)[0])[: len(self.structure.types)]
+
+    def most(self, depth: float) -> np.ndarray:
+        return np.asarray(self._census(depth)[1])
+
+    def fill(self, layout: Layout, depth: float, atoms: np.ndarray, no_atom: int) -> tuple[Any, Any, Any]:
+        assert no_atom == len(self._grid.atoms)
+        depths = (depth,) if (self.most(depth) <= layout.widths).all() else (depth, depth / 2, 0.0)
+        with _in_float64():
+            index, shifts, margins = _fill(self._grid, layout, depths, self.structure.pbc, atoms)
+        return index, shifts, np.asarray(margins)
+
+    def _census(self, depth: float) -> tuple[Array, Array, Array]:
+        if depth not in self._found:
+            reaches = (np.array(self.needs.cutoffs) + depth) * _MARGIN
+            with _in_float64():
+                self._found[depth] = _census(
+                    self._grid, self.structure.pbc, len(self.needs.type_map), reaches, self._atoms
+                )
+        return self._found[depth]
+
+
+@contextlib.contextmanager
+def _in_float64() -> Iterator[None]:
+    """With x64 on, and with concrete results even if the caller is being traced."""
+    with jax.enable_x64(True), jax.core.eval_context():
+        yield
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@broadcasting
+def _binned(type_count: int, pbc: Periodicity, reach: Array, types: Array, *geometry: Array) -> cell_list.Grid:
+    return cell_list.binned(types, type_count, geometry[0], geometry[1], pbc, reach)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+@broadcasting
+def _census(grid: cell_list.Grid, pbc: Periodicity, type_count: int, reaches: Array, atoms: Array) -> Any:
+    counts, most, nearest = cell_list.census(grid, pbc, reaches, type_count, atoms)
+    return counts, counts.max(0), (grid.visits > 0) & (most <= MAX_NEIGHBORS) & (nearest > 2 * COINCIDENT)
+
+
+_fill = jax.jit(broadcasting(cell_list.fill), static_argnums=(1, 2, 3))

@@ -1,0 +1,108 @@
+"""The search for pairs of atoms on the host, and the refusal of structures that are too dense to search."""
+
+from typing import NamedTuple, NoReturn
+
+import numpy as np
+
+from gradlib.atomistic._neighbors.structure import Structure
+
+MAX_NEIGHBORS = 5000
+"""Neighbours of one atom, the skin included. Diamond has 1,300 within 12 Å."""
+
+COINCIDENT = 1e-6
+"""Atoms nearer than this, in Å, are taken to be a mistake."""
+
+REACH = 1 + 1e-12
+"""Stretches a cutoff, so that a neighbour exactly at it is found."""
+
+_FARTHEST = 1e9  # cells from the origin
+
+
+class Pairs(NamedTuple):
+    """Pairs in both directions, by first atom. A vector is `positions[second] - positions[first] + shifts @ cell`."""
+
+    first: np.ndarray
+    second: np.ndarray
+    shifts: np.ndarray
+    distances: np.ndarray
+    bounds: np.ndarray
+    """[n + 1]: the pairs of atom i are those from `bounds[i]` to `bounds[i + 1]`."""
+
+
+def find_pairs(structure: Structure, cutoff: float) -> Pairs:
+    """All pairs within `cutoff`, periodic images included."""
+    import vesin
+
+    positions, _, cell, pbc = structure
+    if not len(positions):
+        return Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 3), np.int32), np.zeros(0), np.zeros(1, int))
+    cutoff *= REACH
+    box, change = _search_box(cell, np.array(pbc), cutoff)
+    fractions = positions @ np.linalg.inv(box)
+    if np.abs(fractions).max() > _FARTHEST:
+        raise ValueError(f"positions must lie within 1e9 cells of the origin, but reached {np.abs(positions).max():g}")
+    _refuse_crowding(fractions, box, np.array(pbc), cutoff)
+
+    search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=True)
+    first, second, shifts, distances = search.compute(positions, box, list(pbc), "ijSd")
+    first, second = first.astype(np.int64, copy=False), second.astype(np.int64, copy=False)
+    bounds = np.searchsorted(first, np.arange(len(positions) + 1))
+    if len(first):
+        nearest = distances.argmin()
+        if distances[nearest] < COINCIDENT:
+            a, b = sorted((first[nearest], second[nearest]))
+            image = ", counting periodic images" if shifts[nearest].any() else ""
+            raise ValueError(f"atoms {a} and {b} coincide: they are within {COINCIDENT:g} Å of each other{image}")
+        if (most := np.diff(bounds).max()) > MAX_NEIGHBORS:
+            _refuse(most, cutoff)
+    shifts = shifts if change is None else (shifts @ change).astype(np.int32)
+    return Pairs(first, second, shifts, distances, bounds)
+
+
+def is_plain(structure: Structure, cutoff: float) -> bool:
+    """Whether the cell is compact as it stands, and no atom is so far away that `find_pairs` might refuse it."""
+    box, change = _search_box(structure.cell, np.array(structure.pbc), cutoff)
+    return change is None and np.abs(structure.positions).max() * np.abs(np.linalg.inv(box)).sum() < _FARTHEST
+
+
+def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray | None]:
+    """A full, compact basis for the same lattice, and the integer matrix that makes it from `cell`, if one does."""
+    box = cell.copy()
+    box[~pbc] = np.linalg.svd(cell)[2][pbc.sum() :]  # unit vectors at right angles to the periodic ones
+    lengths, heights = np.linalg.norm(box, axis=1), _heights(box)
+    if lengths[pbc].min(initial=np.inf) < COINCIDENT:
+        raise ValueError(f"each atom coincides with its own image: a cell vector is shorter than {COINCIDENT:g} Å")
+    if (heights > np.minimum(lengths / 3, cutoff)).all():
+        return box, None
+    from ase.geometry import minkowski_reduce
+
+    change = minkowski_reduce(box, pbc)[1]
+    return change @ box, change
+
+
+def _heights(box: np.ndarray) -> np.ndarray:
+    return 1 / np.linalg.norm(np.linalg.inv(box), axis=0)
+
+
+def _refuse_crowding(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
+    """Counts the neighbours of one atom in the most crowded region, which takes time and memory linear in atoms."""
+    reach = cutoff / _heights(box)
+    bins = np.floor(np.where(pbc, fractions % 1, fractions) / reach) @ [1.0, 2.0**17, 2.0**34]
+    _, members, sizes = np.unique(bins, return_index=True, return_counts=True)
+    offsets = fractions - fractions[members[sizes.argmax()]]
+    offsets -= np.where(pbc, offsets.round(), 0)
+    offsets = offsets[(np.abs(offsets) <= reach).all(1)]
+    images = np.where(pbc, np.floor(reach + 0.5), 0)
+    if len(offsets) * np.prod(2 * images + 1) > 200 * MAX_NEIGHBORS:  # in a compact basis over 1 in 200 are neighbours
+        _refuse(None, cutoff)
+    shifts = np.indices((2 * images + 1).astype(int)).reshape(3, -1).T - images
+    count = (np.linalg.norm((offsets[:, None] + shifts) @ box, axis=-1) <= cutoff).sum() - 1
+    if count > MAX_NEIGHBORS:
+        _refuse(count, cutoff)
+
+
+def _refuse(count: int | None, cutoff: float) -> NoReturn:
+    raise ValueError(
+        f"an atom has {'too many' if count is None else count} neighbours within {cutoff:.4g} Å, and the limit is "
+        f"{MAX_NEIGHBORS}; positions and cell must be in Å, and the usual cause is that they are in nanometres"
+    )

@@ -1,0 +1,23 @@
+"""Warnings in the name of the user's code."""
+
+import sys
+import warnings
+from pathlib import Path
+
+
+class _Repeatable(str):
+    """A text that Python's filters take for any other with its first clause, so that a run shows it once."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Repeatable) and self.partition(", but")[0] == other.partition(", but")[0]
+
+    def __hash__(self) -> int:
+        return hash(self.partition(", but")[0])
+
+
+def warn(message: str) -> None:
+    """Warns in the name of the first caller outside of this library. What follows ", but" may vary between repeats."""
+    package, frame, level = str(Path(__file__).parents[1]), sys._getframe(), 1
+    while frame.f_back is not None and Path(frame.f_code.co_filename).is_relative_to(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(_Repeatable(message), stacklevel=level)

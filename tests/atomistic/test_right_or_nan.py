@@ -1,0 +1,172 @@
+"""With a list that is out of date, or beyond the tables, a number is right or there is none."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gradlib import atomistic, hvp
+from gradlib.atomistic import Neighbors, Potential
+from gradlib.atomistic._loading import from_tree
+from tests.atomistic import oracle
+from tests.atomistic.trees import model_tree, random_structure
+from tests.quick import quick_jit
+
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
+
+TREE = model_tree(sel=[64, 64], type_one_side=True, neuron=[2], fitting={"neuron": [3]})
+POSITIONS, TYPES, CELL = random_structure(9, edge=4.2)
+PAIR = np.array([[0, 0, 0], [0.6, 0, 0], [9, 0, 0]]), [0, 1, 0]
+
+energy, update = quick_jit(Potential.energy), quick_jit(Neighbors.update)
+
+
+@quick_jit
+def every_order(model, positions, cell, neighbors):
+    def total(x):
+        return model.energy(x, cell, neighbors)
+
+    value, (by_model, by_position) = jax.value_and_grad(Potential.energy, (0, 1))(model, positions, cell, neighbors)
+    direction, first_layer = jnp.ones_like(positions).cumsum(0), by_model.parameters["fitting"][0]["w"]
+    derivatives = by_position, jax.jvp(total, (positions,), (direction,))[1], hvp(total, positions, direction)
+    return value, *derivatives, first_layer, model.descriptor(positions, cell, neighbors)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return from_tree(TREE)
+
+
+@pytest.fixture(scope="module")
+def narrow(model):
+    return model.tabulated(min_distance=0.9)
+
+
+def exact(positions, cell=CELL, types=TYPES):
+    return pytest.approx(oracle.atomic_energies(TREE, positions, np.array(types), cell).sum(), abs=1e-10)
+
+
+def changed(seed, size):
+    """Moved, strained and sometimes wrapped."""
+    rng = np.random.default_rng(seed)
+    strain = np.eye(3) + size / 4 * rng.uniform(-1, 0.5, (3, 3)) * rng.integers(2)
+    wraps = rng.integers(-1, 2, POSITIONS.shape) * (rng.random() < 0.2)
+    return (POSITIONS + size * rng.uniform(-1, 1, POSITIONS.shape) + wraps @ CELL) @ strain, CELL @ strain
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_after_any_change_the_energy_is_right_or_nan(model, updates):
+    neighbors, numbers = model.neighbors(POSITIONS, TYPES, CELL, skin=0.5, capacity=14), []
+
+    @settings(max_examples=60)
+    @given(st.integers(0, 2**31), st.sampled_from([0.01, 0.1, 0.2, 0.4, 1.2]))
+    def check(seed, size):
+        positions, cell = changed(seed, size)
+        found = energy(model, positions, cell, update(neighbors, positions, cell) if updates else neighbors)
+        numbers.append(not np.isnan(found))
+        assert not numbers[-1] or found == exact(positions, cell)
+
+    check()
+    assert 10 < sum(numbers) < len(numbers)
+
+
+def test_nan_reaches_every_derivative_even_of_an_atom_without_neighbours(model, narrow):
+    neighbors = model.neighbors(*PAIR)
+    assert all(
+        np.isfinite(result).all() for result in every_order(narrow, 2 * PAIR[0], None, update(neighbors, 2 * PAIR[0]))
+    )
+    for positions, flag in (2 * PAIR[0], "stale"), (PAIR[0], "too_close"):
+        assert all(np.isnan(result).all() for result in every_order(narrow, positions, None, neighbors))
+        assert getattr(narrow.check(positions, None, neighbors), flag)
+
+
+def test_large_systems_are_nan_too(narrow, tune):
+    tune(largest_block=1, one_step=0)
+    neighbors = narrow.neighbors(*PAIR)
+    for positions in PAIR[0], 2 * PAIR[0]:
+        assert np.isnan(jax.grad(narrow.energy)(positions, None, neighbors)).all()
+
+
+def test_finite_differences_need_no_skin(model):
+    neighbors, rng = model.neighbors(POSITIONS, TYPES, CELL), np.random.default_rng(0)
+    strain = np.eye(3) + 1e-3 * rng.normal(size=(3, 3))
+    positions = POSITIONS @ strain + 0.01 * rng.uniform(-1, 1, POSITIONS.shape)
+    assert energy(model, positions, CELL @ strain, neighbors) == exact(positions, CELL @ strain)
+
+
+def test_an_update_that_overflows_gives_up_the_skin_first(model):
+    neighbors = model.neighbors(POSITIONS, TYPES, CELL, skin=1.0)
+    positions, cell = 0.73 * POSITIONS, 0.73 * CELL
+    neighbors = update(neighbors, positions, cell)
+    assert neighbors.overflow and energy(model, positions, cell, neighbors) == exact(positions, cell)
+    assert np.isnan(energy(model, positions / 2, cell / 2, update(neighbors, positions / 2, cell / 2)))
+
+
+def test_a_list_with_too_small_a_capacity_or_a_cell_too_skewed_to_search_gives_nan(model):
+    with pytest.warns(UserWarning, match="left out"):
+        assert np.isnan(energy(model, POSITIONS, CELL, model.neighbors(POSITIONS, TYPES, CELL, capacity=4)))
+    neighbors = model.neighbors(POSITIONS, TYPES, CELL, skin=0.5, capacity=18)
+    for shear, is_searched in (3, True), (300, False):
+        cell = np.array([[1, 0, 0], [shear, 1, 0], [shear, shear, 1]]) @ CELL
+        found = energy(model, POSITIONS, cell, update(neighbors, POSITIONS, cell))
+        assert found == exact(POSITIONS) if is_searched else np.isnan(found)
+
+
+def test_a_cell_is_not_ignored_unless_pbc_says_so(model):
+    neighbors = model.neighbors(POSITIONS, TYPES)
+    for function in model.energy, model.descriptor, model.check, lambda x, cell, _: neighbors.update(x, cell):
+        with pytest.raises(ValueError, match="built with no cell"):
+            function(POSITIONS, CELL, neighbors)
+    assert np.isnan(energy(model, POSITIONS, CELL, neighbors))
+    assert energy(model, POSITIONS, 0 * CELL, neighbors) == exact(POSITIONS, None)
+    assert energy(model, POSITIONS, CELL, model.neighbors(POSITIONS, TYPES, pbc=False)) == exact(POSITIONS, None)
+
+
+def test_jax_mds_conventions_are_not_guessed(model):
+    neighbor_fn, energy_fn = atomistic.to_jax_md(model, TYPES)
+    with pytest.raises(ValueError, match="no cell or box"):
+        energy_fn(POSITIONS, neighbor_fn.allocate(POSITIONS), box=CELL.T)
+    for fractions in POSITIONS @ np.linalg.inv(CELL) % 1, np.random.default_rng(0).uniform(-1, 2, (99, 3)):
+        with pytest.raises(ValueError, match="fractional_coordinates=True"):
+            atomistic.to_jax_md(model, np.zeros(len(fractions), int), CELL.T)[0].allocate(fractions)
+    neighbor_fn, energy_fn = atomistic.to_jax_md(model, [0, 1], CELL.T, fractional_coordinates=False)
+    dimer = np.array([[0, 0, 0], [0.9, 0, 0]])
+    assert quick_jit(energy_fn)(dimer, neighbor_fn.allocate(dimer)) == exact(dimer, CELL, [0, 1])
+
+
+def test_default_tables_cover_a_collision(model):
+    positions, fast = PAIR[0] / 4, model.tabulated()
+    value, slopes = jax.value_and_grad(fast.energy)(positions, None, fast.neighbors(positions, PAIR[1]))
+    direction = np.eye(3)
+    assert value == pytest.approx(oracle.atomic_energies(TREE, positions, np.array(PAIR[1])).sum(), abs=1e-8)
+    assert np.vdot(slopes, direction) == pytest.approx(
+        oracle.slope(TREE, positions, PAIR[1], None, direction), rel=1e-6
+    )
+
+
+def test_beyond_the_tables_host_functions_use_the_networks(model, narrow):
+    assert narrow.evaluate(*PAIR).energy == exact(PAIR[0], None, PAIR[1])
+    np.testing.assert_array_equal(narrow.evaluate(*PAIR).forces, model.evaluate(*PAIR).forces)
+    np.testing.assert_array_equal(narrow.hessian(*PAIR), model.hessian(*PAIR))
+
+
+def test_host_functions_use_the_networks_once_the_knots_no_longer_suit_the_weights(narrow):
+    worn = narrow.with_parameters(jax.tree.map(lambda w: 12 * np.asarray(w), narrow.parameters))
+    assert max(max(table.error) for table in worn.measured().tables.values()) > 1e-4
+    structure = POSITIONS, TYPES, CELL
+    np.testing.assert_array_equal(worn.evaluate(*structure).forces, worn.dense().evaluate(*structure).forces)
+    assert not np.array_equal(narrow.evaluate(*structure).forces, narrow.dense().evaluate(*structure).forces)
+
+
+def test_too_small_a_sel_warns_once_for_a_run():
+    model, texts = from_tree(model_tree("se_r", sel=[3, 3], neuron=[2])), {}
+    for action in "always", "default":
+        with warnings.catch_warnings(record=True, action=action) as caught:
+            for scale in 1, 0.9, 0.8:
+                model.neighbors(scale * POSITIONS, TYPES, scale * CELL)
+        texts[action] = [str(warning.message) for warning in caught]
+    assert len(set(texts["always"])) == 3 and texts["default"] == texts["always"][:1]
