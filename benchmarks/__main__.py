@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("kernels", "fitting", "evaluate", "training", "dynamics", "ops", "attention")
+NAMES = ("lammps", "kernels", "fitting", "evaluate", "training", "dynamics", "ops", "attention")
 
 
 def main() -> int:

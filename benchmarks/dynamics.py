@@ -146,7 +146,7 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_num_cpu_devices", 8)
-    model, structure = water_model("float64").tabulated(min_distance=0.7), water_box(args.copies)
+    model, structure = water_model("float64").tabulated(), water_box(args.copies)
     if args.only != "devices":
         step_against_forces(model, structure, args.skin, args.steps)
     if args.only != "step":

@@ -70,7 +70,7 @@ def against_deepmd(cases: dict[str, tuple[Potential, Structure, Structure]], dty
     """
     rows = []
     for name, (model, small, structure) in cases.items():
-        fast, stem = model.tabulated(min_distance=None if name == "water" else 1.5), folder / f"{name}_{dtype}"
+        fast, stem = model.tabulated(), folder / f"{name}_{dtype}"
         runs = {
             "dense": lambda model=model, structure=structure: model.evaluate(*structure).forces,
             "tables": lambda fast=fast, structure=structure: fast.evaluate(*structure).forces,

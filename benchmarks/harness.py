@@ -44,7 +44,12 @@ def race(contestants: Mapping[str, Callable[[], Any]], *, repeats: int = 7, burs
         for name, run in contestants.items():
             time.sleep(0.02)  # idle threads of the last contestant spin for a while
             samples[name].append(_seconds_per_call(run, calls[name]))
-    return {name: _summary(times) for name, times in samples.items()}
+    return {name: summary(times) for name, times in samples.items()}
+
+
+def summary(times: list[float]) -> Timing:
+    low, middle, high = statistics.quantiles(times, method="inclusive")
+    return Timing(middle, (high - low) / middle)
 
 
 def peak_bytes(function: Callable[..., Any], *args: Any) -> int:
@@ -96,8 +101,3 @@ def _seconds_per_call(run: Callable[[], Any], calls: int) -> float:
     for _ in range(calls):
         jax.block_until_ready(run())
     return (time.perf_counter() - start) / calls
-
-
-def _summary(times: list[float]) -> Timing:
-    low, middle, high = statistics.quantiles(times, method="inclusive")
-    return Timing(middle, (high - low) / middle)

@@ -56,7 +56,7 @@ def _rows(model: Potential, copies: int, peer: str | None) -> list[list[Any]]:
     want = copies**3 * unit.energy, np.tile(unit.forces, (copies**3, 1)), copies**3 * unit.virial
     # Positions are float64 for a float32 model too, on both sides.
     positions, cell, neighbors = jnp.asarray(structure[0]), jnp.asarray(structure[2]), model.neighbors(*structure)
-    moved = positions + 0.01  # the same structure, for which the list is stale
+    moved = positions + 1.0  # the same structure, for which the list is stale
 
     def evaluate() -> Results:
         found = model.evaluate(*structure)

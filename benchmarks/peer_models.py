@@ -25,7 +25,7 @@ def compressed(model: Potential, stem: Path) -> str | None:
     saved, dense, path = f"{stem}.dp", frozen(stem), f"{stem}_compressed.pth"
     if not Path(path).exists():
         tree = writing.to_tree(model.dense())
-        tree["@variables"] = {"min_nbor_dist": np.array(float(model.min_distance))}
+        tree["@variables"] = {"min_nbor_dist": np.array(float(model.min_nbor_dist) or 1.5)}
         formats.write_model(saved, tree)
         for command in ["convert-backend", saved, dense], ["--pt", "compress", "-i", dense, "-o", path]:
             done = subprocess.run([sys.executable, "-m", "deepmd", *command], capture_output=True, cwd=stem.parent)
@@ -46,9 +46,12 @@ def with_search(path: str) -> Callable[[Structure], Results]:
 
     _device()
     try:
-        peer = DeepPot(path, nlist_backend="vesin")
+        import vesin
+        import vesin_torch
     except ImportError:  # its own search is quadratic in atoms, and would flatter us
-        raise SystemExit('DeePMD-kit needs its fast neighbour search: pip install "vesin[torch]==0.6.2"') from None
+        raise SystemExit('DeePMD-kit needs its fast neighbour search: pip install "vesin[torch]"') from None
+    sys.modules["vesin.torch"] = vesin.torch = vesin_torch  # the name that it had before vesin 0.7
+    peer = DeepPot(path, nlist_backend="vesin")
     return lambda structure: tuple(x[0] for x in peer.eval(structure[0][None], structure[2][None], structure[1]))
 
 

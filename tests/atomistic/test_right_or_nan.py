@@ -60,7 +60,7 @@ def changed(seed, size):
 
 @pytest.mark.parametrize("updates", [False, True])
 def test_after_any_change_the_energy_is_right_or_nan(model, updates):
-    neighbors, numbers = model.neighbors(POSITIONS, TYPES, CELL, skin=0.5, capacity=14), []
+    neighbors, numbers = model.neighbors(POSITIONS, TYPES, CELL, skin=0.5, capacity=12), []
 
     @settings(max_examples=60)
     @given(st.integers(0, 2**31), st.sampled_from([0.01, 0.1, 0.2, 0.4, 1.2]))
