@@ -27,7 +27,7 @@ def save(path: str | os.PathLike[str], knots: np.ndarray, coefficients: np.ndarr
     except ValueError as problem:
         raise ValueError(f"cannot save a table to {path} that could not be loaded again: {problem}") from None
     with atomic_write(path) as scratch, scratch.open("wb") as file:
-        np.savez(file, allow_pickle=False, **arrays)
+        np.savez(file, **arrays)  # type: ignore[arg-type]
 
 
 def load(path: str | os.PathLike[str]) -> Arrays:
@@ -47,7 +47,8 @@ def _read(file: IO[bytes]) -> Arrays:
     version = arrays.get("format_version", np.array(None)).tolist()
     if version != FORMAT_VERSION:
         raise ValueError(f"its format version is {version}, and this gradlib reads {FORMAT_VERSION}; upgrade gradlib")
-    if set(arrays) - {"error"} != {"format", "format_version", "knots", "coefficients"}:
+    # Under NumPy 2.0 and 2.1, files of version 1 could get an entry "allow_pickle".
+    if set(arrays) - {"error", "allow_pickle"} != {"format", "format_version", "knots", "coefficients"}:
         raise ValueError(f"it must hold knots and coefficients, but holds {sorted(arrays)}")
     table = arrays["knots"], arrays["coefficients"], arrays.get("error")
     _check(*table)

@@ -1,3 +1,4 @@
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -109,6 +110,13 @@ def test_a_file_of_format_version_1_opens():
     table = Table.load(DATA / "table_v1.npz")
     assert_close(lookup(table, KNOTS, order=1), wave_derivative(KNOTS, 1))
     assert_close(table.error, table.measure(wave).error, 1e-6)
+
+
+def test_a_file_with_the_stray_entry_of_numpy_2_0_opens(tmp_path):
+    shutil.copy(DATA / "table_v1.npz", tmp_path)
+    with zipfile.ZipFile(tmp_path / "table_v1.npz", "a") as archive, archive.open("allow_pickle.npy", "w") as member:
+        np.save(member, False)
+    np.testing.assert_array_equal(Table.load(tmp_path / "table_v1.npz").knots, KNOTS)
 
 
 def test_a_float64_file_with_x64_off_warns():
