@@ -13,7 +13,7 @@ from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._forks import require_jax
 from gradlib.atomistic._model.model import Model, is_ensemble, needs_of
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors, checked_geometry, require_fit
-from gradlib.atomistic._neighbors.structure import Structure, checked_structure
+from gradlib.atomistic._neighbors.structure import Structure, blaming, checked_structure
 from gradlib.atomistic.formats import ase_data
 
 
@@ -54,6 +54,21 @@ def for_host(
         )
     structure, given = structure_of(model, positions, types, cell, pbc), parameters_of(model, positions, fparam, aparam)
     return structure, *model.fitting.checked_inputs(given["fparam"], given["aparam"], len(structure.types), np)
+
+
+def many_for_host(model: Model, structures: Any) -> list[tuple[Structure, Any, Any]]:
+    """`for_host` of each `ase.Atoms`, or tuple of `positions, types` and perhaps `cell`."""
+    if is_atoms(structures):
+        raise TypeError("structures must be several, but was one ase.Atoms; put it in a list, or call evaluate")
+    jobs = []
+    for number, each in enumerate(structures):
+        if not is_atoms(each) and not (isinstance(each, tuple | list) and len(each) in (2, 3)):
+            kinds = "ase.Atoms or tuples (positions, types, cell)"
+            raise TypeError(f"structures must be {kinds}, but structure {number} was a {type(each).__name__}")
+        positions, types, cell = (each, None, None) if is_atoms(each) else (*each, None)[:3]
+        with blaming(f"structure {number}"):
+            jobs.append(for_host(model, positions, types, cell, None, None, None))
+    return jobs
 
 
 def geometry(model: Model, positions: Any, cell: Any, neighbors: Neighbors) -> Inputs:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from gradlib._core.arguments import static
 from gradlib.atomistic import _arguments as arguments
 from gradlib.atomistic import formats
-from gradlib.atomistic._engine import evaluation, hessians, pure, survey
-from gradlib.atomistic._engine.evaluation import Evaluation
+from gradlib.atomistic._engine import hessians, packing, pure, survey
+from gradlib.atomistic._engine.evaluation import Evaluation, Evaluator
 from gradlib.atomistic._engine.hessians import Progress
 from gradlib.atomistic._engine.pure import Check
 from gradlib.atomistic._forks import jax_can_run
@@ -94,8 +94,19 @@ class Potential(Model):
             ValueError: for NaN, coincident atoms, dependent cell vectors, an unknown type, a missing parameter, or
                 more than 5000 neighbours of one atom.
         """
-        structure, *parameters = arguments.for_host(self, positions, types, cell, pbc, fparam, aparam)
-        return evaluation.evaluate(self, structure, building.for_host(structure, needs_of(self), 0.0), *parameters)
+        return Evaluator(self, 0.0)(*arguments.for_host(self, positions, types, cell, pbc, fparam, aparam))
+
+    def evaluate_many(self, structures: "Iterable[ase.Atoms | tuple[Any, ...]]") -> list[Evaluation]:
+        """`evaluate` of each structure, in order. They are packed together, so small ones cost no more for each atom.
+
+        Args:
+            structures: `ase.Atoms` of any sizes and cells, each with its own `pbc`, `fparam` and `aparam`; or tuples
+                `(positions, types, cell)`.
+
+        Raises:
+            ValueError: like `evaluate`, with the number of the structure, counted from 0.
+        """
+        return packing.evaluate_many(self, arguments.many_for_host(self, structures))
 
     def validate(
         self,

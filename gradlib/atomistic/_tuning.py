@@ -15,8 +15,10 @@ class Tuning:
     largest_block: int
     block_overhead: int
     """A block's own cost. On an accelerator it is the copy of its fitting net."""
-    shared_blocks: tuple[int, int]
-    """The block of the host functions, for a structure of up to four small blocks and for a larger one."""
+    shared_blocks: tuple[int, int, int]
+    """The blocks of the host functions: for up to 32 atoms, for up to 512, and for more."""
+    packed_together: int
+    """Of the structures that `evaluate_many` takes as one."""
     hessian_block: int
     one_step: int
     """A system up to this size goes through the model at once."""
@@ -40,8 +42,9 @@ class Tuning:
 CPU = Tuning(
     largest_block=128,
     block_overhead=12,
-    shared_blocks=(8, 64),
-    hessian_block=8,
+    shared_blocks=(8, 64, 128),
+    packed_together=4096,
+    hessian_block=2,
     one_step=320,
     step_on_tables=1,
     step_on_networks=1,
@@ -56,7 +59,8 @@ CPU = Tuning(
 GPU = Tuning(
     largest_block=4096,
     block_overhead=64,
-    shared_blocks=(256, 4096),
+    shared_blocks=(32, 256, 4096),
+    packed_together=32768,
     hessian_block=128,
     one_step=0,
     step_on_tables=65536,

@@ -40,6 +40,11 @@ MODELS = {
         "activation_function": "silu",
         "fitting": {"atom_ener": [None, 2.0], "numb_fparam": 1, "default_fparam": [0.7]},
     },
+    "gates for each slot, sel too small": {
+        "kind": [("dpa1", {"type_one_side": True, "sel": 19}), ("se_e3_tebd", {"rcut": 2.4, "sel": 9})],
+        "types": 4,
+        "model": {"pair_exclude_types": [[2, 0]]},
+    },
     "hybrid with se_e3_tebd": {"kind": [("se_r", {"sel": [16, 0]}), ("se_e3_tebd", {"rcut": 2.4, "sel": [14]})]},
 }
 
@@ -70,6 +75,28 @@ def test_dense_and_tabulated_models_agree_with_the_oracle(options):
     model = from_tree(tree)
     assert_like_oracle(model, tree, 1e-12)
     assert_like_oracle(model.tabulated(), tree, 5e-7)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_tabulated"),
+    [
+        (MODELS["se_e2_a, exclusions, parameters, gelu"], True),
+        (MODELS["se_e2_a, one side, sel too small"], False),
+        (MODELS["se_atten_v2, absent types"], True),
+        ({"kind": [("se_r", {"sel": [16, 0]}), ("dpa1", {}), ("se_e3", {"rcut": 2.0})]}, False),
+        ({"kind": "se_r", "fitting": {"neuron": [4, 4]}}, False),
+    ],
+    ids=["pooled", "crowded", "gated", "hybrid", "skip in the first layer"],
+)
+def test_hessians_agree_with_the_oracle(options, is_tabulated):
+    model = from_tree(tree := model_tree(**options))
+    structure, rng = random_structure(types=min(3, len(model.type_map))), np.random.default_rng(1)
+    inputs = {"fparam": [0.1, 0.2], "aparam": rng.normal(size=(7, 1))} if model.numb_aparam else {}
+    hessian = (model.tabulated() if is_tabulated else model).hessian(*structure, **inputs)
+    np.testing.assert_allclose(hessian, hessian.T, atol=1e-12)
+    for first, second in rng.normal(size=(2, 2, 7, 3)):
+        want = oracle.curvature(tree, *structure, first, second, **inputs)
+        assert first.ravel() @ hessian @ second.ravel() == pytest.approx(want, rel=1e-5 if is_tabulated else 1e-8)
 
 
 def test_tensorflow_rules_remove_excluded_blocks_and_keep_the_nearest_of_each_type():

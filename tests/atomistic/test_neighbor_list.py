@@ -5,6 +5,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
+import vesin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -69,6 +70,31 @@ def test_no_neighbour_is_lost_in_small_skewed_or_partly_open_cells(
             assert (types[index[:count]] == t).all()
             vectors = positions[index[:count]] - positions[blocks.atoms[place]] + shifts[:count] @ np.nan_to_num(cell)
             assert (np.diff(np.linalg.norm(vectors, axis=1)) > -1e-6).all()
+
+
+@settings(max_examples=40)
+@given(seed=st.integers(0, 2**31), pbc=st.tuples(st.booleans(), st.booleans(), st.booleans()), thin=st.booleans())
+def test_no_neighbour_is_lost_or_gained_between_clusters_in_a_void(model, seed, pbc, thin):
+    rng = np.random.default_rng(seed)
+    cell = (np.eye(3) + rng.uniform(-0.2, 0.2, (3, 3))) * [[900], [700], [2.5 if thin else 300]]
+    centres = rng.choice([0, 0.004, 0.008, 0.5, 1, -2], (4, 3)) @ cell
+    positions = np.repeat(centres, 5, axis=0) + rng.uniform(-2, 2, (20, 3))
+    neighbors = model.neighbors(positions, rng.integers(0, 3, 20), cell, pbc=pbc)
+    assert listed(neighbors) == by_brute_force(positions, cell, pbc, 3.1)
+
+
+@pytest.mark.parametrize("cell", [None, 1e5 * np.eye(3)], ids=["open", "periodic"])
+def test_a_far_atom_does_not_stretch_the_space_that_is_searched(model, monkeypatch, cell):
+    extents, compute = [], vesin.NeighborList.compute
+
+    def measured(search, points, box, *rest):
+        extents.append(max(np.ptp(points), np.abs(box).max()))
+        return compute(search, points, box, *rest)
+
+    monkeypatch.setattr(vesin.NeighborList, "compute", measured)
+    positions = np.vstack([2.0 * np.indices((3, 3, 3)).reshape(3, -1).T, [1e4] * 3])
+    assert listed(model.neighbors(positions, [0] * 28, cell)) == by_brute_force(positions, cell, None, 3.1)
+    assert max(extents) < 20
 
 
 def test_each_part_of_a_hybrid_reads_its_own_neighbours_from_the_start_of_a_segment():

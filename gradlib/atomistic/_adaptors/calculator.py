@@ -11,11 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gradlib.atomistic import _arguments as arguments
-from gradlib.atomistic._engine import evaluation
+from gradlib.atomistic._engine.evaluation import Evaluator
 from gradlib.atomistic._loading import load
-from gradlib.atomistic._model.model import is_ensemble, needs_of
-from gradlib.atomistic._neighbors import building, staleness
-from gradlib.atomistic._neighbors.neighbor_list import Neighbors
+from gradlib.atomistic._model.model import is_ensemble
 from gradlib.atomistic._potential import Potential
 
 _INPUTS = ("fparam", "aparam")
@@ -57,7 +55,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         if is_ensemble(model_or_path):
             raise ValueError("the calculator needs a single model, not an ensemble; make one for each member")
         self._model = model_or_path
-        self._neighbors: Neighbors | None = None
+        self._evaluator = Evaluator(self._model, self.default_parameters["skin"])
         self._used_inputs: dict[str, Any] = dict.fromkeys(_INPUTS)
         super().__init__(skin=skin, fparam=fparam, aparam=aparam)
 
@@ -75,7 +73,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         changed = {name: new for name, new in parameters.items() if not np.array_equal(new, self.parameters[name])}
         self.parameters.update(changed)
         if changed:
-            self.results, self._neighbors = {}, None
+            self.results, self._evaluator = {}, Evaluator(self.model, self.parameters["skin"])
         return changed
 
     def check_state(self, atoms: ase.Atoms, tol: float = 1e-15) -> list[str]:
@@ -90,10 +88,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         self.results = {}
         atoms = self._given_or_last(atoms)
         self.atoms, self._used_inputs = atoms.copy(), self._inputs(atoms)
-        structure, *parameters = arguments.for_host(self.model, atoms, None, None, None, **self._used_inputs)
-        if self._neighbors is None or not staleness.serves(self._neighbors, structure):
-            self._neighbors = building.for_host(structure, needs_of(self.model), self.parameters["skin"])
-        found = evaluation.evaluate(self.model, structure, self._neighbors, *parameters)
+        found = self._evaluator(*arguments.for_host(self.model, atoms, None, None, None, **self._used_inputs))
         energy = float(found.energy)
         self.results = {
             "energy": energy,

@@ -13,6 +13,7 @@ from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
+from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.structure import Structure, padded
 from gradlib.atomistic._tracing import broadcasting
 
@@ -25,10 +26,14 @@ def block_jit(function: Callable[..., Any], **options: Any) -> Any:
     return jax.jit(broadcasting(function), static_argnums=0, compiler_options=on_one_core, **options)
 
 
-def inputs_on_device(structure: Structure, length: int, fparam: Any, aparam: Any) -> Inputs:
-    """In float64, and padded to `length` atoms."""
-    aparam = None if aparam is None else padded(aparam, length)
-    return jax.device_put(Inputs(padded(structure.positions, length), structure.cell, fparam, aparam))
+def inputs_on_device(structure: Structure, neighbors: ListRecord, fparam: Any, aparam: Any) -> Inputs:
+    """In float64, and padded like `neighbors`."""
+    length = len(neighbors.types)
+    positions, fparam, aparam = (
+        padded(x, length) if np.ndim(x) > 1 else x for x in (structure.positions, fparam, aparam)
+    )
+    types = padded(structure.types, length) if neighbors.layout.is_pooled else None
+    return jax.device_put(Inputs(positions, structure.cell, fparam, aparam, types))
 
 
 def each_alone(blocks: Blocks) -> list[Blocks]:

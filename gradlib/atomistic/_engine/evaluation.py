@@ -1,16 +1,19 @@
-"""Energies and forces for a structure in NumPy arrays. They are summed in float64, whatever the model's precision."""
+"""Energies and forces for structures in NumPy arrays. They are summed in float64, whatever the model's precision."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from gradlib.atomistic._engine import by_block, survey
+from gradlib.atomistic._engine.forms import can_pool, forms
 from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._engine.sums import Sums, add_blocks
-from gradlib.atomistic._model import tables
-from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.model import Model, needs_of
+from gradlib.atomistic._neighbors import building, staleness
+from gradlib.atomistic._neighbors.building import Search
 from gradlib.atomistic._neighbors.pairs import COINCIDENT
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.structure import Structure
@@ -37,27 +40,63 @@ class Evaluation(NamedTuple):
     virial: np.ndarray
 
 
-def evaluate(model: Model, structure: Structure, neighbors: ListRecord, fparam: Any, aparam: Any) -> Evaluation:
-    """With a list from `building.for_host` that holds. Where the tables would be wrong, it uses the networks."""
-    if not (n := len(structure.types)):
-        return Evaluation(np.float64(0), np.zeros(0), np.zeros((0, 3)), np.zeros((3, 3)))
-    with jax.enable_x64(True):
-        inputs = by_block.inputs_on_device(structure, len(neighbors.types), fparam, aparam)
-        sums = _sums(model.dense() if tables.is_worn(model) else model, inputs, neighbors)
-        if sums.findings.coincident:
-            raise ValueError(f"atom {sums.findings.coincident - 1} coincides with another, to within {COINCIDENT:g} Å")
-        if sums.findings.beyond_tables:
-            sums = _sums(model.dense(), inputs, neighbors)
-    survey.warn_if_crowded(model, sums.findings.needed, sums.findings.crowded)
-    energies, forces = sums.energies[:n] + model.fitting.offsets(np.float64, np)[structure.types], -sums.by_position[:n]
-    by_block.require_finite(model, energies, forces)
-    return Evaluation(energies.sum(), energies, forces, (sums.virial + sums.virial.T) / 2)
+class Evaluator:
+    """Evaluates one structure after another, and keeps its list for as long as that holds."""
+
+    def __init__(self, model: Model, skin: float) -> None:
+        self._model, self._skin = model, skin
+        self._neighbors: ListRecord | None = None
+
+    def __call__(self, structure: Structure, fparam: Any, aparam: Any) -> Evaluation:
+        if not len(structure.types):
+            return Evaluation(np.float64(0), np.zeros(0), np.zeros((0, 3)), np.zeros((3, 3)))
+        search = functools.partial(building.search_for_host, structure, needs_of(self._model), self._skin)
+        return result(*self.totals(structure, fparam, aparam, functools.cache(search)))
+
+    def totals(
+        self, structure: Structure, fparam: Any, aparam: Any, search: Callable[[], Search], *, by_atom: bool = False
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The atomic energies, the forces, and the virial, which may be `by_atom`.
+
+        It tries the fastest way, and goes again if the survey finds that that way was not right for this structure.
+        """
+        with jax.enable_x64(True):
+            (form, *slower), crowded = forms(self._model), False
+            while True:
+                neighbors = self._list_for(form, crowded, structure, search)
+                sums = _sums(form, by_block.inputs_on_device(structure, neighbors, fparam, aparam), neighbors, by_atom)
+                needed, crowded, beyond_tables, coincident = sums.findings
+                if coincident:
+                    raise ValueError(f"atom {coincident - 1} coincides with another, to within {COINCIDENT:g} Å")
+                if beyond_tables:
+                    form, *slower = slower
+                elif can_pool(form, crowded) or not neighbors.layout.is_pooled:
+                    break
+        survey.warn_if_crowded(self._model, needed, crowded)
+        n, offsets = len(structure.types), self._model.fitting.offsets(np.float64, np)
+        energies, forces = sums.energies[:n] + offsets[structure.types], -sums.by_position[:n]
+        by_block.require_finite(self._model, energies, forces)
+        return energies, forces, sums.virial
+
+    def _list_for(self, form: Model, crowded: bool, structure: Structure, search: Callable[[], Search]) -> ListRecord:
+        """Pooled slots are fewer, compile faster, and have one shape whatever the elements."""
+        kept, pooled = self._neighbors, can_pool(form, crowded)
+        if kept is None or (kept.layout.is_pooled and not pooled) or not staleness.serves(kept, structure):
+            if pooled:
+                pooled = can_pool(form, survey.crowding(form, search().counts(0.0), structure.types, np)[1])
+            kept = self._neighbors = building.for_host(search(), self._skin, pooled=pooled)
+        return kept
 
 
-def _sums(model: Model, inputs: Inputs, neighbors: ListRecord) -> Sums:
+def result(energies: np.ndarray, forces: np.ndarray, virial: np.ndarray) -> Evaluation:
+    return Evaluation(energies.sum(), energies, forces, (virial + virial.T) / 2)
+
+
+def _sums(model: Model, inputs: Inputs, neighbors: ListRecord, by_atom: bool) -> Sums:
     def nothing() -> Sums:
         n = len(inputs.positions)
-        return Sums(np.zeros(n), np.zeros((n, 3)), None, np.zeros((3, 3)), survey.no_findings(model))
+        virial = np.zeros((n, 3, 3) if by_atom else (3, 3))
+        return Sums(np.zeros(n), np.zeros((n, 3)), None, virial, survey.no_findings(model))
 
     if not isinstance(neighbors.blocks.index, np.ndarray):
         return jax.device_get(_add_all(neighbors.layout, model, inputs, neighbors.blocks, nothing()))

@@ -13,8 +13,9 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._engine import by_block, survey
-from gradlib.atomistic._engine.sites import Inputs, gather, site_gradients
-from gradlib.atomistic._model import tables
+from gradlib.atomistic._engine.curvature import curvature
+from gradlib.atomistic._engine.forms import can_pool, forms
+from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._model.model import Model, needs_of
 from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.host_search import HostSearch
@@ -26,7 +27,7 @@ from gradlib.atomistic._tuning import tuning
 
 Progress = Callable[[int, int], None]
 
-_TOGETHER = 4  # displaced atoms per centre and call, which share the work of order 0 and 1
+_TOGETHER = 16  # displaced atoms for each centre, whose directions fill the matrix products
 
 
 def force_constants(
@@ -39,18 +40,16 @@ def force_constants(
     search = HostSearch(structure, needs_of(model), 0.0)
     if not len(wanted):
         return rows
-    survey.warn_if_crowded(model, *survey.crowding(model, search.counts(0.0), structure.types, np))
-    neighbors = building.in_loose_blocks(search, 0.0)
-    blocks, displaced = _affected_blocks(neighbors, wanted)
-    tasks = [
-        (block, some[:, first : first + _TOGETHER].T)
-        for block, some in zip(by_block.each_alone(blocks), displaced)
-        for first in range(0, some.shape[1], _TOGETHER)
-    ]
+    needed, crowded = survey.crowding(model, search.counts(0.0), structure.types, np)
+    survey.warn_if_crowded(model, needed, crowded)
+    closest = search.closest(survey.ignored_pairs(model))
     with jax.enable_x64(True):
-        if survey.beyond_tables(model, search.nearest(), structure.types, np).any() or tables.is_worn(model):
-            model = model.dense()
-        inputs = by_block.inputs_on_device(structure, len(neighbors.types), fparam, aparam)
+        model = next(form for form in forms(model) if not survey.beyond_tables(form, closest, np))
+    neighbors = building.for_host(search, 0.0, pooled=can_pool(model, crowded))
+    blocks, displaced = _affected_blocks(neighbors, wanted)
+    tasks = list(zip(by_block.each_alone(blocks), displaced))
+    with jax.enable_x64(True):
+        inputs = by_block.inputs_on_device(structure, neighbors, fparam, aparam)
         respond = by_block.compile_for(_responses, neighbors.layout, model, inputs, *tasks[0])
     for done, ((block, moved), responses) in enumerate(zip(tasks, in_parallel(lambda task: respond(*task), tasks)), 1):
         _accumulate(rows, np.searchsorted(wanted, moved), moved >= 0, block, np.asarray(responses))
@@ -69,14 +68,14 @@ def _checked_atoms(atoms: Any, n: int) -> np.ndarray:
     return indices.astype(np.intp) % max(n, 1)
 
 
-def _affected_blocks(neighbors: ListRecord, wanted: np.ndarray) -> tuple[Blocks, list[np.ndarray]]:
-    """The centres that feel any `wanted` atom, in blocks, and for each block which those are, padded with -1."""
+def _affected_blocks(neighbors: ListRecord, wanted: np.ndarray) -> tuple[Blocks, np.ndarray]:
+    """The centres that feel any `wanted` atom, in blocks, and which those are [blocks, most, size], padded with -1."""
     n, blocks = len(neighbors.types), neighbors.blocks
     atoms, _, index, shifts = (array.reshape(blocks.atoms.size, *array.shape[2:]) for array in blocks)
     felt = np.column_stack([index, atoms])
     felt = np.sort(np.where(np.isin(felt, wanted), felt, -1), axis=1)
     felt[:, 1:][felt[:, 1:] == felt[:, :-1]] = -1  # images move with their atom
-    felt = np.pad(np.sort(felt, axis=1)[:, ::-1], [(0, 0), (0, _TOGETHER)], constant_values=-1)
+    felt = np.pad(np.sort(felt, axis=1)[:, ::-1], [(0, 0), (0, -felt.shape[1] % _TOGETHER)], constant_values=-1)
     counts = (felt >= 0).sum(1)
 
     busiest_first = atoms[np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]]
@@ -84,25 +83,25 @@ def _affected_blocks(neighbors: ListRecord, wanted: np.ndarray) -> tuple[Blocks,
     place = np.zeros(n + 1, np.intp)
     place[atoms] = np.arange(len(atoms))
     rows, is_atom = place[centres], (centres < n)[..., None]
-    most = -(-np.where(is_atom[..., 0], counts[rows], 0).max(1) // _TOGETHER) * _TOGETHER
-    displaced = [some[:, :count] for some, count in zip(np.where(is_atom, felt[rows], -1), most)]
+    displaced = np.where(is_atom, felt[rows], np.int32(-1)).swapaxes(1, 2)
     return Blocks(centres, types, np.where(is_atom, index[rows], np.int32(n)), shifts[rows]), displaced
 
 
 @by_block.block_jit
 def _responses(layout: Layout, model: Model, inputs: Inputs, block: Blocks, moved: Array) -> Array:
     """How each dE/d(vector) changes as the atoms `moved` [count, size], one for each centre, move along each axis."""
-    sites, moved = gather(inputs, block, model.dtype), moved[..., None]
-    signs = (block.index == moved).astype(model.dtype) - (block.atoms[..., None] == moved)
-    directions = signs[:, None, :, :, None] * jnp.eye(3, dtype=signs.dtype)[:, None, None, :]
+    respond = curvature(model, layout, gather(inputs, block, model.dtype))
+    atoms, index = block.atoms[0], block.index[0]
 
-    def response(direction: Array) -> Array:
-        def slopes(vectors: Array) -> Array:
-            return site_gradients(model, layout, sites._replace(vectors=vectors))[1]
+    def add(step: Array, responses: Array) -> Array:
+        some = jax.lax.dynamic_slice_in_dim(moved, step * _TOGETHER, _TOGETHER)[..., None]
+        signs = (index == some).astype(model.dtype) - (atoms[:, None] == some)
+        directions = signs[:, None, ..., None] * jnp.eye(3, dtype=signs.dtype)[:, None, None, :]
+        found = jax.vmap(respond)(jax.lax.collapse(directions, 0, 2)).reshape(directions.shape)
+        return jax.lax.dynamic_update_slice_in_dim(responses, found, step * _TOGETHER, 0)
 
-        return jax.jvp(slopes, (sites.vectors,), (direction,))[1]
-
-    return jax.vmap(response)(directions.reshape(3 * len(signs), *sites.vectors.shape)).reshape(directions.shape)
+    steps = (moved[::_TOGETHER] >= 0).any(1).sum()
+    return jax.lax.fori_loop(0, steps, add, jnp.zeros((len(moved), 3, *index.shape, 3), model.dtype))
 
 
 def _accumulate(rows: np.ndarray, row: np.ndarray, real: np.ndarray, block: Blocks, responses: np.ndarray) -> None:

@@ -12,17 +12,19 @@ from gradlib.atomistic._engine import survey
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
-from gradlib.atomistic._neighbors.slots import spans
+from gradlib.atomistic._neighbors.slots import Slots, spans
 from gradlib.atomistic._tuning import tuning
 
 
 class Inputs(NamedTuple):
-    """The real-valued inputs of the energy, checked."""
+    """The inputs of the energy, checked. For several structures in one, `fparam` has a row for each atom."""
 
     positions: Any
     cell: Any
     fparam: Any = None
     aparam: Any = None
+    pooled_types: Any = None
+    """[n], the atoms' types if the list's slots are pooled."""
 
 
 class Sites(NamedTuple):
@@ -32,20 +34,25 @@ class Sites(NamedTuple):
     """[blocks, size, slots, 3], from each atom to its neighbours, in the model's dtype."""
     filled: Array
     """[blocks, size, slots]"""
+    pooled_types: Array | None
     types: Array
     fparam: Array | None
     aparam: Array | None
 
+    def slots(self, layout: Layout) -> Slots:
+        return Slots(*self[:3], layout.segments)
+
 
 def gather(inputs: Inputs, group: Blocks, dtype: Any) -> Sites:
     """The vectors are formed in the precision of the positions, so a large box costs a float32 model no accuracy."""
-    positions, cell, fparam, aparam = inputs
+    positions, cell, fparam, aparam, types = inputs
     # The transpose of "clip" adds every empty slot's zero to the last atom.
     others = positions.at[group.index].get(mode="clip" if tuning().serial_scatters else "fill", fill_value=0)
     vectors = others - positions.at[group.atoms].get(mode="clip")[:, :, None]
     vectors += times(group.shifts.astype(cell.dtype), cell)
-    aparam = None if aparam is None else aparam.at[group.atoms].get(mode="clip")
-    return Sites(vectors.astype(dtype), group.index < len(positions), group.types, fparam, aparam)
+    fparam, aparam = (x if np.ndim(x) < 2 else x.at[group.atoms].get(mode="clip") for x in (fparam, aparam))
+    types = None if types is None else types.at[group.index].get(mode="clip")
+    return Sites(vectors.astype(dtype), group.index < len(positions), types, group.types, fparam, aparam)
 
 
 def site_features(model: Model, layout: Layout, sites: Sites) -> Array:
@@ -57,7 +64,10 @@ def site_energies(model: Model, layout: Layout, sites: Sites) -> Array:
     """The atomic energies [blocks, size], less their offsets. NaN for an atom that is beyond the tables."""
     features, fparam, aparam = _features(model, layout, sites), sites.fparam, sites.aparam
     if layout.blocks_by_type is None or sum(layout.blocks_by_type) != len(features):
-        energies = _each_block(lambda x, t, a: model.fitting(x, t, fparam, a), features, sites.types, aparam)
+        by_block = (
+            fparam if fparam is None or fparam.ndim > 1 else jnp.broadcast_to(fparam, (len(features), len(fparam)))
+        )
+        energies = _each_block(model.fitting, features, sites.types, by_block, aparam)
     else:  # one call of each fitting net, where the line above would copy its weights for every block
 
         def of_type(t: int, span: slice) -> Array:
@@ -77,26 +87,25 @@ def site_gradients(model: Model, layout: Layout, sites: Sites) -> tuple[Array, A
 
 
 def site_findings(model: Model, layout: Layout, group: Blocks, sites: Sites) -> survey.Findings:
-    return survey.of_slots(model, layout, group.atoms, sites.types, sites.vectors, sites.filled)
+    return survey.of_slots(model, sites.slots(layout), group.atoms, sites.types)
 
 
 def _features(model: Model, layout: Layout, sites: Sites) -> Array:
-    def of_block(vectors: Array, filled: Array, types: Array) -> Array:
-        features = [
-            part(layout.slots_of(i, vectors), layout.slots_of(i, filled), types, layout.widths[i])
-            for i, part in enumerate(model.parts)
-        ]
-        return jnp.concatenate(features, axis=-1)
+    def of_block(arrays: tuple[Any, Any, Any], types: Array) -> Array:
+        slots = Slots(*arrays, layout.segments)
+        return jnp.concatenate([part(layout.slots_of(i, slots), types) for i, part in enumerate(model.parts)], axis=-1)
 
-    return _each_block(of_block, sites.vectors, sites.filled, sites.types)
+    return _each_block(of_block, sites[:3], sites.types)
 
 
 def _nan_beyond_tables(model: Model, layout: Layout, sites: Sites) -> Array:
-    nearest = survey.nearest_in_slots(layout, jax.lax.stop_gradient(sites.vectors), sites.filled)
-    return jnp.where(survey.beyond_tables(model, nearest, sites.types, jnp), jnp.nan, 0).astype(model.dtype)
+    if not model.is_tabulated:
+        return jnp.zeros(sites.types.shape, model.dtype)
+    closest = survey.closest_seen(model, jax.lax.stop_gradient(sites).slots(layout), sites.types)
+    return jnp.where(survey.beyond_tables(model, closest, jnp), jnp.nan, 0).astype(model.dtype)
 
 
 def _each_block(function: Callable[..., Array], *arrays: Any) -> Array:
-    if len(arrays[0]) > 1:
+    if len(jax.tree.leaves(arrays)[0]) > 1:
         return jax.vmap(function)(*arrays)
     return function(*jax.tree.map(lambda array: array[0], arrays))[None]

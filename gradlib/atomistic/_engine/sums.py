@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from gradlib.atomistic._engine.scanning import fold_blocks
 from gradlib.atomistic._engine.sites import Inputs, gather, site_findings, site_gradients
@@ -22,6 +23,7 @@ class Sums(NamedTuple):
     """[n, 3], the derivative of their sum."""
     by_cell: Any = None
     virial: Any = None
+    """[3, 3], or each centre's share [n, 3, 3]."""
     findings: Any = None
 
 
@@ -42,7 +44,10 @@ def _add_group(layout: Layout, model: Model, inputs: Inputs, sums: Sums, group: 
     )
     if sums.by_cell is not None:
         sums = sums._replace(by_cell=sums.by_cell + outer_sum(group.shifts.astype(dtype), slopes))
-    if sums.virial is not None:
+    if np.ndim(sums.virial) == 3:
+        own = jnp.einsum("baki,bakj->baij", sites.vectors.astype(dtype), slopes, precision="highest")
+        sums = sums._replace(virial=sums.virial.at[group.atoms].add(-own, mode="drop"))
+    elif sums.virial is not None:
         sums = sums._replace(virial=sums.virial - outer_sum(sites.vectors.astype(dtype), slopes))
     if sums.findings is not None:
         sums = sums._replace(

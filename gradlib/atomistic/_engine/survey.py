@@ -10,9 +10,8 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.model import Model
-from gradlib.atomistic._neighbors.layout import Layout
 from gradlib.atomistic._neighbors.pairs import COINCIDENT
-from gradlib.atomistic._neighbors.slots import count_by_type, spans, squared_lengths
+from gradlib.atomistic._neighbors.slots import Slots, squared_lengths
 from gradlib.atomistic._warning import warn
 
 _ROUNDING = 1 - 1e-5  # a pair exactly at min_distance is not too close
@@ -41,41 +40,45 @@ def crowding(model: Model, counts: Any, types: Any, xp: Any) -> tuple[Any, Any]:
         settings, by_type = part.settings, counts[:, i]
         total = by_type.sum(-1, keepdims=True, dtype=by_type.dtype)
         needed.append((total if settings.mixed else by_type).max(0, initial=0))
-        taking_slots = xp.where(xp.asarray(settings.pair_matrix(settings.dropped))[types], 0, by_type)
-        crowded |= (total > sum(settings.sel)).any() | (taking_slots > np.array([settings.slots_by_type])).any()
+        if settings.dropped and not settings.mixed:  # such neighbours count in the total alone
+            taking_slots = xp.where(xp.asarray(settings.pair_matrix(settings.dropped))[types], 0, by_type)
+            crowded |= (total > sum(settings.sel)).any() | (taking_slots > np.array([settings.sel])).any()
+        else:
+            crowded |= (needed[-1] > np.array(settings.sel)).any()
     return xp.concatenate(needed), crowded
 
 
-def closest_seen(model: Model, nearest: Any, types: Any, xp: Any) -> Any:
-    """For each atom, the shortest distance that reaches a network, from that to each type [..., types]."""
+def ignored_pairs(model: Model) -> np.ndarray:
+    """[types, types]: whether no network ever sees the distance between two such atoms."""
     every = [part.settings for part in model.parts]
-    ignored = np.all([settings.pair_matrix(settings.excluded + settings.dropped) for settings in every], axis=0)
-    return (xp.where(xp.asarray(ignored)[types], xp.inf, nearest) if ignored.any() else nearest).min(-1)
+    return np.all([settings.pair_matrix(settings.excluded + settings.dropped) for settings in every], axis=0)
 
 
-def beyond_tables(model: Model, nearest: Any, types: Any, xp: Any) -> Any:
-    """For each atom, whether it has a neighbour closer than the tables cover."""
-    if model.min_distance is None:
-        return xp.zeros(types.shape, bool)
-    return closest_seen(model, nearest, types, xp) < xp.asarray(model.min_distance) * _ROUNDING
+def beyond_tables(model: Model, distances: Any, xp: Any) -> Any:
+    return distances < (0 if model.min_distance is None else xp.asarray(model.min_distance) * _ROUNDING)
 
 
-def nearest_in_slots(layout: Layout, vectors: Array, filled: Array) -> Array:
-    """[..., types], from `vectors` [..., slots, 3]."""
-    squares = jnp.where(filled, squared_lengths(vectors), jnp.inf)
-    return jnp.sqrt(jnp.stack([squares[..., span].min(-1, initial=jnp.inf) for span in spans(layout.segments)], -1))
+def closest_seen(model: Model, slots: Slots, types: Array) -> Array:
+    """For each atom, the shortest distance that reaches a network."""
+    ignored = ignored_pairs(model)
+    return _closest(slots, slots.filled & ~slots.of_pairs(ignored, types) if ignored.any() else slots.filled)
 
 
-def of_slots(model: Model, layout: Layout, atoms: Array, types: Array, vectors: Array, filled: Array) -> Findings:
+def of_slots(model: Model, slots: Slots, atoms: Array, types: Array) -> Findings:
     """The findings for `atoms`, whose shape the other arrays start with."""
-    squares, nearest = squared_lengths(vectors), nearest_in_slots(layout, vectors, filled)
-    counts = jnp.stack([count_by_type(filled & (squares <= r**2), layout.segments) for r in layout.cutoffs], axis=-2)
+    squares = squared_lengths(slots.vectors)
+    inside = (slots.filled & (squares <= part.settings.rcut**2) for part in model.parts)
+    counts = jnp.stack([slots.count_by_type(flags, len(model.type_map)) for flags in inside], axis=-2)
     found = (
         *crowding(model, counts.reshape(atoms.size, *counts.shape[-2:]), types.ravel(), jnp),
-        beyond_tables(model, nearest, types, jnp).any(),
-        jnp.where(nearest.min(-1) < COINCIDENT, atoms + 1, 0).max(),
+        beyond_tables(model, closest_seen(model, slots, types), jnp).any(),
+        jnp.where(_closest(slots, slots.filled) < COINCIDENT, atoms + 1, 0).max(),
     )
     return Findings(*(value.astype(jnp.int32) for value in found))
+
+
+def _closest(slots: Slots, counted: Array) -> Array:
+    return jnp.sqrt(jnp.where(counted, squared_lengths(slots.vectors), jnp.inf).min(-1, initial=jnp.inf))
 
 
 def warn_if_crowded(model: Model, needed: np.ndarray, crowded: Any) -> None:

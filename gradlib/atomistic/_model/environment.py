@@ -1,7 +1,6 @@
 """From neighbour vectors to the environment matrix: which slots count, and what they hold."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib.atomistic._neighbors.slots import count_by_type, spans, squared_lengths
+from gradlib.atomistic._neighbors.slots import Slots, spans, squared_lengths
+from gradlib.atomistic._storing import stored
 from gradlib.atomistic._tracing import when
 
 TypePairs = tuple[tuple[int, int], ...]
@@ -52,9 +52,10 @@ class Settings:
 
 
 class Segment(NamedTuple):
-    """The slots for neighbours of one type, for a block of atoms. A slot that does not count holds zero weights."""
+    """Some slots of a block of atoms. A slot that does not count holds zero weights."""
 
-    type: int
+    type: Any
+    """The neighbours' type: one integer, or [atoms, slots] if they are pooled."""
     s: Array
     """[atoms, slots], the input of a radial network."""
     rows: Array
@@ -79,56 +80,50 @@ def switch(settings: Settings, r: Any) -> Any:
     return left**3 * (10 + left * (6 * left - 15))  # in this form nothing cancels near rcut, where most neighbours are
 
 
-def environment(
-    settings: Settings,
-    mean: Array,
-    deviation: Array,
-    vectors: Array,
-    filled: Array,
-    centres: Array,
-    widths: Sequence[int],
-) -> Environment:
-    """The environment of atoms of the types `centres`, from `vectors` [atoms, slots, 3] to their candidates.
-
-    The slots come in one segment for each type, of the lengths `widths`. `filled` says which of them hold a candidate.
-    """
-    slot_types = np.repeat(np.arange(len(widths)), widths)
-    squares = squared_lengths(vectors)
-    taken = _taken(settings, jax.lax.stop_gradient(squares), filled, centres, widths)
-    counts = count_by_type(taken, widths)
-    padded = jnp.array(settings.sel, np.int32) - (counts.sum(-1, keepdims=True) if settings.mixed else counts)
-
-    live = taken
+def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots, centres: Array) -> Environment:
+    """The environment of a block of atoms of the types `centres`."""
+    x, y, z = jnp.unstack(slots.vectors, axis=-1)  # apart, since a loop over an axis of three is not vectorised
+    squares = stored(x * x + y * y + z * z)
+    live = taken = taken_slots(settings, slots, centres)
+    counts = (
+        taken.sum(-1, jnp.int32, keepdims=True) if settings.mixed else slots.count_by_type(taken, len(settings.sel))
+    )
+    padded = jnp.array(settings.sel, np.int32) - counts
     if settings.excluded:
-        excluded = jnp.asarray(settings.pair_matrix(settings.excluded))[centres]
-        live = taken & ~excluded[:, slot_types]
+        excluded = settings.pair_matrix(settings.excluded)
+        live = taken & ~slots.of_pairs(excluded, centres)
         if settings.tensorflow_rules:
-            taken, padded = live, jnp.where(excluded, 0, padded)
+            taken, padded = live, jnp.where(jnp.asarray(excluded)[centres], 0, padded)
 
     r = jnp.sqrt(jnp.where(live, squares, 1))
     w = jnp.where(live, switch(settings, r), 0)
     inverse = 1 / (r + settings.protection)
     scale = 1 / deviation[centres]
-    s = jnp.where(taken & ~live, 0, (w * inverse - mean[centres, None]) * scale[:, :1])
-    directions = (w * inverse * inverse)[..., None] * jnp.where(live[..., None], vectors, 0) * scale[:, None, 1:]
-    rows = jnp.concatenate([jnp.where(live, s, 0)[..., None], directions], axis=-1)
+    s = (w * inverse - mean[centres, None]) * scale[:, :1]
+    s = jnp.where(taken & ~live, 0, s) if settings.excluded else s
+    length = w * inverse * inverse
+    directions = (length * scale[:, i, None] * axis for i, axis in enumerate((x, y, z), 1))
+    rows = jnp.stack([jnp.where(live, column, 0) for column in (s, *directions)], axis=-1)
 
-    segments = [
-        Segment(b, s[:, span], rows[:, span], w[:, span], taken[:, span])
-        for b, span in enumerate(spans(widths))
-        if widths[b] and settings.slots_by_type[b]
-    ]
-    return Environment(segments, padded.astype(vectors.dtype))
+    if slots.pooled_types is not None:  # the slots that do not count are made alike, which the kernels then skip
+        segments = [Segment(jnp.where(taken, slots.pooled_types, 0), s, rows, w, taken)]
+    else:
+        segments = [
+            Segment(b, s[:, span], rows[:, span], w[:, span], taken[:, span])
+            for b, span in enumerate(spans(slots.widths))
+            if slots.widths[b] and settings.slots_by_type[b]
+        ]
+    return Environment(segments, padded.astype(s.dtype))
 
 
-def _taken(settings: Settings, squares: Array, filled: Array, centres: Array, widths: Sequence[int]) -> Array:
-    inside = filled & ~(squares > settings.rcut**2)  # NaN is inside, so that it reaches the energy
-    allowed = inside
-    if settings.dropped:
-        dropped = jnp.asarray(settings.pair_matrix(settings.dropped))[centres]
-        allowed = inside & ~dropped[:, np.repeat(np.arange(len(widths)), widths)]
-    total, limits = sum(settings.sel), settings.slots_by_type
-    if sum(widths) <= total and all(width <= limit for width, limit in zip(widths, limits)):
+def taken_slots(settings: Settings, slots: Slots, centres: Array) -> Array:
+    """Which candidates take a slot. Pooled ones must be within a `sel` that is by type, as the caller knows."""
+    squares = squared_lengths(jax.lax.stop_gradient(slots.vectors))
+    inside = slots.filled & ~(squares > settings.rcut**2)  # NaN is inside, so that it reaches the energy
+    allowed = inside & ~slots.of_pairs(settings.pair_matrix(settings.dropped), centres) if settings.dropped else inside
+    total, limits, widths = sum(settings.sel), settings.slots_by_type, slots.widths
+    all_fit = sum(widths) <= total and all(width <= limit for width, limit in zip(widths, limits))
+    if all_fit or (slots.pooled_types is not None and not settings.mixed):
         return allowed
 
     def nearest() -> Array:
@@ -140,8 +135,8 @@ def _taken(settings: Settings, squares: Array, filled: Array, centres: Array, wi
         return kept & jnp.concatenate(by_type, axis=-1)
 
     # Sorting is slow, and a list with a skin has more slots than sel far more often than it has more neighbours.
-    counts = count_by_type(inside, widths)
-    crowded = (counts > np.array(limits, np.int32)).any() | (counts.sum(-1) > total).any()
+    counts = inside.sum(-1, jnp.int32, keepdims=True) if settings.mixed else slots.count_by_type(inside, len(limits))
+    crowded = (counts > np.array(settings.sel, np.int32)).any() | (counts.sum(-1) > total).any()
     return when(crowded, lambda _: nearest(), allowed, squares)
 
 

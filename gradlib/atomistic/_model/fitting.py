@@ -37,7 +37,9 @@ class Fitting:
     silent: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     """By type: whether the atom's energy is zero (`atom_exclude_types`)."""
 
-    def __call__(self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None) -> Array:
+    def __call__(
+        self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None, first_change: Any = None
+    ) -> Array:
         """The energies of a block of atoms, less their offsets. They must be of one type if there are several nets."""
         network = self.networks[centres[0]]
         if self.has_last_bias:
@@ -47,11 +49,12 @@ class Fitting:
             for values, statistics in self._inputs(fparam, aparam)
         ]
 
-        def energy(x: Array) -> Array:
-            return network(jnp.concatenate([x, *(jnp.broadcast_to(e, (len(x), e.shape[1])) for e in extras)], 1))[:, 0]
+        def energy(x: Array, change: Any = None) -> Array:
+            x = jnp.concatenate([x, *(jnp.broadcast_to(e, (len(x), e.shape[1])) for e in extras)], 1)
+            return network(x, change)[:, 0]
 
         with jax.named_scope("fitting"):
-            energies = energy(features)
+            energies = energy(features, first_change)
             if any(self.relative_to_vacuum):
                 vacuum = energy(jnp.zeros_like(features[:1] if aparam is None else features))
                 energies -= jnp.where(jnp.asarray(self.relative_to_vacuum)[centres], vacuum, 0)

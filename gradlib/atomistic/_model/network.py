@@ -36,9 +36,11 @@ class Layer:
     activation: str = dataclasses.field(metadata=STATIC)
     skip: bool = dataclasses.field(metadata=STATIC)
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, change: Array | None = None) -> Array:
+        """`change` is added to `x w`."""
         inputs, outputs = self.w.shape
         y = x * _beside(x, self.w[0]) if inputs == 1 else jnp.matmul(x, self.w, precision="highest")
+        y = y if change is None else y + change
         y = ACTIVATIONS[self.activation](y if self.b is None else y + _beside(y, self.b))
         if self.idt is not None:
             y = y * _beside(y, self.idt)
@@ -57,8 +59,9 @@ class Networks:
     def __getitem__(self, index: int | Array) -> "Networks":
         return jax.tree.map(lambda weights: weights[0 if len(weights) == 1 else index], self)
 
-    def __call__(self, x: Array) -> Array:
-        for layer in self.layers:
+    def __call__(self, x: Array, first_change: Array | None = None) -> Array:
+        x = self.layers[0](x, first_change)
+        for layer in self.layers[1:]:
             x = layer(x)
         return x
 

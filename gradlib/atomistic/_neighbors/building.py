@@ -18,6 +18,8 @@ from gradlib.atomistic._warning import warn
 
 Search = HostSearch | DeviceSearch
 
+_RUNGS = 16, 32, 48, 64, 96, 112, 128, 160, 192, 256, 320, 384, 512
+
 
 def build(search: Search, layout: Layout, skin: float, depth: float, count: int, size: int, length: int) -> Neighbors:
     """The list of a searched structure, padded to `length` atoms, in at least `count` blocks of `size`.
@@ -56,22 +58,23 @@ def for_user(structure: Structure, needs: Needs, skin: float, capacity: Any) -> 
     return neighbors, search
 
 
-def for_host(structure: Structure, needs: Needs, skin: float) -> Neighbors:
-    """A list in one of few shapes, so that structures share their compilations. A large one stays on a GPU."""
+def search_for_host(structure: Structure, needs: Needs, skin: float) -> Search:
+    """A large structure stays on a GPU."""
     n = len(structure.types)
-    search = _search(structure, needs, skin, _fine_rung(n) if n >= tuning().evaluates_on_device else None)
-    if isinstance(search, HostSearch):
-        return in_loose_blocks(search, skin)
-    return build(search, _shared_layout(search, skin), skin, skin, *needs.block_shape(_fine_rung(n)), _fine_rung(n))
+    return _search(structure, needs, skin, _fine_rung(n) if n >= tuning().evaluates_on_device else None)
 
 
-def in_loose_blocks(search: HostSearch, skin: float) -> Neighbors:
-    """A list in NumPy arrays, whose blocks are evaluated one by one. So their number is free, and padding is cheap."""
-    n, (small, large) = len(search.structure.types), tuning().shared_blocks
-    size, length = (small, 4 * small) if n <= 4 * small else (large, 4096)
+def for_host(search: Search, skin: float, *, pooled: bool) -> Neighbors:
+    """A list in one of few shapes, so that structures share their compilations."""
+    n, layout = len(search.structure.types), _shared_layout(search, skin, pooled)
+    if isinstance(search, DeviceSearch):
+        return build(search, layout, skin, skin, *search.needs.block_shape(_fine_rung(n)), _fine_rung(n))
+    # In NumPy arrays, whose blocks are evaluated one by one. So their number is free, and padding is cheap.
+    tier = (n > 32) + (n > 512)
+    size, length = tuning().shared_blocks[tier], (32, 512, 4096)[tier]
     while length < n:
         length *= 8
-    return build(search, _shared_layout(search, skin), skin, skin, 0, size, length)
+    return build(search, layout, skin, skin, 0, size, length)
 
 
 def _search(structure: Structure, needs: Needs, depth: float, length_on_device: int | None) -> Search:
@@ -86,17 +89,17 @@ def _fine_rung(atoms: int) -> int:
     return -(-atoms // step) * step
 
 
-def _shared_layout(search: Search, skin: float) -> Layout:
-    needs, types = search.needs, len(search.needs.type_map)
-    rungs = (32, 128, 512) if len(search.structure.types) <= 32 else (16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+def _shared_layout(search: Search, skin: float, pooled: bool) -> Layout:
+    needs, most = search.needs, search.most(skin, pooled=pooled)
+    rungs = _RUNGS if len(search.structure.types) > 32 else (64 if pooled else 32, 128, 512)
 
     def width(count: int, limit: int) -> int:
-        if not count and types > 3:
+        if not count and most.shape[1] > 3:
             return 0
         return min(rung for rung in (*rungs, limit, -(-max(count, 513) // 256) * 256) if rung >= count)
 
-    limits = (np.broadcast_to(sel, types).tolist() for sel in needs.sel)
-    return needs.layout([list(map(width, *pair)) for pair in zip(search.most(skin).tolist(), limits)])
+    limits = ([sum(sel)] if pooled else np.broadcast_to(sel, most.shape[1]).tolist() for sel in needs.sel)
+    return needs.layout([list(map(width, *pair)) for pair in zip(most.tolist(), limits)])
 
 
 def _given_widths(needs: Needs, capacity: Any) -> np.ndarray:

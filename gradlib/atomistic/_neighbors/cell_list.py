@@ -254,8 +254,8 @@ def _arrange(grid: Grid, layout: Layout, reach: float, places: Array, codes: Arr
     # One integer sorts much faster than several keys. The squared distance is rounded down to fit.
     levels = min(2**20, _LARGEST // (type_count * slots))
     level = (squares * (levels / reach**2)).astype(jnp.int32).clip(0, levels - 1)
-    columns = np.arange(slots, dtype=np.int32)
-    keys = jnp.where(columns < found[:, None], (grid.types[others] * levels + level) * slots + columns, _LARGEST)
+    columns, segment = np.arange(slots, dtype=np.int32), 0 if layout.is_pooled else grid.types[others]
+    keys = jnp.where(columns < found[:, None], (segment * levels + level) * slots + columns, _LARGEST)
     keys = jnp.sort(keys, axis=1, stable=False)
 
     firsts = np.arange(type_count + 1, dtype=np.int32) * (levels * slots)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -40,8 +41,9 @@ class DeviceSearch:
     def counts(self, depth: float) -> np.ndarray:
         return np.asarray(self._census(depth)[0])[: len(self.structure.types)]
 
-    def most(self, depth: float) -> np.ndarray:
-        return np.asarray(self._census(depth)[1])
+    def most(self, depth: float, *, pooled: bool = False) -> np.ndarray:
+        most = np.asarray(self._census(depth)[1])
+        return most[:, -1:] if pooled else most[:, :-1]
 
     def fill(self, layout: Layout, depth: float, atoms: np.ndarray, no_atom: int) -> tuple[Any, Any, Any]:
         assert no_atom == len(self._grid.atoms)
@@ -77,7 +79,8 @@ def _binned(type_count: int, pbc: Periodicity, reach: Array, types: Array, *geom
 @broadcasting
 def _census(grid: cell_list.Grid, pbc: Periodicity, type_count: int, reaches: Array, atoms: Array) -> Any:
     counts, most, nearest = cell_list.census(grid, pbc, reaches, type_count, atoms)
-    return counts, counts.max(0), (grid.visits > 0) & (most <= MAX_NEIGHBORS) & (nearest > 2 * COINCIDENT)
+    and_all = jnp.concatenate([counts, counts.sum(2, counts.dtype, keepdims=True)], axis=2)
+    return counts, and_all.max(0), (grid.visits > 0) & (most <= MAX_NEIGHBORS) & (nearest > 2 * COINCIDENT)
 
 
 _fill = jax.jit(broadcasting(cell_list.fill), static_argnums=(1, 2, 3))

@@ -17,9 +17,9 @@ _COLUMN_BITS = 13  # enough for MAX_NEIGHBORS
 class HostSearch:
     """The pairs up to `depth` beyond the cutoffs. It takes any structure, or names what is wrong with it."""
 
-    def __init__(self, structure: Structure, needs: Needs, depth: float) -> None:
+    def __init__(self, structure: Structure, needs: Needs, depth: float, pairs: Pairs | None = None) -> None:
         self.structure, self.needs = structure, needs
-        self._pairs = pairs = find_pairs(structure, max(needs.cutoffs) + depth)
+        self._pairs = pairs = find_pairs(structure, max(needs.cutoffs) + depth) if pairs is None else pairs
         self._groups = pairs.first * len(needs.type_map) + structure.types.take(pairs.second)
         self._farthest = pairs.distances.max(initial=0)
         self._counts: dict[float, np.ndarray] = {}
@@ -33,23 +33,27 @@ class HostSearch:
             self._counts[depth] = np.stack(counted, axis=1)
         return self._counts[depth]
 
-    def most(self, depth: float) -> np.ndarray:
-        """[parts, types]: the slots that would just hold them."""
-        return self.counts(depth).max(0, initial=0)
+    def most(self, depth: float, *, pooled: bool = False) -> np.ndarray:
+        """[parts, segments]: the slots that would just hold them."""
+        return (self.counts(depth).sum(2, keepdims=True) if pooled else self.counts(depth)).max(0, initial=0)
 
-    def nearest(self) -> np.ndarray:
-        """[n, types]: the distance to the nearest neighbour of each type."""
-        nearest = np.full((len(self.structure.types), len(self.needs.type_map)), np.inf)
-        np.minimum.at(nearest.reshape(-1), self._groups, self._pairs.distances)
-        return nearest
+    def closest(self, ignored: np.ndarray) -> float:
+        """The shortest distance between atoms whose types are not `ignored` [types, types]."""
+        pairs, types = self._pairs, self.structure.types
+        seen = ~ignored[types[pairs.first], types[pairs.second]] if ignored.any() else True
+        return pairs.distances.min(initial=np.inf, where=seen)
 
     def fill(self, layout: Layout, depth: float, atoms: np.ndarray, no_atom: int) -> tuple[Any, Any, Any]:
-        """`Blocks.index` and `Blocks.shifts` for `Blocks.atoms`, and the list's `margins`. The nearest stay."""
-        pairs, slots, types = self._pairs, sum(layout.segments), self.structure.types
+        """`Blocks.index` and `Blocks.shifts` for `Blocks.atoms`, and the list's `margins`.
+
+        Where the slots run out the nearest stay. Pooled slots must not run out.
+        """
+        pairs, slots, types = self._pairs, sum(layout.segments), self.structure.types * (not layout.is_pooled)
         if not isinstance(inside := self._within(max(layout.cutoffs) + depth), slice):
             first, *rest = (array[inside] for array in pairs[:4])
             pairs = Pairs(first, *rest, np.searchsorted(first, np.arange(len(types) + 1)))  # type: ignore[call-arg, arg-type]
-        index, shifts = np.full((atoms.size, slots), no_atom, np.int32), np.zeros((atoms.size, slots, 3), np.int32)
+        index = np.full((atoms.size, slots), no_atom, np.int32)
+        shifts = np.zeros((*index.shape, 3), pairs.shifts.dtype)
 
         def fill_chunk(start: int) -> None:
             rows = slice(start, start + _CHUNK)

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradlib.atomistic._neighbors.slots import spans
+from gradlib.atomistic._neighbors.slots import Slots, spans
 from gradlib.atomistic._tuning import tuning
 
 
@@ -19,22 +20,28 @@ class Layout:
     cutoffs: tuple[float, ...]
     """`rcut` of each part of the descriptor."""
     widths: tuple[tuple[int, ...], ...]
-    """For each part and type: how many slots it reads, from the start of that type's segment."""
+    """For each part and segment: how many slots it reads, from the start of the segment."""
     one_type_per_block: bool
     blocks_by_type: tuple[int, ...] | None = None
     """How many blocks each type has, one type after the other, if that is known when compiling."""
 
     @property
+    def is_pooled(self) -> bool:
+        """Whether several types share one segment. Only the host functions' lists do, where the model allows it."""
+        return len(self.segments) < len(self.type_map)
+
+    @property
     def segments(self) -> tuple[int, ...]:
-        """The number of slots for each type."""
+        """The number of slots in each segment."""
         return tuple(map(max, zip(*self.widths)))
 
-    def slots_of(self, part: int, array: Any) -> Any:
-        """The slots that one part reads, out of `array` [atoms, slots, ...]."""
-        if self.widths[part] == self.segments:
-            return array
-        starts = (span.start for span in spans(self.segments))
-        return jnp.concatenate([array[:, i : i + width] for i, width in zip(starts, self.widths[part])], axis=1)
+    def slots_of(self, part: int, slots: Slots) -> Slots:
+        """Those that one part reads, of the `slots` of a block."""
+        if (widths := self.widths[part]) == self.segments:
+            return slots
+        own = [slice(span.start, span.start + width) for span, width in zip(spans(self.segments), widths)]
+        arrays = jax.tree.map(lambda array: jnp.concatenate([array[:, span] for span in own], axis=1), slots[:3])
+        return Slots._make((*arrays, widths))
 
 
 class Needs(NamedTuple):
@@ -47,7 +54,7 @@ class Needs(NamedTuple):
     one_type_per_block: bool
 
     def layout(self, widths: Any) -> Layout:
-        """The layout with `widths` [parts, types] slots."""
+        """The layout with `widths` [parts, segments] slots."""
         as_tuples = tuple(map(tuple, np.asarray(widths).tolist()))
         return Layout(self.type_map, self.cutoffs, as_tuples, self.one_type_per_block)
 
@@ -65,7 +72,7 @@ class Blocks(NamedTuple):
     types: Any
     """[blocks, size], with a valid type in the empty places too."""
     index: Any
-    """[blocks, size, slots]: a segment of slots for each type, nearest neighbour first, empty slots last."""
+    """[blocks, size, slots]: segment by segment, each with its nearest neighbour first and its empty slots last."""
     shifts: Any
     """[blocks, size, slots, 3]: the neighbour is at `positions[index] + shifts @ cell`."""
 

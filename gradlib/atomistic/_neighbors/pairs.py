@@ -1,6 +1,7 @@
 """The search for pairs of atoms on the host, and the refusal of structures that are too dense to search."""
 
-from typing import NamedTuple, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -16,6 +17,7 @@ REACH = 1 + 1e-12
 """Stretches a cutoff, so that a neighbour exactly at it is found."""
 
 _FARTHEST = 1e9  # cells from the origin
+_MANY_BINS = 1000
 
 
 class Pairs(NamedTuple):
@@ -44,7 +46,11 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
     _refuse_crowding(fractions, box, np.array(pbc), cutoff)
 
     search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=True)
-    first, second, shifts, distances = search.compute(positions, box, list(pbc), "ijSd")
+    if (squeezed := _without_voids(fractions, box, np.array(pbc), cutoff)) is None:
+        first, second, shifts, distances = search.compute(positions, box, list(pbc), "ijSd")
+    else:
+        first, second, shifts, distances = search.compute(*squeezed[:2], list(pbc), "ijSd")
+        shifts += squeezed[2][first] - squeezed[2][second]
     first, second = first.astype(np.int64, copy=False), second.astype(np.int64, copy=False)
     bounds = np.searchsorted(first, np.arange(len(positions) + 1))
     if len(first):
@@ -57,6 +63,19 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
             _refuse(most, cutoff)
     shifts = shifts if change is None else (shifts @ change).astype(np.int32)
     return Pairs(first, second, shifts, distances, bounds)
+
+
+def joined(structures: Sequence[Structure], found: Sequence[Pairs]) -> tuple[Structure, Pairs]:
+    """Several structures as one. Its cell is the unit matrix, so its shifts are in Å and are no integers."""
+    starts = np.cumsum([0, *(len(structure.types) for structure in structures)])
+    moved = (
+        (each.first + start, each.second + start, each.shifts @ structure.cell, each.distances)
+        for each, structure, start in zip(found, structures, starts)
+    )
+    first, second, shifts, distances = map(np.concatenate, zip(*moved))
+    positions, types = (np.concatenate(arrays) for arrays in zip(*(structure[:2] for structure in structures)))
+    bounds = np.searchsorted(first, np.arange(len(types) + 1))
+    return Structure(positions, types, np.eye(3), (True, True, True)), Pairs(first, second, shifts, distances, bounds)
 
 
 def is_plain(structure: Structure, cutoff: float) -> bool:
@@ -78,6 +97,28 @@ def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.nd
 
     change = minkowski_reduce(box, pbc)[1]
     return change @ box, change
+
+
+def _without_voids(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[Any, ...] | None:
+    """Positions and a box with the same pairs, if most of the space is empty; and the cells that atoms were wrapped by.
+
+    vesin has a limited number of bins, so that a far atom or a wide vacuum would put all the others into one.
+    """
+    reach = 1.01 * cutoff / _heights(box)
+    if np.prod(np.where(pbc, 1, np.ptp(fractions, axis=0) + reach) / reach) <= max(len(fractions), _MANY_BINS):
+        return None
+    wraps = np.where(pbc, np.floor(fractions), 0)
+    fractions, squeezed = fractions - wraps, box.copy()
+    for axis, column in enumerate(fractions.T):
+        order, around = np.argsort(column), 1 - np.ptp(column)
+        gaps = np.diff(column[order], prepend=column.min())
+        # Each stretch between voids is measured from its own start, so that a far atom costs the others no digits.
+        begins = gaps > reach[axis]
+        within = column[order] - column[order][np.maximum.accumulate(np.where(begins, np.arange(len(order)), 0))]
+        column[order] = within + np.cumsum(np.where(begins, np.roll(within, 1) + reach[axis], 0))
+        if pbc[axis]:
+            squeezed[axis] *= column.max() + min(around, reach[axis])
+    return fractions @ box, squeezed, wraps.astype(np.int32)
 
 
 def _heights(box: np.ndarray) -> np.ndarray:

@@ -1,21 +1,45 @@
-"""Arithmetic on an atom's slots, which come in one segment for each type of neighbour."""
+"""An atom's slots. They come in one segment for each type of neighbour, or pooled in one segment for all."""
 
 import itertools
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 
-def squared_lengths(vectors: Array) -> Array:
-    return vectors[..., 0] ** 2 + vectors[..., 1] ** 2 + vectors[..., 2] ** 2
+class Slots(NamedTuple):
+    """Those of some atoms."""
+
+    vectors: Array
+    """[..., slots, 3], from each atom to its candidates for neighbours."""
+    filled: Array
+    """[..., slots]"""
+    pooled_types: Array | None
+    """[..., slots], the candidates' types if they are pooled."""
+    widths: tuple[int, ...]
+    """Of the segments."""
+
+    def of_pairs(self, by_types: np.ndarray, centres: Array) -> Array:
+        """The entry of `by_types` [types, types] for each slot, around atoms of the types `centres`."""
+        if self.pooled_types is not None:
+            return jnp.asarray(by_types)[centres[..., None], self.pooled_types]
+        return jnp.asarray(np.repeat(by_types, self.widths, axis=1))[centres]
+
+    def count_by_type(self, flags: Array, type_count: int) -> Array:
+        """[..., slots] -> [..., types]"""
+        if self.pooled_types is None:
+            return jnp.stack([flags[..., span].sum(-1, dtype=jnp.int32) for span in spans(self.widths)], axis=-1)
+        is_of_type = self.pooled_types[..., None, :] == np.arange(type_count, dtype=np.int32)[:, None]
+        return (flags[..., None, :] & is_of_type).sum(-1, dtype=jnp.int32)
+
+
+def squared_lengths(vectors: Any) -> Array:
+    x, y, z = jnp.unstack(vectors, axis=-1)
+    return x * x + y * y + z * z
 
 
 def spans(widths: Sequence[int]) -> list[slice]:
     """Where each of consecutive segments lies."""
     return [slice(end - width, end) for end, width in zip(itertools.accumulate(widths), widths)]
-
-
-def count_by_type(flags: Array, widths: Sequence[int]) -> Array:
-    """[..., slots] -> [..., types]"""
-    return jnp.stack([flags[..., span].sum(-1, dtype=jnp.int32) for span in spans(widths)], axis=-1)

@@ -1,6 +1,7 @@
 """Checks on the atoms that a user hands to the host functions."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,6 +41,15 @@ def checked_structure(type_map: Sequence[str], positions: Any, types: Any, cell:
         raise ValueError(f"positions must be finite, without NaN, but atom {atom} is at {positions[atom].tolist()}")
     periodic = _periodicity(pbc, cell)
     return Structure(positions, type_indices(type_map, types, len(positions)), _cell(cell, periodic), periodic)
+
+
+@contextlib.contextmanager
+def blaming(origin: str) -> Iterator[None]:
+    """Puts `origin`, which names one of many structures, in front of a refusal."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
 
 
 def padded(array: np.ndarray, length: int, value: int = 0) -> np.ndarray:

@@ -43,7 +43,7 @@ def _updated(neighbors: L, positions: Array, cell: Array, *, share: float) -> L:
     depths = tuple(sorted({max(skin, LEAST_SKIN), skin, skin / 2, skin / 4, 0.0}, reverse=True))
 
     def renew(blocks: Blocks, wraps: Array, search: Array, types: Array, *geometry: Array) -> tuple[Blocks, Array]:
-        def find(_: Any) -> tuple[Array, ...]:
+        def find(_: Any) -> Any:
             grid = cell_list.binned(
                 types, len(layout.type_map), geometry[0], geometry[1], pbc, max(layout.cutoffs) + depths[0]
             )

@@ -16,11 +16,11 @@ from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.host_search import HostSearch
 from gradlib.atomistic._neighbors.layout import Layout, cheapest_blocks
 from gradlib.atomistic._neighbors.record import LEAST_SKIN
-from gradlib.atomistic._neighbors.structure import Periodicity, padded
+from gradlib.atomistic._neighbors.structure import Periodicity, blaming, padded
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training.batch import Batch, Labels, squared_errors
 from gradlib.atomistic._training.creating import parameters_of
-from gradlib.atomistic._training.frames import Frame, blaming, checked_frames, structure_of
+from gradlib.atomistic._training.frames import Frame, checked_frames, structure_of
 from gradlib.atomistic._warning import warn
 
 CACHE_BYTES = 2**30
@@ -166,8 +166,8 @@ def _survey(model: Potential, frames: Sequence[Frame]) -> tuple[np.ndarray, np.n
         sel, is_crowded = survey.crowding(model, search.counts(0.0), types, np)
         if is_crowded:
             crowded[frame] = sel
-        if model.is_tabulated and survey.beyond_tables(model, search.nearest(), types, np).any():
-            close[frame] = survey.closest_seen(model, search.nearest(), types, np).min()
+        if survey.beyond_tables(model, closest := search.closest(survey.ignored_pairs(model)), np):
+            close[frame] = closest
     if crowded:
         warn(
             f"more neighbours than the model has slots for in {len(crowded)} of the frames, first in "

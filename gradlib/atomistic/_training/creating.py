@@ -11,10 +11,11 @@ from jax.typing import DTypeLike
 from gradlib._core.arguments import static
 from gradlib.atomistic._loading import from_tree
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs
+from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training import statistics
 from gradlib.atomistic._training.config import Config, Part, checked_config
-from gradlib.atomistic._training.frames import Frame, blaming, checked_frames, checked_type_map, structure_of
+from gradlib.atomistic._training.frames import Frame, checked_frames, checked_type_map, structure_of
 from gradlib.atomistic._training.initial_tree import FromData, Slots, initial_tree
 from gradlib.atomistic._warning import warn
 from gradlib.atomistic.formats.typed_nodes import is_integer

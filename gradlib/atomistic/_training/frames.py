@@ -1,6 +1,5 @@
 """Labelled structures, read and checked."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from gradlib.atomistic._neighbors.structure import Periodicity, Structure, checked_structure
+from gradlib.atomistic._neighbors.structure import Periodicity, Structure, blaming, checked_structure
 from gradlib.atomistic.formats import ase_data, deepmd_data
 from gradlib.atomistic.formats.labelled import Labelled
 
@@ -124,15 +123,6 @@ def structure_of(frame: Frame, type_map: tuple[str, ...]) -> Structure:
     """The frame's atoms, with their types numbered as in `type_map`."""
     types = frame.types if frame.type_map == type_map else _spelled_like(type_map, frame.symbols)
     return checked_structure(type_map, frame.positions, types, frame.cell, frame.pbc)
-
-
-@contextlib.contextmanager
-def blaming(origin: str) -> Iterator[None]:
-    """Puts `origin` in front of a refusal."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{origin}: {error}") from None
 
 
 def _from_memory(atoms: "ase.Atoms", origin: str, keys: Mapping[str, str]) -> Iterator[Labelled]:

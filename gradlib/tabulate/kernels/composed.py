@@ -10,6 +10,8 @@ from jax import Array
 from gradlib.tabulate.kernels.gating import Gate
 from gradlib.tabulate.kernels.xla_flat import mixed, total_of
 
+_MOST_UNROLLED = 8  # a CPU's reduction over so short an axis is several times slower than additions
+
 
 def kernel_of(backend: Any, name: str) -> Callable[..., Any]:
     """The backend's own kernel of that name, or else one from here."""
@@ -49,7 +51,8 @@ def pull(
     orders: tuple[int, int],
 ) -> list[Array]:
     values, slopes = expand(row, offset, gate, table, y, orders=orders)
-    return [values, (slopes * weights).sum(-1)]
+    terms = slopes * weights
+    return [values, total_of(jnp.unstack(terms, axis=-1)) if terms.shape[-1] <= _MOST_UNROLLED else terms.sum(-1)]
 
 
 def spread(

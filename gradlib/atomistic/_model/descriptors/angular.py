@@ -11,14 +11,15 @@ from jax import Array
 from gradlib.atomistic._model.environment import Environment, Segment, Settings
 
 
-def angles(settings: Settings, slots: Environment) -> Iterator[tuple[int, int, Array, Array, Array]]:
-    """For each pair of types a <= b, over its pairs of slots: q, the weight [..., 1] of q's term, and the switch."""
-    segments = [_compacted(segment, settings.slots_by_type[segment.type]) for segment in slots.segments]
+def angles(settings: Settings, slots: Environment) -> Iterator[tuple[Any, Any, Array, Array, Array]]:
+    """For each pair of segments, over its pairs of slots: the types, q, the weight [..., 1] of q's term, a switch."""
+    limits = (sum(settings.sel) if np.ndim(each.type) else settings.slots_by_type[each.type] for each in slots.segments)
+    segments = list(map(_compacted, slots.segments, limits))
     for first, second in itertools.combinations_with_replacement(segments, 2):
         q = sum(first.rows[:, :, None, c] * second.rows[:, None, :, c] for c in (1, 2, 3))
         switches = first.switch[:, :, None] * second.switch[:, None, :]
         q, switches = (jnp.reshape(pairs, (len(first.s), -1)) for pairs in (q, switches))
-        weights = q
+        weights, a, b = q, first.type, second.type
         if first is second:  # a triangle will do, and this one has its padding at the end
             j, k = np.tril_indices(first.s.shape[1])
             q, switches = (
@@ -26,7 +27,8 @@ def angles(settings: Settings, slots: Environment) -> Iterator[tuple[int, int, A
                 for pairs in (q, switches)
             )
             weights = q * np.where(j == k, 1, 2).astype(q.dtype)
-        yield first.type, second.type, q, weights[..., None], switches
+            a, b = (a[:, j], b[:, k]) if np.ndim(a) else (a, b)
+        yield a, b, q, weights[..., None], switches
 
 
 def ranges(peak: Any, deviation: Any) -> tuple[Any, Any]:
@@ -40,4 +42,4 @@ def _compacted(segment: Segment, width: int) -> Segment:
     if segment.s.shape[1] <= width:
         return segment
     chosen = np.arange(len(segment.s))[:, None], jnp.argsort(~segment.taken, axis=-1)[:, :width]
-    return Segment(segment.type, *(array[chosen] for array in segment[1:]))
+    return Segment(*(array[chosen] if np.ndim(array) else array for array in segment))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
 
 import jax
@@ -14,12 +14,16 @@ from gradlib import tabulate
 from gradlib.atomistic._model import network_nodes
 from gradlib.atomistic._model.environment import Environment, Settings, TypePairs, environment, switch
 from gradlib.atomistic._model.network import Networks, at_scalar
+from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._tracing import STATIC
 from gradlib.atomistic.formats import nodes, schemas
 from gradlib.atomistic.formats.schemas import Schema
 from gradlib.atomistic.formats.tree import Tree
 from gradlib.atomistic.formats.typed_nodes import Node, is_integer
 from gradlib.tabulate.table import Table
+
+Fold = Callable[[np.ndarray], np.ndarray]
+"""From the first fitting layer's weights [networks, features, outputs] to those for other features."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,8 +55,25 @@ class Descriptor:
         raise NotImplementedError
 
     @property
+    def width(self) -> int:
+        """The number of outputs of a network, or of a table, which has fewer if it is narrowed."""
+        return self.embedding.outputs if self.table is None else self.table.width
+
+    @property
     def size(self) -> int:
-        return self.embedding.outputs
+        return self.width
+
+    @property
+    def takes_pooled_slots(self) -> bool:
+        """Whether `features` copes with a `Segment.type` for each slot."""
+        return False
+
+    def in_basis(self, basis: np.ndarray) -> "tuple[np.ndarray, Fold] | None":
+        """For tables whose outputs lie in the span of the rows of `basis`, if this kind can then be narrowed.
+
+        Returns the orthonormal basis of that span to evaluate in, and what that makes of the fitting net's weights.
+        """
+        return None
 
     @property
     def keyed_by_centre(self) -> bool:
@@ -86,13 +107,19 @@ class Descriptor:
         """Whether removing an excluded type's whole block of slots differs from zeroing its neighbours' rows."""
         return False
 
-    def __call__(self, vectors: Array, filled: Array, centres: Array, widths: Sequence[int]) -> Array:
-        mean, deviation = jax.lax.stop_gradient((self.mean, self.deviation))
+    def __call__(self, slots: Slots, centres: Array) -> Array:
         with jax.named_scope(self.name):
-            return self.features(environment(self.settings, mean, deviation, vectors, filled, centres, widths), centres)
+            return self.features(self.environment(slots, centres), centres)
+
+    def environment(self, slots: Slots, centres: Array) -> Environment:
+        mean, deviation = jax.lax.stop_gradient((self.mean, self.deviation))
+        return environment(self.settings, mean, deviation, slots, centres)
 
     def contract(self, which: int | Array, x: Array, weights: Array) -> Array:
-        """The sum over slots of `weights` [atoms, slots, C] times network `which` at `x`: [atoms, C, M]."""
+        """The sum over slots of `weights` [atoms, slots, C] times network `which` at `x`: [atoms, C, M].
+
+        With a table, `which` may differ from slot to slot.
+        """
         if self.table is None:
             return jnp.einsum("akc,akm->acm", weights, at_scalar(self.embedding[which], x), precision="highest")
         return tabulate.contract(self.table, x, weights, which=jnp.asarray(which, jnp.int32))
@@ -142,7 +169,7 @@ class Descriptor:
         schema = self.schemas[0]
         cutoffs = {"rcut": self.settings.rcut, "rcut_smth": self.settings.rcut_smth}
         node |= {"@version": min(node.get("@version") or 1, schema.version), **schema.implied, **cutoffs}
-        if "env_mat" in node:
+        if node.get("env_mat"):
             node["env_mat"] |= cutoffs
         node["@variables"] |= dict(zip(("davg", "dstd"), self._statistics()))
         keys = self.network_keys(self.settings)

@@ -1,15 +1,16 @@
 """What the descriptors share that have one embedding network, and tell types apart by a gate on its outputs."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from gradlib import tabulate
 from gradlib.atomistic._model import network_nodes
 from gradlib.atomistic._model.descriptors.base import Descriptor
-from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._model.network import Networks, at_scalar
+from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._tracing import STATIC
 from gradlib.atomistic.formats import nodes
 from gradlib.atomistic.formats.schemas import COMMON_OPTIONS
@@ -18,6 +19,8 @@ from gradlib.atomistic.formats.typed_nodes import Node
 
 GATED_OPTIONS = COMMON_OPTIONS | {"set_davg_zero": True, "tebd_dim": 8, "concat_output_tebd": True}
 GATED_OPTIONS |= {"use_econf_tebd": False}
+
+_MOST_TYPES_IN_SEGMENTS = 3  # a gate for each slot costs more than one for each of so few segments
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,13 +31,17 @@ class Gated(Descriptor):
     smooth: bool = dataclasses.field(metadata=STATIC)
     concat_output_tebd: bool = dataclasses.field(metadata=STATIC)
 
-    def __call__(self, vectors: Array, filled: Array, centres: Array, widths: Sequence[int]) -> Array:
-        features = super().__call__(vectors, filled, centres, widths)
+    def __call__(self, slots: Slots, centres: Array) -> Array:
+        features = super().__call__(slots, centres)
         return jnp.concatenate([features, self.type_vectors()[centres]], -1) if self.concat_output_tebd else features
 
     @property
     def appended_size(self) -> int:
         return self.type_embedding.outputs * self.concat_output_tebd
+
+    @property
+    def takes_pooled_slots(self) -> bool:
+        return self.settings.type_count > _MOST_TYPES_IN_SEGMENTS
 
     def type_vectors(self) -> Array:
         return self.type_embedding[0](jnp.eye(self.settings.type_count, dtype=self.mean.dtype))
@@ -49,6 +56,13 @@ class Gated(Descriptor):
         both = self.contract(0, x, jnp.concatenate([weights, weights * switch[..., None]], axis=-1))
         plain, switched = jnp.split(both, 2, axis=-2)
         return plain + switched * gate
+
+    def contract_pooled(self, x: Array, weights: Array, switch: Array, gates: Array) -> Array:
+        """The same with `gates` [atoms, slots, M]."""
+        factors = 1 + (switch[..., None] * gates if self.smooth else gates)
+        if self.table is None:
+            return jnp.einsum("akc,akm->acm", weights, at_scalar(self.embedding[0], x) * factors, precision="highest")
+        return tabulate.contract(self.table, x, weights, gate=factors, which=0)
 
     @classmethod
     def refuse_options(cls, node: Node) -> None:

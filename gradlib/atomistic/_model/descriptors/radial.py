@@ -15,6 +15,20 @@ from gradlib.atomistic._tuning import tuning
 from gradlib.atomistic.formats.typed_nodes import Node
 
 
+class Radial(Descriptor):
+    """Its features are a function of a sum with one term for each slot. That makes its Hessians cheap."""
+
+    def moments(self, slots: Environment, centres: Array) -> Array:
+        """That sum: [atoms, C, M]."""
+        raise NotImplementedError
+
+    def invariants(self, moments: Array) -> Array:
+        raise NotImplementedError
+
+    def features(self, slots: Environment, centres: Array) -> Array:
+        return self.invariants(self.moments(slots, centres))
+
+
 def network_of(settings: Settings, centre: Any, neighbor: Any) -> Any:
     """The number of the network for these types."""
     return (0 * neighbor, neighbor, centre + settings.type_count * neighbor)[settings.key_types]
@@ -34,11 +48,15 @@ def padding(part: Descriptor, slots: Environment, centres: Array) -> tuple[Array
     return s[centres], sum(terms[1:], terms[0])
 
 
-def invariants(part: Descriptor, slots: Environment, centres: Array, terms: list[Array], axis_neuron: int) -> Array:
-    """Adds the padded slots to the sum A of `terms` [atoms, 4, M], and forms the products that no rotation changes."""
+def mean_over_slots(part: Descriptor, slots: Environment, centres: Array, terms: list[Array]) -> Array:
+    """Adds the padded slots to the sum of `terms` [atoms, 4, M]."""
     s, values = padding(part, slots, centres)
     first_row = np.eye(4, 1, dtype=values.dtype)
-    a = sum(terms, first_row * (s[:, None] * values)[:, None]) / sum(part.settings.sel)
+    return sum(terms, first_row * (s[:, None] * values)[:, None]) / sum(part.settings.sel)
+
+
+def with_axes(a: Array, axis_neuron: int) -> Array:
+    """The products of moments that no rotation changes."""
     axes = a[..., :axis_neuron]
     if tuning().small_matrix_products:
         products = jnp.einsum("acm,acn->amn", a, axes, precision="highest")

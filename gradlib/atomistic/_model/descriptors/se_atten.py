@@ -36,7 +36,7 @@ _OPTIONS = GATED_OPTIONS | {
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class SeAtten(Gated):
+class SeAtten(Gated, radial.Radial):
     name = "se_atten"
     schemas = (
         Schema(
@@ -61,14 +61,17 @@ class SeAtten(Gated):
     axis_neuron: int = dataclasses.field(metadata=STATIC)
     type_one_side: bool = dataclasses.field(metadata=STATIC)
 
-    def features(self, slots: Environment, centres: Array) -> Array:
-        types = self.type_vectors()
-        terms = []
+    def moments(self, slots: Environment, centres: Array) -> Array:
+        types, terms = self.type_vectors(), []
+        neighbor, centre = jnp.broadcast_arrays(types[None], types[:, None])
+        gates = self.gate_of([neighbor] if self.type_one_side else [neighbor, centre])
         for segment in slots.segments:
-            neighbor = jnp.broadcast_to(types[segment.type], types.shape)
-            gate = self.gate_of([neighbor] if self.type_one_side else [neighbor, types])[centres, None]
-            terms.append(self.contract_gated(segment.s, segment.rows, segment.switch, gate))
-        return radial.invariants(self, slots, centres, terms, self.axis_neuron)
+            contract = self.contract_pooled if jnp.ndim(segment.type) else self.contract_gated
+            terms.append(contract(segment.s, segment.rows, segment.switch, gates[centres[:, None], segment.type]))
+        return radial.mean_over_slots(self, slots, centres, terms)
+
+    def invariants(self, moments: Array) -> Array:
+        return radial.with_axes(moments, self.axis_neuron)
 
     @property
     def size(self) -> int:

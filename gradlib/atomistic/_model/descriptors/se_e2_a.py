@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import radial
-from gradlib.atomistic._model.descriptors.base import Descriptor, register
+from gradlib.atomistic._model.descriptors.base import Fold, register
 from gradlib.atomistic._model.environment import Environment
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._tracing import STATIC
@@ -17,7 +17,7 @@ from gradlib.atomistic.formats.typed_nodes import Node
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class SeE2A(Descriptor):
+class SeE2A(radial.Radial):
     name = "se_e2_a"
     schemas = (
         Schema(
@@ -31,16 +31,36 @@ class SeE2A(Descriptor):
 
     axis_neuron: int = dataclasses.field(metadata=STATIC)
 
-    def features(self, slots: Environment, centres: Array) -> Array:
+    def moments(self, slots: Environment, centres: Array) -> Array:
         terms = [
             self.contract(radial.network_of(self.settings, centres[0], segment.type), segment.s, segment.rows)
             for segment in slots.segments
         ]
-        return radial.invariants(self, slots, centres, terms, self.axis_neuron)
+        return radial.mean_over_slots(self, slots, centres, terms)
+
+    def invariants(self, moments: Array) -> Array:
+        return radial.with_axes(moments, self.axis_neuron)
 
     @property
     def size(self) -> int:
-        return self.embedding.outputs * self.axis_neuron
+        return self.width * self.axis_neuron
+
+    @property
+    def takes_pooled_slots(self) -> bool:
+        return self.table is not None
+
+    def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold] | None:
+        if len(basis) < (axes := self.axis_neuron):
+            return None
+        # Rotated so that the first `axes` outputs involve only the first `axes` new ones, it is an se_e2_a again.
+        rotation, triangle = np.linalg.qr(basis[:, :axes], mode="complete")
+        basis = rotation.T @ basis
+
+        def fold(w: np.ndarray) -> np.ndarray:
+            by_axis = (basis @ w.reshape(len(w), self.width, -1)).reshape(len(w), len(basis), axes, -1)
+            return (triangle[:axes] @ by_axis).reshape(len(w), len(basis) * axes, -1)
+
+        return basis, fold
 
     @property
     def keyed_by_centre(self) -> bool:

@@ -5,10 +5,11 @@ import itertools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import angular
-from gradlib.atomistic._model.descriptors.base import Descriptor, register
+from gradlib.atomistic._model.descriptors.base import Descriptor, Fold, register
 from gradlib.atomistic._model.environment import Environment, Settings
 from gradlib.atomistic.formats.schemas import Schema
 
@@ -33,6 +34,9 @@ class SeE3(Descriptor):
         for a, b, q, weights, _ in angular.angles(self.settings, slots):
             total += self.contract(keys.index((a, b)), q, weights)[:, 0] / (sel[a] * sel[b])
         return total
+
+    def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold]:
+        return basis, lambda w: basis @ w
 
     @staticmethod
     def network_keys(settings: Settings) -> list[tuple[int, ...]]:

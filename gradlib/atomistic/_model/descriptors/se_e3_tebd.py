@@ -36,9 +36,13 @@ class SeE3Tebd(Gated):
     def features(self, slots: Environment, centres: Array) -> Array:
         types = self.type_vectors()
         total = jnp.zeros((len(centres), self.embedding.outputs), slots.padded.dtype)
+        gates = self.gate_of(list(jnp.broadcast_arrays(types[:, None], types[None])))
+        gates = (gates + gates.swapaxes(0, 1)) / 2  # q is symmetric
         for a, b, q, weights, switches in angular.angles(self.settings, slots):
-            gate = self.gate_of([types[np.array([a, b])], types[np.array([b, a])]]).mean(0)  # q is symmetric
-            total += (1 if a == b else 2) * self.contract_gated(q, weights, switches, gate)[:, 0]
+            if np.ndim(a):
+                total += self.contract_pooled(q, weights, switches, gates[a, b])[:, 0]
+            else:
+                total += (1 if a == b else 2) * self.contract_gated(q, weights, switches, gates[a, b])[:, 0]
         return total / sum(self.settings.sel) ** 2
 
     @property

@@ -6,14 +6,14 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import radial
-from gradlib.atomistic._model.descriptors.base import Descriptor, register
+from gradlib.atomistic._model.descriptors.base import Fold, register
 from gradlib.atomistic._model.environment import Environment
 from gradlib.atomistic.formats.schemas import COMMON_OPTIONS, Schema
 
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class SeR(Descriptor):
+class SeR(radial.Radial):
     name = "se_r"
     schemas = (
         Schema(
@@ -26,11 +26,21 @@ class SeR(Descriptor):
         ),
     )
 
-    def features(self, slots: Environment, centres: Array) -> Array:
+    def moments(self, slots: Environment, centres: Array) -> Array:
         total = radial.padding(self, slots, centres)[1]
         for segment in slots.segments:
             total += self.contract(segment.type, segment.s, segment.taken[..., None].astype(total.dtype))[:, 0]
-        return total / (5 * sum(self.settings.sel))
+        return total[:, None] / (5 * sum(self.settings.sel))
+
+    def invariants(self, moments: Array) -> Array:
+        return moments[:, 0]
+
+    @property
+    def takes_pooled_slots(self) -> bool:
+        return self.table is not None
+
+    def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold]:
+        return basis, lambda w: basis @ w
 
     def excludes_unlike_graph(self) -> bool:
         return radial.excluded_padding_counts(self, np.ones(self.settings.type_count, bool))

@@ -1,0 +1,110 @@
+"""The second derivatives of some atoms' energies in their neighbour vectors, by the structure of a site.
+
+A radial descriptor is a small function of a sum A over slots, and the first fitting layer is linear in it. So the
+table is met once for each slot, that wide layer once for each atom, and a direction costs products with A's Jacobians.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gradlib.atomistic._engine.sites import Sites, site_gradients
+from gradlib.atomistic._model.descriptors.radial import Radial
+from gradlib.atomistic._model.environment import taken_slots
+from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._neighbors.layout import Layout
+from gradlib.atomistic._neighbors.slots import Slots, spans
+
+Expansion = Callable[[Array], tuple[Array, Array | float]]
+"""From a part's displacements [atoms, slots, 3] to a change in the first layer's product, and a term of the energy."""
+
+
+def curvature(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], Array]:
+    """For one block: the linear map from displacements of its vectors [size, slots, 3] to the change in the slopes."""
+    if model.fitting.networks.layers[0].skip:  # the features then go past the first layer too
+
+        def slopes(vectors: Array) -> Array:
+            return site_gradients(model, layout, sites._replace(vectors=vectors[None]))[1][0]
+
+        return jax.linearize(slopes, sites.vectors[0])[1]
+
+    vectors, filled, types, centres = jax.tree.map(lambda array: array[0], sites[:4])
+    fparam, aparam = sites.fparam, None if sites.aparam is None else sites.aparam[0]
+    every = [layout.slots_of(i, Slots(vectors, filled, types, layout.segments)) for i in range(len(model.parts))]
+    features = jnp.concatenate([part(slots, centres) for part, slots in zip(model.parts, every)], axis=-1)
+    by_feature = jax.grad(lambda features: model.fitting(features, centres, fparam, aparam).sum())(features)
+    w = model.fitting.networks[centres[0]].layers[0].w
+    expansions = [
+        _by_moments(part, slots, centres, w[own], by_feature[:, own])
+        if isinstance(part, Radial)
+        else _plain(part, slots, centres, w[own])
+        for part, slots, own in zip(model.parts, every, spans([part.size for part in model.parts]))
+    ]
+
+    def alike_in_second_order(displacements: Array) -> Array:
+        moved = Slots(displacements, filled, types, layout.segments)
+        changes, terms = zip(*(expand(layout.slots_of(i, moved).vectors) for i, expand in enumerate(expansions)))
+        return model.fitting(features, centres, fparam, aparam, first_change=sum(changes)).sum() + sum(terms)
+
+    return jax.linearize(jax.grad(alike_in_second_order), jnp.zeros_like(vectors))[1]
+
+
+def _plain(part: Callable[[Slots, Array], Array], slots: Slots, centres: Array, w: Array) -> Expansion:
+    def expand(displacements: Array) -> tuple[Array, float]:
+        features = part(slots._replace(vectors=slots.vectors + displacements), centres)
+        return jnp.matmul(features - jax.lax.stop_gradient(features), w, precision="highest"), 0.0
+
+    return expand
+
+
+def _by_moments(part: Radial, slots: Slots, centres: Array, w: Array, by_feature: Array) -> Expansion:
+    moments = part.moments(part.environment(slots, centres), centres)
+    features, pull = jax.vjp(part.invariants, moments)
+    w, by_feature = w[: features.shape[1]], by_feature[:, : features.shape[1]]  # any others are constant
+    jacobian, own = _slot_derivatives(part, slots, centres, pull(by_feature)[0])
+
+    def into_layer(moments: Array) -> Array:
+        return jax.vmap(jax.vjp(lambda a: part.invariants(a[None])[0], moments)[1], 1)(w)[0].reshape(w.shape[1], -1)
+
+    by_moment = jax.vmap(into_layer)(moments)
+
+    def expand(displacements: Array) -> tuple[Array, Array]:
+        change = jnp.einsum("ax,axm->am", displacements.reshape(len(centres), -1), jacobian, precision="highest")
+        between_slots = (by_feature * part.invariants(moments + change.reshape(moments.shape))).sum()
+        axes = jnp.unstack(displacements, axis=-1)
+        within_slots = sum(own[..., i, j] * axes[i] * axes[j] / (1 + (i == j)) for i in range(3) for j in range(i + 1))
+        return jnp.einsum("am,ajm->aj", change, by_moment, precision="highest"), between_slots + jnp.sum(within_slots)
+
+    return expand
+
+
+def _slot_derivatives(part: Radial, slots: Slots, centres: Array, by_moment: Array) -> tuple[Array, Array]:
+    """The moments' Jacobian [atoms, 3 slots, C M], and each slot's Hessian [atoms, slots, 3, 3] against `by_moment`."""
+    taken, atoms = taken_slots(part.settings, slots, centres), len(centres)
+
+    def terms(vectors: Array) -> Array:
+        """[atoms, slots, C, M], but for a constant: each slot as the only one of an atom of its own."""
+        found = []
+        for segment, span in enumerate(spans(slots.widths)):
+            own = jax.tree.map(
+                lambda a, span=span: a[:, span].reshape(-1, 1, *a.shape[2:]), (vectors, taken, slots.pooled_types)
+            )
+            if len(own[0]):
+                alone = Slots(*own, tuple(int(i == segment) for i in range(len(slots.widths))))  # type: ignore[call-arg]
+                repeated = jnp.repeat(centres, slots.widths[segment])
+                found.append(
+                    part.moments(part.environment(alone, repeated), repeated).reshape(atoms, -1, *by_moment.shape[1:])
+                )
+        return jnp.concatenate(found, axis=1)
+
+    def along(axis: Array) -> tuple[Array, Array]:
+        def with_slopes(vectors: Array) -> tuple[Array, Array]:
+            values, pull = jax.vjp(terms, vectors)
+            return values, pull(jnp.broadcast_to(by_moment[:, None], values.shape))[0]
+
+        return jax.jvp(with_slopes, (slots.vectors,), (jnp.broadcast_to(axis, slots.vectors.shape),))[1]
+
+    jacobian, own = jax.vmap(along, out_axes=2)(jnp.eye(3, dtype=slots.vectors.dtype))
+    return jacobian.reshape(atoms, -1, by_moment[0].size), own

@@ -1,0 +1,30 @@
+"""A place where a CPU must store an array, at every order of derivative.
+
+XLA fuses cheap work into each of its uses. A use with a last axis of three is not vectorised and repeats that work.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from gradlib.tabulate.kernels.cpu.fusing import together
+
+
+def stored(array: Array) -> Array:
+    """`array` itself."""
+    return _stored_p.bind(array)
+
+
+def _on_cpu(array: Array) -> Array:
+    first, zeros = together([array, jnp.zeros_like(array)])
+    return first + zeros
+
+
+_stored_p = Primitive("stored")
+_stored_p.def_impl(lambda array: array)
+_stored_p.def_abstract_eval(lambda array: array)
+ad.deflinear2(_stored_p, lambda cotangent, _: [stored(cotangent)])
+batching.defvectorized(_stored_p)
+mlir.register_lowering(_stored_p, lambda _, array: [array])
+mlir.register_lowering(_stored_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")

@@ -1,0 +1,120 @@
+"""What the host functions do for speed changes no number: narrow tables, pooled slots and packed structures."""
+
+import ase
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gradlib import atomistic
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._model.narrowing import narrowed
+from gradlib.atomistic._model.writing import to_tree
+from tests.atomistic import oracle
+from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
+
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
+
+WIDE = {"neuron": [3, 48]}
+PARTS = [("se_e2_a", WIDE), ("se_r", WIDE), ("se_e3", {"rcut": 2.0, **WIDE}), ("se_atten_v2", WIDE)]
+TREE = model_tree("se_r", sel=[12, 12], neuron=[2], fitting={"neuron": [3], "numb_fparam": 1, "numb_aparam": 1})
+
+
+@pytest.fixture(scope="module")
+def model():
+    return from_tree(TREE).tabulated(min_distance=0.5)
+
+
+def assert_like_oracle(result, tree, positions, types, cell, tolerance=1e-8, **options):
+    direction, strain = (np.random.default_rng(0).normal(size=shape) for shape in (positions.shape, (3, 3)))
+    energies = oracle.atomic_energies(tree, positions, types, cell, **options)
+    np.testing.assert_allclose(result.atomic_energy, energies, rtol=0, atol=tolerance)
+    slope = -np.vdot(result.forces, direction) - np.vdot(result.virial, strain)
+    want = oracle.slope(tree, positions, types, cell, direction, strain, **options)
+    assert slope == pytest.approx(want, abs=100 * tolerance)
+
+
+def test_narrow_tables_give_the_oracles_values_for_the_present_weights():
+    tree = model_tree(PARTS, types=1, fitting={"numb_fparam": 1, "default_fparam": [0.4]})
+    fast, structure = from_tree(tree).tabulated(), random_structure(4, types=1)
+    assert [part.width < 48 for part in narrowed(fast).parts] == [True, True, True, False]
+    assert_like_oracle(fast.evaluate(*structure), tree, *structure)
+    assert {table.width for table in fast.tables.values()} == {48}
+
+    parameters = fast.parameters
+    parameters["fitting"][0]["w"] = -np.asarray(parameters["fitting"][0]["w"])
+    moved = fast.with_parameters(parameters)
+    assert_like_oracle(moved.evaluate(*structure), to_tree(moved), *structure)
+
+
+def test_atoms_too_close_for_narrow_tables_get_the_whole_ones():
+    tree = model_tree(type_one_side=True, **WIDE)
+    fast, pair = from_tree(tree).tabulated(), (np.array([[0, 0, 0], [0.2, 0, 0]]), np.arange(2), None)
+    assert fast.min_distance < 0.2 < narrowed(fast).min_distance
+    found = fast.evaluate(*pair)
+    assert_like_oracle(found, tree, *pair, 1e-6)
+    np.testing.assert_allclose(found.forces, -jax.grad(fast.energy)(pair[0], None, fast.neighbors(*pair)), rtol=1e-11)
+
+
+def as_atoms(positions, types, cell, **options):
+    info = {"fparam": [len(types) / 10], "aparam": np.arange(len(types))[:, None] / 10}
+    return ase.Atoms(np.take(SYMBOLS, types), positions, cell=cell, info=info, **options)
+
+
+def test_a_run_that_comes_to_exceed_sel_drops_the_farthest_like_any_other(model):
+    positions, types, cell = random_structure(edge=4.4)
+    calculator = atomistic.Calculator(model, skin=2.5)
+    atoms = as_atoms(positions, 0 * types, cell, pbc=True, calculator=calculator)
+    atoms.get_forces()
+    atoms.set_cell(0.75 * cell, scale_atoms=True)
+    with pytest.warns(UserWarning, match="sel is"):
+        found = atoms.get_potential_energies()
+    want = oracle.atomic_energies(TREE, atoms.positions, 0 * types, 0.75 * cell, **atoms.info)
+    np.testing.assert_allclose(found, want, rtol=0, atol=1e-8)
+
+
+def test_other_elements_compile_nothing(compilations):
+    tree = model_tree("se_atten_v2", types=5, neuron=[2])
+    model, (positions, types, cell) = from_tree(tree), random_structure()
+    model.evaluate(positions, types, cell)
+    compilations.clear()
+    for others in types + 1, 4 * types, np.arange(7) % 5:
+        assert_like_oracle(model.evaluate(positions, others, cell), tree, positions, others, cell, 1e-12)
+    assert not compilations
+
+
+def test_evaluate_many_gives_each_structure_its_own_results(model, tune):
+    tune(packed_together=12)
+
+    @settings(max_examples=10)
+    @given(st.lists(st.tuples(st.integers(1, 7), st.tuples(*[st.booleans()] * 3)), max_size=6))
+    def check(shapes):
+        structures = [random_structure(count, seed=i, edge=4.4) for i, (count, _) in enumerate(shapes)]
+        many = [as_atoms(*structure, pbc=pbc) for structure, (_, pbc) in zip(structures, shapes)]
+        for found, structure, atoms in zip(model.evaluate_many(iter(many)), structures, many, strict=True):
+            assert_like_oracle(found, TREE, *structure, pbc=atoms.pbc, **atoms.info)
+            assert found.energy == found.atomic_energy.sum()
+
+    check()
+
+
+def test_evaluate_many_takes_tuples_no_atoms_and_atoms_beyond_the_tables():
+    tree = model_tree("se_r", neuron=[2])
+    pair, crystal = (np.array([[0, 0, 0], [0.3, 0, 0]]), np.arange(2)), random_structure()
+    found = from_tree(tree).tabulated(min_distance=0.5).evaluate_many([pair, ase.Atoms(), crystal])
+    assert_like_oracle(found[0], tree, *pair, None)
+    assert (found[1].energy, found[1].forces.shape) == (0, (0, 3))
+    assert_like_oracle(found[2], tree, *crystal)
+
+
+def test_evaluate_many_names_the_structure_that_it_refuses(model):
+    good, unknown, coincident = (as_atoms(*random_structure()) for _ in range(3))
+    unknown.symbols[0], coincident.positions[1] = "Xe", coincident.positions[0]
+    for bad, cause in (unknown, "the element 'Xe'"), (coincident, "atoms 0 and 1 coincide"):
+        with pytest.raises(ValueError, match=f"structure 1: {cause}"):
+            model.evaluate_many([good, bad])
+    with pytest.raises(TypeError, match="put it in a list"):
+        model.evaluate_many(good)
+    with pytest.raises(TypeError, match="structure 0 was a str"):
+        model.evaluate_many(["POSCAR"])
