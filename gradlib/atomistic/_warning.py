@@ -8,11 +8,15 @@ from pathlib import Path
 class _Repeatable(str):
     """A text that Python's filters take for any other with its first clause, so that a run shows it once."""
 
+    @property
+    def _first_clause(self) -> str:
+        return str(self).partition(", but")[0]
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Repeatable) and self.partition(", but")[0] == other.partition(", but")[0]
+        return isinstance(other, _Repeatable) and self._first_clause == other._first_clause
 
     def __hash__(self) -> int:
-        return hash(self.partition(", but")[0])
+        return hash(self._first_clause)
 
 
 def warn(message: str) -> None:

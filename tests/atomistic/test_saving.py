@@ -90,6 +90,9 @@ def test_deepmds_own_tables_are_dropped_since_new_weights_would_leave_them_stale
 def test_saving_warns_where_a_converted_graph_would_differ(tmp_path):
     with pytest.warns(UserWarning, match="TensorFlow graph converted from.*layer 1"):
         from_tree(model_tree(fitting={"neuron": [3, 6]})).save(tmp_path / "doubling.dp")
+    with warnings.catch_warnings(action="default", record=True) as caught:  # the filter that users have
+        from_tree(model_tree(fitting={"neuron": [3, 6]})).save(tmp_path / "doubling.dp")
+    assert len(caught) == 1
     with warnings.catch_warnings(action="error"):
         from_tree(model_tree()).save(tmp_path / "plain.dp")
         atomistic.load(tmp_path / "plain.dp")
