@@ -41,3 +41,19 @@ def when(condition: Array, function: Callable[[T], T], state: T, *closed_over: A
         return pair[0] & False, function(pair[1])
 
     return repeat_while(lambda pair: pair[0], once, (condition, state), *closed_over)[1]
+
+
+def unless_needless(is_needed: Array, function: Callable[[T], T], state: T) -> T:
+    """`function(state)`, which must equal `state` unless it `is_needed`. Unlike `when`, it can be differentiated."""
+    if jax.sharding.get_abstract_mesh().manual_axes:  # a device that skipped a sum would leave the others waiting
+        return function(state)
+    return jax.lax.cond(_in_any_lane(is_needed), function, lambda state: state, state)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(flag: Array) -> Array:
+    """One answer for all lanes of a `vmap`. A `cond` on several would copy all that it closes over for each."""
+    return flag
+
+
+_in_any_lane.def_vmap(lambda size, is_batched, flags: (_in_any_lane(flags.any()), False))

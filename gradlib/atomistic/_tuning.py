@@ -17,6 +17,9 @@ class Tuning:
     """A block's own cost. On an accelerator it is the copy of its fitting net."""
     shared_blocks: tuple[int, int, int]
     """The blocks of the host functions: for up to 32 atoms, for up to 512, and for more."""
+    shared_block_on_networks: int
+    most_scratch: float
+    """In bytes, for one such block. glibc maps 32 MiB or more anew for every call, which doubles its time."""
     packed_together: int
     """Of the structures that `evaluate_many` takes as one."""
     hessian_block: int
@@ -43,6 +46,8 @@ CPU = Tuning(
     largest_block=128,
     block_overhead=12,
     shared_blocks=(8, 64, 128),
+    shared_block_on_networks=32,
+    most_scratch=30 * 2**20,
     packed_together=4096,
     hessian_block=2,
     one_step=320,
@@ -60,6 +65,8 @@ GPU = Tuning(
     largest_block=4096,
     block_overhead=64,
     shared_blocks=(32, 256, 4096),
+    shared_block_on_networks=4096,
+    most_scratch=math.inf,
     packed_together=32768,
     hessian_block=128,
     one_step=0,

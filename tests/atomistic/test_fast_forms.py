@@ -118,3 +118,11 @@ def test_evaluate_many_names_the_structure_that_it_refuses(model):
         model.evaluate_many(good)
     with pytest.raises(TypeError, match="structure 0 was a str"):
         model.evaluate_many(["POSCAR"])
+
+
+def test_blocks_that_need_too_much_scratch_memory_are_cut(model, tune, compilations):
+    structure = random_structure(5)
+    atoms = as_atoms(*structure, pbc=True)
+    tune(most_scratch=2**13)
+    assert_like_oracle(model.evaluate(atoms), TREE, *structure, **atoms.info)
+    assert len(compilations) > 1

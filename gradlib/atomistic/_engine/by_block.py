@@ -36,21 +36,27 @@ def inputs_on_device(structure: Structure, neighbors: ListRecord, fparam: Any, a
     return jax.device_put(Inputs(positions, structure.cell, fparam, aparam, types))
 
 
-def each_alone(blocks: Blocks) -> list[Blocks]:
-    """Groups of one block."""
-    return [Blocks(*(array[i : i + 1] for array in blocks)) for i in range(len(blocks.atoms))]
+def each_alone(blocks: Blocks, size: int) -> list[Blocks]:
+    """Groups of one block, cut to `size`, which divides that of `blocks`."""
+    pieces = Blocks(*(array.reshape(array.shape[1] // size * len(array), size, *array.shape[2:]) for array in blocks))
+    return [Blocks(*(array[i : i + 1] for array in pieces)) for i in range(len(pieces.atoms))]
 
 
-def compile_for(function: Any, layout: Layout, model: Model, inputs: Inputs, *example: Any) -> Callable[..., Any]:
+class Compiled:
     """A `block_jit` function as one of `(block, ...)`, which any thread may call, and which waits for its result."""
-    models = _with_one_fitting_net(model)
-    compiled = function.lower(layout, models[0], inputs, *example).compile()
 
-    def call(block: Blocks, *args: Any) -> Any:
+    def __init__(self, function: Any, layout: Layout, model: Model, inputs: Inputs, *example: Any) -> None:
+        self._models, self._inputs = _with_one_fitting_net(model), inputs
+        self._compiled = function.lower(layout, self._models[0], inputs, *example).compile()
+
+    def __call__(self, block: Blocks, *args: Any) -> Any:
+        model = self._models[block.types[0, 0] % len(self._models)]
         with jax.enable_x64(True):  # JAX keeps this setting for each thread
-            return jax.block_until_ready(compiled(models[block.types[0, 0] % len(models)], inputs, block, *args))
+            return jax.block_until_ready(self._compiled(model, self._inputs, block, *args))
 
-    return call
+    @property
+    def scratch_bytes(self) -> int:
+        return self._compiled.memory_analysis().temp_size_in_bytes
 
 
 def require_finite(model: Model, *results: np.ndarray) -> None:

@@ -1,6 +1,7 @@
 """Energies and forces for structures in NumPy arrays. They are summed in float64, whatever the model's precision."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.structure import Structure
 from gradlib.atomistic._threads import fold_in_parallel
 from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._tuning import tuning
+
+_LEAST_CUT = 4
 
 _add_block = by_block.block_jit(add_blocks, donate_argnums=4)
 _add_all = jax.jit(broadcasting(add_blocks), static_argnums=0)
@@ -100,8 +104,16 @@ def _sums(model: Model, inputs: Inputs, neighbors: ListRecord, by_atom: bool) ->
 
     if not isinstance(neighbors.blocks.index, np.ndarray):
         return jax.device_get(_add_all(neighbors.layout, model, inputs, neighbors.blocks, nothing()))
-    blocks = by_block.each_alone(neighbors.blocks)
-    add = by_block.compile_for(_add_block, neighbors.layout, model, inputs, blocks[0], nothing())
+    size = neighbors.blocks.atoms.shape[1]
+    size = size if model.is_tabulated else math.gcd(size, tuning().shared_block_on_networks)
+    while True:
+        blocks = [
+            each for each in by_block.each_alone(neighbors.blocks, size) if each.atoms[0, 0] < len(neighbors.types)
+        ]
+        add = by_block.Compiled(_add_block, neighbors.layout, model, inputs, blocks[0], nothing())
+        if (excess := add.scratch_bytes / tuning().most_scratch) <= 1 or size <= _LEAST_CUT:
+            break
+        size = math.gcd(size, 2 ** int(math.log2(max(_LEAST_CUT, size / excess))))
     return functools.reduce(_joined, jax.device_get(fold_in_parallel(add, blocks, nothing)))
 
 

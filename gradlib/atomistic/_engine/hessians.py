@@ -47,10 +47,10 @@ def force_constants(
         model = next(form for form in forms(model) if not survey.beyond_tables(form, closest, np))
     neighbors = building.for_host(search, 0.0, pooled=can_pool(model, crowded))
     blocks, displaced = _affected_blocks(neighbors, wanted)
-    tasks = list(zip(by_block.each_alone(blocks), displaced))
+    tasks = list(zip(by_block.each_alone(blocks, tuning().hessian_block), displaced))
     with jax.enable_x64(True):
         inputs = by_block.inputs_on_device(structure, neighbors, fparam, aparam)
-        respond = by_block.compile_for(_responses, neighbors.layout, model, inputs, *tasks[0])
+        respond = by_block.Compiled(_responses, neighbors.layout, model, inputs, *tasks[0])
     for done, ((block, moved), responses) in enumerate(zip(tasks, in_parallel(lambda task: respond(*task), tasks)), 1):
         _accumulate(rows, np.searchsorted(wanted, moved), moved >= 0, block, np.asarray(responses))
         if progress is not None:

@@ -11,6 +11,7 @@ from gradlib._core.rules import vary_alike
 from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.layout import Blocks
+from gradlib.atomistic._tracing import unless_needless
 from gradlib.atomistic._tuning import tuning
 
 T = TypeVar("T")
@@ -40,7 +41,11 @@ def fold_blocks(add: Callable[[T, Blocks], T], total: T, model: Model, inputs: I
         return group._replace(atoms=atoms, index=index)
 
     def visit(total: T, step: Any) -> tuple[T, None]:
-        return add(total, group_from(step) if count % together else step), None
+        group = group_from(step) if count % together else step
+        if together > 1:
+            return add(total, group), None
+        # A list has blocks enough for any mix of types, so its last ones are often empty.
+        return unless_needless(group.atoms[0, 0] < n, lambda total: add(total, group), total), None
 
     if count % together:
         each: Any = jnp.arange(0, count, together)
