@@ -58,6 +58,7 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false}
             extensions: [scripts/fenced_doctests.py]
+            inherited_members: [dense, dtype, is_tabulated, rcut, sel]
             show_root_toc_entry: false
             show_source: false
             separate_signature: true

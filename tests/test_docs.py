@@ -1,6 +1,9 @@
 """Runs the Python code of the README and of each page of the manual, top to bottom."""
 
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -37,3 +40,34 @@ def test_the_code_runs(page, tmp_path, monkeypatch, x64_off):
         if error.name == "jax._src.tree_util":
             skip_if_jax_md_lags_behind_jax()
         raise
+
+
+NEW_DESCRIPTOR_AT_WORK = """
+import jax, numpy as np
+from ase.build import bulk
+from ase.calculators.emt import EMT
+from gradlib import atomistic
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_disable_most_optimizations", True)
+atoms = bulk("Cu", cubic=True)
+atoms.rattle(0.1)
+atoms.calc = EMT()
+atoms.get_forces()
+config = {"descriptor": {"type": "se_mean", "rcut": 3.0, "neuron": [2]}, "fitting_net": {"neuron": [2]}}
+model = atomistic.create(config, atomistic.read_frames([atoms], ["Cu"]), key=jax.random.key(0))
+model.tabulated().save("new.yaml")
+loaded, want = atomistic.load("new.yaml"), model.evaluate(atoms).forces
+assert loaded.is_tabulated and loaded.descriptor_types == ("se_mean",) and abs(want).max() > 1e-5
+np.testing.assert_allclose(loaded.evaluate(atoms).forces, want, atol=1e-9)
+"""
+
+
+def test_a_new_descriptor_is_one_file_and_one_line(tmp_path):
+    folder = shutil.copytree(ROOT / "gradlib", tmp_path / "gradlib") / "atomistic/_model/descriptors"
+    [code] = re.findall(r"(?ms)^```py\n(.*?)^```$", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
+    (folder / "se_mean.py").write_text(code)
+    with (folder / "__init__.py").open("a") as file:
+        file.write("from gradlib.atomistic._model.descriptors import se_mean\n")
+    done = subprocess.run([sys.executable, "-c", NEW_DESCRIPTOR_AT_WORK], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
