@@ -184,7 +184,7 @@ class Potential(Model):
         structure = arguments.structure_of(self, positions, types, cell, pbc)
         skin = arguments.checked_number("skin", skin, zero=True)
         neighbors, search = building.for_user(structure, needs_of(self), skin, capacity)
-        survey.warn_if_crowded(self, *survey.crowding(self, search.counts(0.0), structure.types, np))
+        survey.warn_if_crowded(self, *survey.crowding(self, search.counts(0.0), structure.types))
         assumed_open = cell is None and pbc is None and not arguments.is_atoms(positions)
         return jax.device_put(dataclasses.replace(neighbors, assumed_open=np.asarray(assumed_open)))
 

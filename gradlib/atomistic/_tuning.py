@@ -36,6 +36,8 @@ class Tuning:
     """From this size `evaluate` searches and sums on the device. That needs float64."""
     lists_on_device: float
     """The same for `neighbors`, whose search compiles for each number of atoms."""
+    fuses_descriptors: bool
+    """Whether forces go through the kernels that compute a descriptor whole, where the card can run them."""
     small_matrix_products: bool
     """Whether a product of a few rows or terms is worth a matrix unit. On an accelerator it is mostly padding."""
     serial_scatters: bool
@@ -58,6 +60,7 @@ CPU = Tuning(
     bisection_in_slots="scan",
     evaluates_on_device=math.inf,
     lists_on_device=math.inf,
+    fuses_descriptors=False,
     small_matrix_products=True,
     serial_scatters=True,
 )
@@ -77,10 +80,11 @@ GPU = Tuning(
     bisection_in_slots="compare_all",
     evaluates_on_device=1025,
     lists_on_device=2**18,
+    fuses_descriptors=True,
     small_matrix_products=False,
     serial_scatters=False,
 )
-TPU = dataclasses.replace(GPU, evaluates_on_device=math.inf, lists_on_device=math.inf)
+TPU = dataclasses.replace(GPU, evaluates_on_device=math.inf, lists_on_device=math.inf, fuses_descriptors=False)
 
 _chosen: list[Tuning] = []
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 
+from gradlib.atomistic._engine import fused_check
 from gradlib.atomistic._loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.test_updating import by_vesin, listed
@@ -47,6 +48,12 @@ def test_a_list_from_the_card_gives_forces_before_and_after_an_update():
         neighbors = neighbors.update(moved, cell)
         assert model.check(moved, cell, neighbors).ok
         assert_repeats_the_unit(model, -jax.grad(model.energy)(moved, cell, neighbors))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCE)
+@pytest.mark.parametrize(("width", "axes"), [(4, 2), (100, 16), (255, 31)])
+def test_the_fused_descriptor_passes_its_self_check(dtype, width, axes):
+    fused_check.compare(from_tree(model_tree(neuron=[width], axis_neuron=axes), dtype=dtype).tabulated().parts[0])
 
 
 def test_an_update_finds_what_vesin_finds():

@@ -69,7 +69,7 @@ class Evaluator:
             while True:
                 neighbors = self._list_for(form, crowded, structure, search)
                 sums = _sums(form, by_block.inputs_on_device(structure, neighbors, fparam, aparam), neighbors, by_atom)
-                needed, crowded, beyond_tables, coincident = sums.findings
+                needed, crowded, beyond_tables, coincident = survey.Findings.of(sums.findings)
                 if coincident:
                     raise ValueError(f"atom {coincident - 1} coincides with another, to within {COINCIDENT:g} Å")
                 if beyond_tables:
@@ -87,7 +87,7 @@ class Evaluator:
         kept, pooled = self._neighbors, can_pool(form, crowded)
         if kept is None or (kept.layout.is_pooled and not pooled) or not staleness.serves(kept, structure):
             if pooled:
-                pooled = can_pool(form, survey.crowding(form, search().counts(0.0), structure.types, np)[1])
+                pooled = can_pool(form, survey.crowding(form, search().counts(0.0), structure.types)[1])
             kept = self._neighbors = building.for_host(search(), self._skin, pooled=pooled)
         return kept
 
@@ -96,12 +96,13 @@ def result(energies: np.ndarray, forces: np.ndarray, virial: np.ndarray) -> Eval
     return Evaluation(energies.sum(), energies, forces, (virial + virial.T) / 2)
 
 
-def _sums(model: Model, inputs: Inputs, neighbors: ListRecord, by_atom: bool) -> Sums:
-    def nothing() -> Sums:
-        n = len(inputs.positions)
-        virial = np.zeros((n, 3, 3) if by_atom else (3, 3))
-        return Sums(np.zeros(n), np.zeros((n, 3)), None, virial, survey.no_findings(model))
+def no_sums(model: Model, atoms: int, by_atom: bool = False) -> Sums:
+    virial = np.zeros((atoms, 3, 3) if by_atom else (3, 3))
+    return Sums(np.zeros(atoms), np.zeros((atoms, 3)), None, virial, survey.no_findings(model))
 
+
+def _sums(model: Model, inputs: Inputs, neighbors: ListRecord, by_atom: bool) -> Sums:
+    nothing = functools.partial(no_sums, model, len(inputs.positions), by_atom)
     if not isinstance(neighbors.blocks.index, np.ndarray):
         return jax.device_get(_add_all(neighbors.layout, model, inputs, neighbors.blocks, nothing()))
     size = neighbors.blocks.atoms.shape[1]
@@ -118,5 +119,4 @@ def _sums(model: Model, inputs: Inputs, neighbors: ListRecord, by_atom: bool) ->
 
 
 def _joined(first: Sums, second: Sums) -> Sums:
-    findings = jax.tree.map(np.maximum, first.findings, second.findings)
-    return jax.tree.map(np.add, first, second)._replace(findings=findings)
+    return jax.tree.map(np.add, first, second)._replace(findings=np.maximum(first.findings, second.findings))

@@ -40,7 +40,7 @@ def force_constants(
     search = HostSearch(structure, needs_of(model), 0.0)
     if not len(wanted):
         return rows
-    needed, crowded = survey.crowding(model, search.counts(0.0), structure.types, np)
+    needed, crowded = survey.crowding(model, search.counts(0.0), structure.types)
     survey.warn_if_crowded(model, needed, crowded)
     closest = search.closest(survey.ignored_pairs(model))
     with jax.enable_x64(True):

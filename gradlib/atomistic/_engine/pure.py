@@ -9,7 +9,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from gradlib.atomistic._engine import survey
-from gradlib.atomistic._engine.scanning import fold_blocks, steps
+from gradlib.atomistic._engine.scanning import fold_blocks
 from gradlib.atomistic._engine.sites import Inputs, gather, site_energies, site_features, site_findings
 from gradlib.atomistic._engine.sums import Sums, add_blocks
 from gradlib.atomistic._model.model import Model
@@ -18,6 +18,7 @@ from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.sharding import over_blocks, with_auto_axes
 from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._tuning import tuning
 
 T = TypeVar("T")
 
@@ -51,10 +52,10 @@ def energy(model: Model, inputs: Inputs, neighbors: ListRecord) -> Array:
         return jnp.zeros((), dtype)
 
     def share(blocks: Blocks, model: Model, inputs: Inputs) -> tuple[None, Array]:
-        one_step = steps(model, *blocks.atoms.shape) == 1
-        return None, (_summed if one_step else _summed_with_forces)(neighbors.layout, model, inputs, blocks)
+        is_small = blocks.atoms.size <= tuning().one_step
+        return None, (_summed if is_small else _summed_with_forces)(neighbors.layout, model, inputs, blocks)
 
-    counts = jnp.bincount(neighbors.types, length=len(model.type_map)).astype(dtype)
+    counts = (neighbors.types == jnp.arange(len(model.type_map), dtype=jnp.int32)[:, None]).sum(1).astype(dtype)
     total = over_blocks(share, neighbors, model, inputs)[1] + (counts * model.fitting.offsets(dtype)).sum()
     return or_nan(total, _is_right(total, inputs, neighbors), inputs)
 
@@ -81,26 +82,26 @@ def energy_forces_virial(model: Model, inputs: Inputs, neighbors: ListRecord) ->
     """The energy is less the offsets. The list may not be sharded."""
     start = _no_sums(inputs)._replace(virial=jnp.zeros_like(inputs.cell))
     sums = add_blocks(neighbors.layout, model, inputs, neighbors.blocks, start)
-    total = sums.energies.sum()
-    is_right = _is_right(total, inputs, neighbors)
-    total, forces, virial = (or_nan(x, is_right, inputs) for x in (total, -sums.by_position, sums.virial))
+    is_right = _is_right(sums.energies, inputs, neighbors)
+    total, forces, virial = (or_nan(x, is_right, inputs) for x in (sums.energies, -sums.by_position, sums.virial))
     return total, forces, virial
 
 
 @_compiled
 def check(model: Model, inputs: Inputs, neighbors: ListRecord, stale: Array) -> Check:
-    def share(blocks: Blocks, model: Model, inputs: Inputs) -> tuple[None, survey.Findings]:
-        def add(found: survey.Findings, group: Blocks) -> survey.Findings:
+    def share(blocks: Blocks, model: Model, inputs: Inputs) -> tuple[None, Array]:
+        def add(found: Array, group: Blocks) -> Array:
             sites = gather(inputs, group, model.dtype)
-            return jax.tree.map(jnp.maximum, found, site_findings(model, neighbors.layout, group, sites))
+            return jnp.maximum(found, site_findings(model, neighbors.layout, group, sites))
 
         return None, fold_blocks(add, nothing, model, inputs, blocks)
 
-    found = nothing = jax.tree.map(jnp.asarray, survey.no_findings(model))
+    found = nothing = jnp.asarray(survey.no_findings(model))
     if len(inputs.positions):
         found = over_blocks(share, neighbors, model, inputs, combine=jax.lax.pmax)[1]
-    overflow, too_close = (found.crowded > 0) | neighbors.overflow, (found.beyond_tables > 0) | (found.coincident > 0)
-    return Check(~(overflow | too_close | stale), overflow, found.needed, too_close, stale)  # NaN makes a list stale
+    needed, crowded, beyond_tables, coincident = survey.Findings.of(found)
+    overflow, too_close = crowded | neighbors.overflow, beyond_tables | (coincident > 0)
+    return Check(~(overflow | too_close | stale), overflow, needed, too_close, stale)  # NaN makes a list stale
 
 
 def or_nan(value: Array, is_right: Array, inputs: Inputs) -> Array:
@@ -116,7 +117,7 @@ def _is_right(value: Array, inputs: Inputs, neighbors: ListRecord) -> Array:
 
 
 def _no_sums(inputs: Inputs) -> Sums:
-    return Sums(jnp.zeros_like(inputs.positions[:, 0]), jnp.zeros_like(inputs.positions))
+    return Sums(jnp.zeros((), inputs.positions.dtype), jnp.zeros_like(inputs.positions))
 
 
 @broadcasting
@@ -137,7 +138,7 @@ def _summed_jvp(layout: Layout, primals: Any, tangents: Any) -> tuple[Array, Arr
     others = jax.tree.leaves((tangents[0], tangents[1].fparam, tangents[1].aparam))
     if all(isinstance(tangent, SymbolicZero) for tangent in others):
         sums = add_blocks(layout, model, inputs, blocks, _no_sums(inputs)._replace(by_cell=jnp.zeros_like(inputs.cell)))
-        total = sums.energies.sum()
+        total = sums.energies
         pairs = (sums.by_position, tangents[1].positions), (sums.by_cell, tangents[1].cell)
         terms = [(slope * tangent).sum() for slope, tangent in pairs if not isinstance(tangent, SymbolicZero)]
         return total, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(total)

@@ -1,6 +1,6 @@
 """The engine's core: from the neighbour vectors of some blocks of atoms to atomic energies and their slopes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -60,9 +60,9 @@ def site_features(model: Model, layout: Layout, sites: Sites) -> Array:
     return _features(model, layout, sites) + _nan_beyond_tables(model, layout, sites)[..., None]
 
 
-def site_energies(model: Model, layout: Layout, sites: Sites) -> Array:
+def site_energies(model: Model, layout: Layout, sites: Sites, fused: Collection[int] = ()) -> Array:
     """The atomic energies [blocks, size], less their offsets. NaN for an atom that is beyond the tables."""
-    features, fparam, aparam = _features(model, layout, sites), sites.fparam, sites.aparam
+    features, fparam, aparam = _features(model, layout, sites, fused), sites.fparam, sites.aparam
     if layout.blocks_by_type is None or sum(layout.blocks_by_type) != len(features):
         by_block = (
             fparam if fparam is None or fparam.ndim > 1 else jnp.broadcast_to(fparam, (len(features), len(fparam)))
@@ -80,22 +80,31 @@ def site_energies(model: Model, layout: Layout, sites: Sites) -> Array:
     return energies + _nan_beyond_tables(model, layout, sites)
 
 
-def site_gradients(model: Model, layout: Layout, sites: Sites) -> tuple[Array, Array]:
-    """`site_energies`, and the derivative of each in the vectors of its own atom."""
-    energies, pull = jax.vjp(lambda d: site_energies(model, layout, sites._replace(vectors=d)), sites.vectors)
+def site_gradients(model: Model, layout: Layout, sites: Sites, fused: Collection[int] = ()) -> tuple[Array, Array]:
+    """`site_energies`, and the derivative of each in the vectors of its own atom.
+
+    The parts numbered in `fused` run on their GPU kernels, and the fitting net must take their features in that order.
+    """
+    energies, pull = jax.vjp(lambda d: site_energies(model, layout, sites._replace(vectors=d), fused), sites.vectors)
     return energies, pull(jnp.ones_like(energies))[0]
 
 
-def site_findings(model: Model, layout: Layout, group: Blocks, sites: Sites) -> survey.Findings:
+def site_findings(model: Model, layout: Layout, group: Blocks, sites: Sites) -> Array:
     return survey.of_slots(model, sites.slots(layout), group.atoms, sites.types)
 
 
-def _features(model: Model, layout: Layout, sites: Sites) -> Array:
-    def of_block(arrays: tuple[Any, Any, Any], types: Array) -> Array:
-        slots = Slots(*arrays, layout.segments)
-        return jnp.concatenate([part(layout.slots_of(i, slots), types) for i, part in enumerate(model.parts)], axis=-1)
+def _features(model: Model, layout: Layout, sites: Sites, fused: Collection[int] = ()) -> Array:
+    def of_part(i: int) -> Array:
+        def of_atoms(arrays: tuple[Any, Any, Any], types: Array) -> Array:
+            slots = layout.slots_of(i, Slots(*arrays, layout.segments))
+            return model.parts[i].fused(slots, types) if i in fused else model.parts[i](slots, types)
 
-    return _each_block(of_block, sites[:3], sites.types)
+        if i not in fused:
+            return _each_block(of_atoms, sites[:3], sites.types)
+        every_atom = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), (sites[:3], sites.types))
+        return of_atoms(*every_atom).reshape(*sites.types.shape, -1)
+
+    return jnp.concatenate([of_part(i) for i in range(len(model.parts))], axis=-1)
 
 
 def _nan_beyond_tables(model: Model, layout: Layout, sites: Sites) -> Array:

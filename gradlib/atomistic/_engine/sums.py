@@ -3,12 +3,12 @@
 import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradlib.atomistic._engine import fusing
 from gradlib.atomistic._engine.scanning import fold_blocks
-from gradlib.atomistic._engine.sites import Inputs, gather, site_findings, site_gradients
+from gradlib.atomistic._engine.sites import Inputs, gather, site_findings
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.lattice import outer_sum
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
@@ -18,7 +18,7 @@ class Sums(NamedTuple):
     """Running totals, in the dtype of the positions. Those that are None are not wanted."""
 
     energies: Any
-    """[n], less their offsets."""
+    """[n], or their sum, less their offsets."""
     by_position: Any
     """[n, 3], the derivative of their sum."""
     by_cell: Any = None
@@ -34,14 +34,13 @@ def add_blocks(layout: Layout, model: Model, inputs: Inputs, blocks: Blocks, sum
 
 def _add_group(layout: Layout, model: Model, inputs: Inputs, sums: Sums, group: Blocks) -> Sums:
     sites, dtype = gather(inputs, group, model.dtype), inputs.positions.dtype
-    energies, slopes = (array.astype(dtype) for array in site_gradients(model, layout, sites))
-    sums = sums._replace(
-        energies=sums.energies.at[group.atoms].add(energies, mode="drop"),
-        by_position=sums.by_position.at[group.index]
-        .add(slopes, mode="drop")
-        .at[group.atoms]
-        .add(-slopes.sum(2), mode="drop"),
-    )
+    energies, slopes = (array.astype(dtype) for array in fusing.gradients(model, layout, sites))
+    if np.ndim(sums.energies):
+        energies = sums.energies.at[group.atoms].add(energies, mode="drop")
+    else:
+        energies = sums.energies + jnp.where(group.atoms < len(inputs.positions), energies, 0).sum()
+    by_position = sums.by_position.at[group.index].add(slopes, mode="drop")
+    sums = sums._replace(energies=energies, by_position=by_position.at[group.atoms].add(-slopes.sum(2), mode="drop"))
     if sums.by_cell is not None:
         sums = sums._replace(by_cell=sums.by_cell + outer_sum(group.shifts.astype(dtype), slopes))
     if np.ndim(sums.virial) == 3:
@@ -50,7 +49,5 @@ def _add_group(layout: Layout, model: Model, inputs: Inputs, sums: Sums, group: 
     elif sums.virial is not None:
         sums = sums._replace(virial=sums.virial - outer_sum(sites.vectors.astype(dtype), slopes))
     if sums.findings is not None:
-        sums = sums._replace(
-            findings=jax.tree.map(jnp.maximum, sums.findings, site_findings(model, layout, group, sites))
-        )
+        sums = sums._replace(findings=jnp.maximum(sums.findings, site_findings(model, layout, group, sites)))
     return sums

@@ -18,7 +18,7 @@ _ROUNDING = 1 - 1e-5  # a pair exactly at min_distance is not too close
 
 
 class Findings(NamedTuple):
-    """Of some atoms, as integers. Those of more atoms are the largest of each, and those of none are zero."""
+    """Of some atoms. They travel as one array of integers: that of more atoms is the largest, and of none zero."""
 
     needed: Any
     """The `sel` that would hold all neighbours."""
@@ -28,24 +28,32 @@ class Findings(NamedTuple):
     coincident: Any
     """One more than the number of an atom that coincides with another."""
 
+    @classmethod
+    def of(cls, array: Any) -> "Findings":
+        return cls(array[:-3], array[-3] > 0, array[-2] > 0, array[-1])
 
-def no_findings(model: Model) -> Findings:
-    return Findings(np.zeros(len(model.sel), np.int32), *np.zeros((3,), np.int32))
+
+def no_findings(model: Model) -> np.ndarray:
+    return np.zeros(len(model.sel) + 3, np.int32)
 
 
-def crowding(model: Model, counts: Any, types: Any, xp: Any) -> tuple[Any, Any]:
+def crowding(model: Model, counts: np.ndarray, types: np.ndarray) -> tuple[np.ndarray, bool]:
     """`Findings.needed` and `Findings.crowded`, from the neighbours within the cutoffs [atoms, parts, types]."""
-    needed, crowded = [], xp.zeros((), bool)
+    needed, crowded = _crowding_of_each(model, counts, types, np)
+    return needed.max(0, initial=0), bool(crowded.any())
+
+
+def _crowding_of_each(model: Model, counts: Any, types: Any, xp: Any) -> tuple[Any, Any]:
+    needed, crowded = [], xp.zeros(types.shape, bool)
     for i, part in enumerate(model.parts):
-        settings, by_type = part.settings, counts[:, i]
+        settings, by_type = part.settings, counts[..., i, :]
         total = by_type.sum(-1, keepdims=True, dtype=by_type.dtype)
-        needed.append((total if settings.mixed else by_type).max(0, initial=0))
+        needed.append(taking_slots := total if settings.mixed else by_type)
         if settings.dropped and not settings.mixed:  # such neighbours count in the total alone
             taking_slots = xp.where(xp.asarray(settings.pair_matrix(settings.dropped))[types], 0, by_type)
-            crowded |= (total > sum(settings.sel)).any() | (taking_slots > np.array([settings.sel])).any()
-        else:
-            crowded |= (needed[-1] > np.array(settings.sel)).any()
-    return xp.concatenate(needed), crowded
+            crowded |= total[..., 0] > sum(settings.sel)
+        crowded |= (taking_slots > np.array(settings.sel)).any(-1)
+    return xp.concatenate(needed, axis=-1), crowded
 
 
 def ignored_pairs(model: Model) -> np.ndarray:
@@ -64,17 +72,16 @@ def closest_seen(model: Model, slots: Slots, types: Array) -> Array:
     return _closest(slots, slots.filled & ~slots.of_pairs(ignored, types) if ignored.any() else slots.filled)
 
 
-def of_slots(model: Model, slots: Slots, atoms: Array, types: Array) -> Findings:
+def of_slots(model: Model, slots: Slots, atoms: Array, types: Array) -> Array:
     """The findings for `atoms`, whose shape the other arrays start with."""
     squares = squared_lengths(slots.vectors)
     inside = (slots.filled & (squares <= part.settings.rcut**2) for part in model.parts)
     counts = jnp.stack([slots.count_by_type(flags, len(model.type_map)) for flags in inside], axis=-2)
-    found = (
-        *crowding(model, counts.reshape(atoms.size, *counts.shape[-2:]), types.ravel(), jnp),
-        beyond_tables(model, closest_seen(model, slots, types), jnp).any(),
-        jnp.where(_closest(slots, slots.filled) < COINCIDENT, atoms + 1, 0).max(),
-    )
-    return Findings(*(value.astype(jnp.int32) for value in found))
+    needed, crowded = _crowding_of_each(model, counts, types, jnp)
+    is_beyond = beyond_tables(model, closest_seen(model, slots, types), jnp)
+    coincident = jnp.where(_closest(slots, slots.filled) < COINCIDENT, atoms + 1, 0)
+    columns = jnp.stack([*jnp.unstack(needed, axis=-1), crowded, is_beyond, coincident], dtype=jnp.int32)
+    return columns.reshape(len(columns), -1).max(1)
 
 
 def _closest(slots: Slots, counted: Array) -> Array:

@@ -84,17 +84,7 @@ def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots,
     """The environment of a block of atoms of the types `centres`."""
     x, y, z = jnp.unstack(slots.vectors, axis=-1)  # apart, since a loop over an axis of three is not vectorised
     squares = stored(x * x + y * y + z * z)
-    live = taken = taken_slots(settings, slots, centres)
-    counts = (
-        taken.sum(-1, jnp.int32, keepdims=True) if settings.mixed else slots.count_by_type(taken, len(settings.sel))
-    )
-    padded = jnp.array(settings.sel, np.int32) - counts
-    if settings.excluded:
-        excluded = settings.pair_matrix(settings.excluded)
-        live = taken & ~slots.of_pairs(excluded, centres)
-        if settings.tensorflow_rules:
-            taken, padded = live, jnp.where(jnp.asarray(excluded)[centres], 0, padded)
-
+    taken, live, padded = occupancy(settings, slots, centres)
     r = jnp.sqrt(jnp.where(live, squares, 1))
     w = jnp.where(live, switch(settings, r), 0)
     inverse = 1 / (r + settings.protection)
@@ -114,6 +104,21 @@ def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots,
             if slots.widths[b] and settings.slots_by_type[b]
         ]
     return Environment(segments, padded.astype(s.dtype))
+
+
+def occupancy(settings: Settings, slots: Slots, centres: Array) -> tuple[Array, Array, Array]:
+    """Which candidates take a slot, which of those are not excluded, and the number of padded slots by type."""
+    live = taken = taken_slots(settings, slots, centres)
+    counts = (
+        taken.sum(-1, jnp.int32, keepdims=True) if settings.mixed else slots.count_by_type(taken, len(settings.sel))
+    )
+    padded = jnp.array(settings.sel, np.int32) - counts
+    if settings.excluded:
+        excluded = settings.pair_matrix(settings.excluded)
+        live = taken & ~slots.of_pairs(excluded, centres)
+        if settings.tensorflow_rules:
+            taken, padded = live, jnp.where(jnp.asarray(excluded)[centres], 0, padded)
+    return taken, live, padded
 
 
 def taken_slots(settings: Settings, slots: Slots, centres: Array) -> Array:

@@ -84,8 +84,8 @@ def _search(structure: Structure, needs: Needs, depth: float, length_on_device: 
 
 
 def _fine_rung(atoms: int) -> int:
-    """`atoms` rounded up onto a ladder with two rungs to each doubling, or four where padding costs more."""
-    step = 2 ** max(0, (atoms - 1).bit_length() - (2 if atoms <= 2**16 else 3))
+    """`atoms` rounded up onto a ladder with two rungs to each doubling, or 16 for a size that will seldom change."""
+    step = 2 ** max(0, (atoms - 1).bit_length() - (2 if atoms <= 2**14 else 5))
     return -(-atoms // step) * step
 
 

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradlib._core.rules import vary_alike
 from gradlib.atomistic._neighbors.structure import Periodicity
 from gradlib.atomistic._tuning import tuning
 
@@ -22,7 +24,23 @@ def outer_sum(first: Array, second: Array) -> Array:
     """The sum of the outer products of two arrays of vectors [..., 3]: [3, 3]."""
     if tuning().small_matrix_products:
         return jnp.einsum("...i,...j->ij", first, second, precision="highest")
-    return jnp.stack([jnp.stack([(first[..., i] * second[..., j]).sum() for j in range(3)]) for i in range(3)])
+    return _outer_sum_in_one_pass(*vary_alike((first, second)))
+
+
+@jax.custom_jvp
+def _outer_sum_in_one_pass(first: Array, second: Array) -> Array:
+    """Of nine plain sums a GPU makes a dozen kernels, and of one sum with nine columns two copies of the arrays."""
+    terms = [a * b for a in jnp.unstack(first, axis=-1) for b in jnp.unstack(second, axis=-1)]
+    zeros = [np.zeros((), terms[0].dtype)] * 9
+    sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jax.lax.add, a, b)), (first.ndim - 2,))
+    return jnp.stack(sums).reshape(3, 3, -1).sum(-1)
+
+
+def _plain_outer_sum(first: Array, second: Array) -> Array:
+    return (first[..., :, None] * second[..., None, :]).reshape(-1, 3, 3).sum(0)
+
+
+_outer_sum_in_one_pass.defjvp(lambda primals, tangents: jax.jvp(_plain_outer_sum, primals, tangents))
 
 
 def reciprocal(cell: Any, pbc: Periodicity, xp: Any = jnp) -> Any:

@@ -21,6 +21,11 @@ class Slots(NamedTuple):
     widths: tuple[int, ...]
     """Of the segments."""
 
+    def types(self) -> Any:
+        """The candidates' types, in an array that broadcasts to [..., slots]."""
+        by_segment = np.repeat(np.arange(len(self.widths), dtype=np.int32), self.widths)
+        return by_segment if self.pooled_types is None else self.pooled_types
+
     def of_pairs(self, by_types: np.ndarray, centres: Array) -> Array:
         """The entry of `by_types` [types, types] for each slot, around atoms of the types `centres`."""
         if self.pooled_types is not None:

@@ -163,7 +163,7 @@ def _survey(model: Potential, frames: Sequence[Frame]) -> tuple[np.ndarray, np.n
         types = structure.types
         compositions.append(np.bincount(types, minlength=len(model.type_map)))
         needed.append(search.most(0.0))
-        sel, is_crowded = survey.crowding(model, search.counts(0.0), types, np)
+        sel, is_crowded = survey.crowding(model, search.counts(0.0), types)
         if is_crowded:
             crowded[frame] = sel
         if survey.beyond_tables(model, closest := search.closest(survey.ignored_pairs(model)), np):

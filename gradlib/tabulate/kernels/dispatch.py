@@ -35,7 +35,7 @@ def default_implementation(dtype: DTypeLike | None = None) -> Implementation:
         dtype: the table's dtype. None is JAX's default float.
     """
     dtype = np.dtype(jnp.result_type(float) if dtype is None else dtype)
-    device = _default_device()
+    device = default_device()
     is_trusted = getattr(device, "compute_capability", None) == _TRUSTED_COMPUTE_CAPABILITY
     if is_trusted and dtype.name in _DTYPES["pallas_gpu"] and self_check.gpu_kernels_work(device, dtype):
         return "pallas_gpu"
@@ -60,7 +60,11 @@ def lower(
     if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):
         body = functools.partial(_zeros, ctx.avals_out)
 
-    # Kernels see plain arrays, whatever mesh their operands live on.
+    return lower_plainly(body, ctx, values)
+
+
+def lower_plainly(body: Callable[..., Any], ctx: Any, values: Sequence[Any]) -> Any:
+    """Lowers a primitive as `body`, which sees plain arrays whatever mesh its operands live on."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         avals_in, avals_out = (
             [jax.core.ShapedArray(a.shape, a.dtype) for a in s] for s in (ctx.avals_in, ctx.avals_out)
@@ -73,11 +77,16 @@ def lower(
         return results
 
 
+def may_use_gpu_kernels(platform: str, ctx: Any, dtype: np.dtype) -> bool:
+    """Whether this call is for one card on which they are trusted. An exported function may run on any card."""
+    is_general = ctx.module_context.lowering_parameters.for_export or _is_partitioned(ctx) or _is_symbolic(ctx)
+    return platform == "cuda" and not is_general and default_implementation(dtype) == "pallas_gpu"
+
+
 def _choose(name: str, platform: str, ctx: Any) -> str:
-    # An exported function may run on any card. The TPU kernels have never been run or timed, so they must be asked for.
-    if ctx.module_context.lowering_parameters.for_export or _obstacle(name, "pallas_gpu", platform, ctx):
-        return "xla"
-    return default_implementation(ctx.avals_out[0].dtype)
+    # The TPU kernels have not been timed, so they must be asked for.
+    can_run = not _obstacle(name, "pallas_gpu", platform, ctx)
+    return "pallas_gpu" if can_run and may_use_gpu_kernels(platform, ctx, ctx.avals_out[0].dtype) else "xla"
 
 
 def _backend(name: str, implementation: str, platform: str, ctx: Any) -> Any:
@@ -120,7 +129,7 @@ def _obstacle(name: str, implementation: str, platform: str, ctx: Any) -> str | 
     return None
 
 
-def _default_device() -> Any:
+def default_device() -> Any:
     device = jax.default_device.value
     return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
 

@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import importlib
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,28 +17,41 @@ from gradlib.tabulate.kernels.composed import kernel_of
 @functools.cache
 def gpu_kernels_work(device: Any, dtype: np.dtype) -> bool:
     """Whether they give XLA's results on `device`. If not, this warns, once."""
+    return passes(functools.partial(_compare, dtype), device, dtype, "GPU kernels")
+
+
+def passes(compare: Callable[[], None], device: Any, dtype: np.dtype, kernels: str) -> bool:
+    """Whether `compare` runs through on `device`. If not, this warns."""
+
+    def on_device() -> None:
+        with jax.enable_x64(dtype == np.float64), jax.default_device(device):
+            compare()
+
     # The caller is in the middle of lowering. A new thread is free of its traces, meshes and local settings.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        failure = pool.submit(_compare, device, dtype).exception()
+        failure = pool.submit(on_device).exception()
     if failure is not None:
         warnings.warn(
-            f"gradlib's {dtype} GPU kernels failed their self-check under JAX {jax.__version__}, so tables will run on "
-            f"XLA, which is slower. {type(failure).__name__}: {failure}",
-            stacklevel=2,
+            f"gradlib's {dtype} {kernels} failed their self-check under JAX {jax.__version__}, so a slower form will "
+            f"run. {type(failure).__name__}: {failure}",
+            stacklevel=3,
         )
     return failure is None
 
 
-def _compare(device: Any, dtype: np.dtype) -> None:
-    kernels = importlib.import_module("gradlib.tabulate.kernels.gpu")
-    with jax.enable_x64(dtype == np.float64), jax.default_device(device):
-        operands = _operands(dtype)
-        got, expected = (jax.jit(functools.partial(_results, each))(*operands) for each in (kernels, xla_flat))
-        for name in expected:
-            for ours, theirs in zip(jax.device_get(got[name]), jax.device_get(expected[name]), strict=True):
-                error = abs(ours - theirs).max() / abs(theirs).max()
-                if not error < 100 * np.finfo(dtype).eps:
-                    raise ArithmeticError(f"{name} differs from XLA's by {error:.1e} of its largest entry")
+def require_agreement(got: dict[str, Any], expected: dict[str, Any], roundings: int = 100) -> None:
+    """Each has lists of arrays under the names of what they are."""
+    for name in expected:
+        for ours, theirs in zip(jax.device_get(got[name]), jax.device_get(expected[name]), strict=True):
+            error = abs(ours - theirs).max() / abs(theirs).max()
+            if not error < roundings * np.finfo(theirs.dtype).eps:
+                raise ArithmeticError(f"{name} differs from XLA's by {error:.1e} of its largest entry")
+
+
+def _compare(dtype: np.dtype) -> None:
+    kernels, operands = importlib.import_module("gradlib.tabulate.kernels.gpu"), _operands(dtype)
+    got, expected = (jax.jit(functools.partial(_results, each))(*operands) for each in (kernels, xla_flat))
+    require_agreement(got, expected)
 
 
 def _operands(dtype: np.dtype) -> list[np.ndarray]:

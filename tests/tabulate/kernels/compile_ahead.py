@@ -11,10 +11,12 @@ os.environ.update(
     TPU_SKIP_MDS_QUERY="1", JAX_PLATFORMS="cpu", TPU_ACCELERATOR_TYPE="v5litepod-4", TPU_WORKER_HOSTNAMES="localhost"
 )
 
+import contextlib
 import re
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -23,8 +25,13 @@ from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from gradlib.atomistic import Potential
+from gradlib.atomistic._engine import fusing
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._tuning import GPU, tuned
 from gradlib.tabulate import Table
 from gradlib.tabulate.kernels import dispatch
+from tests.atomistic.trees import model_tree, random_structure
 from tests.tabulate.kernels import public
 
 H100 = """platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 12 }
@@ -34,7 +41,42 @@ gpu_device_info { cuda_compute_capability { major: 9 } core_count: 132 fpus_per_
   shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 device_memory_size: 84978434048 }"""
+# With no card to ask, XLA cannot size the scratch memory of its fastest sort, and must be allowed another.
+NO_CARD = {"xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_WITH_FALLBACK"}
 XLA_GRADIENT = jax.grad(public.contract_loss("xla"), (0, 1, 2))
+
+
+def h100():
+    return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices[0]
+
+
+@contextlib.contextmanager
+def as_on_an_h100():
+    """With no card to run them, the self-checks are taken to pass."""
+    with (
+        tuned(GPU),
+        mock.patch.object(dispatch, "default_implementation", return_value="pallas_gpu"),
+        mock.patch.object(fusing, "kernels_work", return_value=True),
+    ):
+        yield
+
+
+def compiled_for_h100(function, *arguments):
+    on_card = NamedSharding(Mesh(np.array([h100()]), ("atoms",)), P())
+    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=on_card), arguments)
+    return jax.jit(function).lower(*shapes).compile(NO_CARD).as_text()
+
+
+def compile_potentials():
+    """Each width takes other registers."""
+    positions, types, cell = random_structure()
+    for dtype, width in ("float64", 64), ("float64", 100), ("float64", 256), ("float32", 100), ("float32", 131):
+        print(f"the forces of an se_e2_a: {dtype} {width=}")
+        model = from_tree(model_tree(neuron=[width], axis_neuron=15, dtype=dtype)).tabulated(1e-2, 1.0)
+        with as_on_an_h100():
+            neighbors = model.neighbors(positions, types, cell, capacity=40)
+            text = compiled_for_h100(jax.grad(Potential.energy, 1), model, positions, cell, neighbors)
+        assert text.count('custom_call_target="mosaic_gpu') == 2
 
 
 def compile_for(devices, function, atoms, slots, components, width, *, rows, dtype="float32", gated=False):
@@ -49,8 +91,7 @@ def compile_for(devices, function, atoms, slots, components, width, *, rows, dty
     print(
         f"{len(devices)} x {devices[0].device_kind}: {dtype} {atoms=} {slots=} {components=} {width=} {rows=} {gated=}"
     )
-    # With no card to ask, XLA cannot size the scratch memory of its fastest sort, and must be allowed another.
-    options = {"xla_gpu_deviceless_cub_mode": "DEVICELESS_CUB_WITH_FALLBACK"} if devices[0].platform != "tpu" else None
+    options = NO_CARD if devices[0].platform != "tpu" else None
     return jax.jit(function).lower(table, x, weights, gate if gated else None).compile(options).as_text()
 
 
@@ -89,7 +130,7 @@ def compile_for_h100():
     def tangent(table, x, weights, gate):
         return jax.jvp(lambda *moved: loss(table, *moved, gate), (x, weights), (x, weights))
 
-    one = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
+    one = [h100()]
     assert one[0].compute_capability == dispatch._TRUSTED_COMPUTE_CAPABILITY
     assert "mosaic_gpu" not in compile_for(one, XLA_GRADIENT, 61440, 92, 4, 128, rows=1360)
     with tempfile.TemporaryDirectory() as folder:
@@ -100,8 +141,9 @@ def compile_for_h100():
         compile_for(one, jax.grad(loss, (1, 2, 3)), 61440, 92, 4, 128, rows=1360, dtype="float64", gated=True)
         compile_for(one, tangent, 61440, 92, 4, 128, rows=1360, dtype="float64")
         compile_for(one, second_of_lookup, 100, 33, 1, 7, rows=500, dtype="float64")
+        compile_potentials()
         reports = sorted(Path(folder).glob("*.ptxas"))
-        assert len(reports) >= 8
+        assert len(reports) >= 18
         for report in reports:
             text = report.read_text()
             registers, spilled = (re.search(p, text)[1] for p in (r"Used (\d+) registers", r"(\d+) bytes spill stores"))

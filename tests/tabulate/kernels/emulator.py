@@ -21,6 +21,7 @@ class EmulatedWarp:
     """Stands in for `per_thread`."""
 
     select, minimum, maximum, constant = map(staticmethod, (np.where, np.minimum, np.maximum, np.asarray))
+    sqrt, reciprocal = map(staticmethod, (np.sqrt, np.reciprocal))
 
     def launch(self, body, inputs, outputs, *, grid, warpgroups, shared=()):
         assert 1 <= warpgroups <= 8
@@ -73,6 +74,12 @@ class EmulatedWarp:
     def shuffle_xor(self, value, mask):
         return self.shuffle(value, LANES ^ mask)
 
+    def ballot(self, flag):
+        return (np.broadcast_to(flag, 32).astype("int64") << LANES).sum().astype("int32")
+
+    def popcount(self, word):
+        return np.bitwise_count(word.astype("uint32")).astype("int32")
+
     def sync_warp(self):
         self.shared_use = None
 
@@ -91,11 +98,11 @@ class EmulatedWarp:
 
 
 @contextlib.contextmanager
-def emulated(multiprocessors=2):
+def emulated(*more_modules, multiprocessors=2):
     """With few multiprocessors, few atoms are enough to fill a block and to make a warp take several."""
     warp = EmulatedWarp()
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(warps, "MULTIPROCESSORS", multiprocessors))
-        for module in contracting, expanding, single_slot, spreading, warps:
+        for module in contracting, expanding, single_slot, spreading, warps, *more_modules:
             stack.enter_context(mock.patch.object(module, "pt", warp))
         yield

@@ -37,7 +37,7 @@ def cpu():
 def pretend_card(monkeypatch):
     def pretend(compute_capability, check=lambda device, dtype: True):
         card = types.SimpleNamespace(compute_capability=compute_capability)
-        monkeypatch.setattr(dispatch, "_default_device", lambda: card)
+        monkeypatch.setattr(dispatch, "default_device", lambda: card)
         monkeypatch.setattr(dispatch, "self_check", types.SimpleNamespace(gpu_kernels_work=check))
 
     return pretend

@@ -76,6 +76,15 @@ class Descriptor:
         return None
 
     @property
+    def fused_order(self) -> np.ndarray | None:
+        """If GPU kernels can compute this descriptor whole: the numbers of its features, as `fused` orders them."""
+        return None
+
+    def fused(self, slots: Slots, centres: Array) -> Array:
+        """The features from those kernels, for atoms of any types. It has one derivative, in the vectors."""
+        raise NotImplementedError
+
+    @property
     def keyed_by_centre(self) -> bool:
         """Whether the centre's type picks a network, so that a block must be of one type."""
         return False

@@ -10,9 +10,13 @@ from gradlib.atomistic._model.descriptors import radial
 from gradlib.atomistic._model.descriptors.base import Fold, register
 from gradlib.atomistic._model.environment import Environment
 from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._tracing import STATIC
 from gradlib.atomistic.formats.schemas import COMMON_OPTIONS, Schema
 from gradlib.atomistic.formats.typed_nodes import Node
+
+_WIDEST_FUSED = 256  # a warp's registers hold no more
+_MOST_FUSED_AXES = 32  # one for each lane
 
 
 @register
@@ -61,6 +65,16 @@ class SeE2A(radial.Radial):
             return (triangle[:axes] @ by_axis).reshape(len(w), len(basis) * axes, -1)
 
         return basis, fold
+
+    @property
+    def fused_order(self) -> np.ndarray | None:
+        can_fuse = self.table is not None and self.width <= _WIDEST_FUSED and self.axis_neuron <= _MOST_FUSED_AXES
+        return np.arange(self.size, dtype=np.int32).reshape(self.width, -1).T.ravel() if can_fuse else None
+
+    def fused(self, slots: Slots, centres: Array) -> Array:
+        from gradlib.atomistic._model.descriptors import se_e2_a_gpu
+
+        return se_e2_a_gpu.features(self, self.axis_neuron, slots, centres)
 
     @property
     def keyed_by_centre(self) -> bool:

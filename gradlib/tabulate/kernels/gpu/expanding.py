@@ -99,7 +99,7 @@ def expand(
                     if count > 1:
                         low, held = sum_slots(first, count // 2, held)
                         high, held = sum_slots(first + count // 2, count // 2, held)
-                        return [_keep_one(a, b, lane, group * count // 2) for a, b in zip(low, high)], held
+                        return [warps.keep_one(a, b, lane, group * count // 2) for a, b in zip(low, high)], held
                     gates = channels.gates(gate_ref, atom, pt.minimum(i * batch + first, slots - 1), starts)
                     held = warps.hold_row(read_row, pt.shuffle(my_row, group * first), held)
                     offset = pt.shuffle(my_offset, group * first)
@@ -148,9 +148,3 @@ def _project(ys: Sequence[Sequence[Any]], values: Sequence[Any]) -> Any:
     while half := len(sums) // 2:
         sums = [kept + pt.shuffle_xor(given, half) for kept, given in zip(sums[:half], sums[half:])]
     return sums[0]
-
-
-def _keep_one(low: Any, high: Any, lane: Any, mask: int) -> Any:
-    """Two lanes each hold a part of two sums. Each keeps one sum, and hands over its part of the other."""
-    is_high = (lane & mask) != 0
-    return pt.select(is_high, high, low) + pt.shuffle_xor(pt.select(is_high, low, high), mask)

@@ -90,6 +90,24 @@ def shuffle_xor(value: Any, mask: int) -> Any:
     return _shuffle("bfly", value, mask)
 
 
+def ballot(flag: Any) -> Any:
+    """An int32 whose bit `l` is the `flag` of lane `l`."""
+    code = "{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
+    return _ptx(code, ["int32"], jnp.where(flag, jnp.int32(1), jnp.int32(0)))[0]
+
+
+def popcount(word: Any) -> Any:
+    return _ptx("popc.b32 $0, $1;", ["int32"], word)[0]
+
+
+def sqrt(x: Any) -> Any:
+    return _ptx(f"sqrt.rn.{_PTX_TYPE[x.dtype.name]} $0, $1;", [x.dtype], x)[0]
+
+
+def reciprocal(x: Any) -> Any:
+    return _ptx(f"rcp.rn.{_PTX_TYPE[x.dtype.name]} $0, $1;", [x.dtype], x)[0]
+
+
 def sync_warp() -> None:
     _ptx("bar.warp.sync -1;", [])
 

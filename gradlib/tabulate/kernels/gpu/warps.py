@@ -142,6 +142,12 @@ def sum_over_lanes(value: Any, stride: int, span: int) -> Any:
     return value
 
 
+def keep_one(low: Any, high: Any, lane: Any, mask: int) -> Any:
+    """Two lanes each hold a part of two sums. Each keeps one sum, and hands over its part of the other."""
+    is_high = (lane & mask) != 0
+    return pt.select(is_high, high, low) + pt.shuffle_xor(pt.select(is_high, low, high), mask)
+
+
 def ceil_div(a: Any, b: int) -> Any:
     """If `a` is not static, `b` must be a power of two."""
     return (a + b - 1) // b if isinstance(a, int) else (a + (b - 1)) >> log2(b)

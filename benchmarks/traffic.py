@@ -1,0 +1,78 @@
+"""Compiles forces for an H100 that is not there, and lists the kernels with the bytes that each moves for an atom.
+
+It needs JAX_PLATFORMS=cpu, and JAX's CUDA plugin and ptxas as `.ci/accelerators` installs them. An operand counts in
+full even if it is sliced.
+"""
+
+import argparse
+import functools
+import math
+import re
+
+import jax
+
+from benchmarks import large_systems, systems
+from benchmarks.harness import print_table
+from benchmarks.systems import Structure
+from gradlib.atomistic import Potential
+from gradlib.atomistic._engine.by_block import inputs_on_device
+from gradlib.atomistic._engine.evaluation import no_sums
+from gradlib.atomistic._engine.sums import add_blocks
+from gradlib.atomistic._model.model import needs_of
+from gradlib.atomistic._model.narrowing import narrowed
+from gradlib.atomistic._neighbors import building
+from gradlib.atomistic._neighbors.structure import checked_structure
+from tests.tabulate.kernels.compile_ahead import as_on_an_h100, compiled_for_h100
+
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (\(.*?\)|\S+) ([\w\-]+)\((.*?)\)(?:,|$)")
+_FREE = "parameter", "bitcast", "get-tuple-element", "constant", "tuple"
+
+
+def kernels(program: str) -> list[tuple[int, str, str]]:
+    """The bytes read and written, the name and the source of each kernel at the top level."""
+    sizes, found = {}, []
+    for line in program[program.index("\nENTRY") :].splitlines():
+        if instruction := _INSTRUCTION.match(line):
+            name, result, kind, operands = instruction.groups()
+            arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
+            sizes[name] = sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", s))) for bits, s in arrays)
+            if kind not in _FREE:
+                read = sum(sizes.get(operand, 0) for operand in re.findall(r"%([\w.\-]+)", operands))
+                found.append((sizes[name] + read, name, "".join(re.findall(r'op_name="([^"]*)"', line))[-60:]))
+    return found
+
+
+def programs(model: Potential, structure: Structure) -> dict[str, str]:
+    """The compiled text of `evaluate`'s call after its search, and of the gradient of `energy`."""
+    positions, types, cell = structure
+    narrow, checked = narrowed(model), checked_structure(model.type_map, *structure, None)
+    pooled = building.for_host(building.search_for_host(checked, needs_of(model), 0.0), 0.0, pooled=True)
+    operands = narrow, inputs_on_device(checked, pooled, None, None), pooled.blocks, no_sums(model, len(pooled.types))
+    pure = model, positions, cell, model.neighbors(positions, types, cell)
+    return {
+        "evaluate": compiled_for_h100(functools.partial(add_blocks, pooled.layout), *operands),
+        "grad(energy)": compiled_for_h100(large_systems.energy_forces_virial, *pure),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--each", action="store_true", help="list every kernel")
+    options = parser.parse_args()
+    jax.config.update("jax_enable_x64", True)
+    structure = systems.water_box(6)
+    n, rows = len(structure[1]), []
+    for dtype in large_systems.AGREEMENT:
+        model = systems.water_model(dtype).tabulated()
+        with as_on_an_h100():
+            found = {name: kernels(text) for name, text in programs(model, structure).items()}
+        for name, listed in found.items():
+            rows.append([dtype, name, len(listed), f"{sum(size for size, _, _ in listed) / n / 1e3:.0f}"])
+            if options.each:
+                each = ([f"{size / n / 1e3:.1f}", *names] for size, *names in listed)
+                print_table(f"{name}, {dtype}", ["kB", "kernel", "from"], each)
+    print_table(f"Energy, forces and virial of {n} water atoms", ["dtype", "through", "kernels", "kB per atom"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""`site_gradients` as a primitive, which on a GPU runs fused descriptors. They serve forces alone.
+
+Its rules for derivatives and for `vmap` go the long way, so every higher order is that of `site_gradients`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from gradlib._core.rules import vary_alike
+from gradlib.atomistic._engine.fused_check import kernels_work
+from gradlib.atomistic._engine.sites import Sites, site_gradients
+from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._neighbors.layout import Layout
+from gradlib.atomistic._neighbors.slots import spans
+from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._tuning import tuning
+from gradlib.tabulate.kernels import dispatch
+
+
+def gradients(model: Model, layout: Layout, sites: Sites) -> Sequence[Array]:
+    """`site_gradients`, by the fastest way that the device has."""
+    if not tuning().fuses_descriptors or not fusable(model, layout):
+        return site_gradients(model, layout, sites)
+    leaves, structure = jax.tree.flatten(vary_alike((model, sites)))
+    return _gradients_p.bind(*leaves, structure=structure, layout=layout)
+
+
+def fusable(model: Model, layout: Layout) -> list[int]:
+    """The numbers of the parts that have fused kernels."""
+    if model.fitting.networks.layers[0].skip:  # the features would pass that layer in the kernels' order
+        return []
+    return [i for i, part in enumerate(model.parts) if part.fused_order is not None and any(layout.widths[i])]
+
+
+@broadcasting
+def fused_gradients(model: Model, layout: Layout, sites: Sites, fused: Sequence[int]) -> Sequence[Array]:
+    """`site_gradients`, with the parts numbered in `fused` on their kernels."""
+    first, *others = model.fitting.networks.layers
+    order = np.arange(first.w.shape[1], dtype=np.int32)
+    for i, span in enumerate(spans([part.size for part in model.parts])):
+        if i in fused:
+            order[span] = order[span][model.parts[i].fused_order]
+    first = dataclasses.replace(first, w=first.w[:, order]) if fused else first
+    fitting = dataclasses.replace(model.fitting, networks=Networks((first, *others)))
+    return site_gradients(dataclasses.replace(model, fitting=fitting), layout, sites, fused)
+
+
+def _of_leaves(*leaves: Any, structure: Any, layout: Layout, fused: Sequence[int] = ()) -> list[Array]:
+    model, sites = jax.tree.unflatten(structure, leaves)
+    return list(fused_gradients(model, layout, sites, fused))
+
+
+def _types(*leaves: Any, structure: Any, layout: Layout) -> list[Any]:
+    sites = jax.tree.unflatten(structure, leaves)[1]
+    return [sites.types.update(dtype=sites.vectors.dtype), sites.vectors]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
+
+    def of_moving(values: dict[int, Array]) -> list[Array]:
+        return _of_leaves(*(values.get(i, leaf) for i, leaf in enumerate(primals)), **params)
+
+    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+
+
+def _batch(leaves: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
+    return jax.vmap(functools.partial(_of_leaves, **params), tuple(axes))(*leaves), [0, 0]
+
+
+def _lower(platform: str, ctx: Any, *values: Any, structure: Any, layout: Layout) -> Any:
+    model = jax.tree.unflatten(structure, ctx.avals_in)[0]
+    may_fuse = dispatch.may_use_gpu_kernels(platform, ctx, model.dtype)
+    fused = [i for i in fusable(model, layout) if may_fuse and kernels_work(model.parts[i])]
+    body = functools.partial(_of_leaves, structure=structure, layout=layout, fused=fused)
+    return dispatch.lower_plainly(body, ctx, values)
+
+
+_gradients_p = Primitive("site_gradients")
+_gradients_p.multiple_results = True
+_gradients_p.def_impl(_of_leaves)
+_gradients_p.def_abstract_eval(_types)
+ad.primitive_jvps[_gradients_p] = _jvp
+batching.primitive_batchers[_gradients_p] = _batch
+mlir.register_lowering(_gradients_p, functools.partial(_lower, "other"))
+mlir.register_lowering(_gradients_p, functools.partial(_lower, "cuda"), platform="cuda")

@@ -1,0 +1,147 @@
+"""What both kernels do with 32 slots at a time: each lane works out one, and shows it to the warp."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from jax import Array, ShapeDtypeStruct
+
+from gradlib.atomistic._model.descriptors.radial import network_of
+from gradlib.atomistic._model.environment import Settings
+from gradlib.tabulate.kernels.gpu import per_thread as pt
+from gradlib.tabulate.kernels.gpu import warps
+from gradlib.tabulate.kernels.gpu.warps import LANES, VECTOR_BYTES, Channels, dot
+
+
+class Operands(NamedTuple):
+    """Arrays outside a kernel, and refs inside."""
+
+    vectors: Any
+    """[atoms, slots, 3]"""
+    types: Any
+    """[atoms, slots], the neighbour's, or -1 for a slot that adds nothing."""
+    centres: Any
+    statistics: Any
+    """[types, 5]: the mean, and the inverse of each column's deviation."""
+    knots: Any
+    rows: Any
+    """[rows, 6, M], of all tables end to end."""
+
+    @property
+    def channels(self) -> Channels:
+        """A warp holds the whole width, since the invariants and their slopes mix all channels."""
+        width = self.rows.shape[2]
+        return Channels.deal(width, self.rows.dtype.itemsize, 4 * warps.ceil_div(width, 4 * LANES))
+
+
+class Slot(NamedTuple):
+    """One lane's. If it is not live, it is as a padded slot."""
+
+    is_live: Any
+    type: Any
+    vector: list[Any]
+    weights: list[Any]
+    """Its row of the environment matrix."""
+    scales: list[Any]
+    """Of the three directions, whose weights are `scale * length * vector`."""
+    length: Any
+    s_slope: Any
+    """The derivative of the first weight in r, over r."""
+    length_slope: Any
+
+
+class Staged(NamedTuple):
+    """Shared memory, with an item for each thread."""
+
+    rows: Any
+    offsets: Any
+    fours: Any
+
+
+def launch(body: Callable[..., None], inputs: Sequence[Any], shapes: Sequence[Any], warpgroups: int) -> list[Array]:
+    """Runs `body(*inputs, outputs, staged)`. The first input is the `Operands`."""
+    threads, dtype = 128 * warpgroups, inputs[0].rows.dtype
+    shared = Staged(*map(ShapeDtypeStruct, [(threads,), (threads,), (threads, 4)], ["int32", dtype, dtype]))
+
+    def kernel(*refs: Any) -> None:
+        body(*refs[:-3], Staged(*refs[-3:]))
+
+    kernel.__name__, grid = body.__name__, (1, 1, warps.blocks_for(len(inputs[0].centres)))
+    outputs = [ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    return pt.launch(kernel, inputs, outputs, grid=grid, warpgroups=warpgroups, shared=shared)
+
+
+def read_centre(refs: Operands, atom: Any) -> Any:
+    return pt.shuffle(pt.load(refs.centres, atom)[0], 0)
+
+
+def read_slot(settings: Settings, refs: Operands, atom: Any, centre: Any, number: Any) -> Slot:
+    count = refs.types.shape[1]
+    inside = pt.minimum(number, count - 1)
+    vector = [pt.load(refs.vectors, atom, 3 * inside, skip=axis)[0] for axis in range(3)]
+    [kind] = pt.load(refs.types, atom, inside)
+    mean, radial, *scales = (pt.load(refs.statistics, centre, skip=i)[0] for i in range(5))
+    is_live = (number < count) & (kind >= 0)
+
+    r = pt.select(is_live, pt.sqrt(dot(vector, vector)), settings.rcut)
+    over_r, rate = pt.reciprocal(r), 1 / (settings.rcut - settings.rcut_smth)
+    inverse = pt.reciprocal(r + settings.protection) if settings.protection else over_r
+    left = pt.minimum((settings.rcut - r) * rate, 1)
+    w = left * left * left * (10 + left * (6 * left - 15)) * inverse
+    w_slope = (-30 * rate * left * left * (1 - left) * (1 - left) - w) * inverse
+    length = w * inverse
+    weights = [(w - mean) * radial, *(length * scale * x for scale, x in zip(scales, vector))]
+    slopes = w_slope * radial * over_r, (w_slope - length) * inverse * over_r
+    return Slot(is_live, pt.maximum(kind, 0), vector, weights, scales, length, *slopes)
+
+
+def stage(settings: Settings, refs: Operands, staged: Staged, thread: Any, centre: Any, slot: Slot, s: Any) -> Any:
+    """Shows the warp its live slots first, in order, with the table at `s`. Returns their count and this one's item."""
+    lane, live = thread & (LANES - 1), pt.ballot(slot.is_live)
+    count, before = pt.popcount(live), pt.popcount(live & ((1 << lane) - 1))
+    item = thread - lane + pt.select(slot.is_live, before, count + lane - before)
+    row, offset = _locate(refs.knots, network_of(settings, centre, slot.type), s)
+    pt.sync_warp()
+    pt.store(staged.rows, item, 0, [row], space="shared")
+    pt.store(staged.offsets, item, 0, [offset], space="shared")
+    _write_four(staged, item, slot.weights)
+    pt.sync_warp()
+    return count, item
+
+
+def table_at(refs: Operands, staged: Staged, item: Any, starts: Any, held: Any, orders: Sequence[int]) -> Any:
+    """`[order][channel]` for a staged slot, and the row that is then held."""
+    [row], [offset] = (pt.load(ref, item, space="shared") for ref in (staged.rows, staged.offsets))
+    held = warps.hold_row(lambda row: warps.read_row(refs.rows, row, refs.channels, starts, orders), row, held)
+    return warps.evaluate(held[1], offset, offset, None, orders), held
+
+
+def show_axes(staged: Staged, first_item: Any, moments: Sequence[Any], vector: int, start: Any, axes: int) -> None:
+    """Stages the first `axes` channels of `moments`. They lie in the lanes' first vectors, which begin at `start`."""
+    pt.sync_warp()
+    for i in range(vector):
+        item = first_item + pt.minimum(start + i, axes - 1)
+        _write_four(staged, item, [moment[i] for moment in moments], where=start + i < axes)
+    pt.sync_warp()
+
+
+def read_four(staged: Staged, item: Any) -> list[Any]:
+    wide = VECTOR_BYTES // staged.fours.dtype.itemsize
+    return [x for c in range(0, 4, wide) for x in pt.load(staged.fours, item, 0, wide, skip=c, space="shared")]
+
+
+def _write_four(staged: Staged, item: Any, values: Sequence[Any], where: Any = True) -> None:
+    wide = VECTOR_BYTES // staged.fours.dtype.itemsize
+    for c in range(0, 4, wide):
+        pt.store(staged.fours, item, 0, values[c : c + wide], skip=c, space="shared", where=where)
+
+
+def _locate(knots: Any, table: Any, s: Any) -> tuple[Any, Any]:
+    """`tabulate.locating.locate`, for one lane."""
+    count = knots.shape[1]
+    index, candidates = 0 * table, count - 1
+    while half := candidates // 2:
+        index = pt.select(pt.load(knots, table, index + half)[0] <= s, index + half, index)
+        candidates -= half
+    is_below, is_above = s < pt.load(knots, table, 0)[0], s > pt.load(knots, table, count - 1)[0]
+    index = pt.select(is_above, index + 1, index)
+    return table * (count + 1) + pt.select(is_below, index, index + 1), s - pt.load(knots, table, index)[0]

@@ -1,0 +1,159 @@
+"""The GPU's fused se_e2_a: its arithmetic in an emulated warp, its rules, and when it is chosen."""
+
+import contextlib
+import dataclasses
+import re
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+import gradlib
+from gradlib.atomistic import Potential
+from gradlib.atomistic._engine import fused_check, fusing
+from gradlib.atomistic._engine.sites import Inputs, gather
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._model.descriptors.se_e2_a_gpu import describing, pulling, staging
+from gradlib.atomistic._tuning import GPU
+from gradlib.tabulate.kernels import dispatch
+from tests.atomistic import oracle
+from tests.atomistic.trees import model_tree, random_structure
+from tests.quick import quick_jit
+from tests.tabulate.kernels.emulator import emulated
+from tests.tabulate.kernels.public import lowered_for
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+STRUCTURE = POSITIONS, TYPES, CELL = random_structure(4, edge=2.7)
+TREE = model_tree(neuron=[3], type_one_side=True, fitting={"neuron": [2]})
+
+
+@pytest.fixture(scope="module")
+def model():
+    return from_tree(TREE).tabulated(min_distance=0.8)
+
+
+@contextlib.contextmanager
+def in_an_emulated_warp(error=0):
+    """Inside compiled code, which is much quicker than op by op."""
+    launch = staging.launch
+
+    def on_host(body, inputs, shapes, warpgroups):
+        def run(inputs):
+            with emulated(describing, pulling, staging):
+                return [out * (1 + error) for out in launch(body, inputs, shapes, warpgroups)]
+
+        return jax.pure_callback(run, [jax.ShapeDtypeStruct(shape, inputs[0].rows.dtype) for shape in shapes], inputs)
+
+    with mock.patch.object(staging, "launch", on_host):
+        yield
+
+
+AS_A_GRAPH = {"gradlib": {"format_version": 1, "rules": "tensorflow"}}
+OPTIONS = {
+    "exclusions": model_tree(exclude_types=[[0, 1]], model={"pair_exclude_types": [[1, 1]]}, env_protection=0.1),
+    "a graph's exclusions": model_tree(exclude_types=[[0, 1]], sel=[3, 30]) | AS_A_GRAPH,
+    "a crowded hybrid": model_tree([("se_r", {}), ("se_e2_a", {"rcut": 2.8, "sel": [5, 4], "axis_neuron": 3})]),
+}
+
+
+@pytest.mark.filterwarnings("ignore:more neighbours")
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_kernels_give_the_oracles_energies_and_forces(name):
+    model = from_tree(tree := OPTIONS[name]).tabulated(min_distance=0.8)
+    neighbors = model.neighbors(*STRUCTURE, skin=0.5)
+    layout, blocks = neighbors.layout, neighbors.blocks
+    fused = fusing.fusable(model, layout)
+    assert sum(layout.segments) > 32 and fused == [len(model.parts) - 1]
+
+    def run(model, positions):
+        sites = gather(Inputs(positions, jnp.asarray(CELL)), blocks, model.dtype)
+        return fusing.fused_gradients(model, layout, sites, fused)
+
+    with in_an_emulated_warp():
+        energies, slopes = jax.device_get(jax.jit(run)(model, POSITIONS))
+    want = oracle.atomic_energies(tree, *STRUCTURE) - model.fitting.offsets(float, np)[TYPES]
+    is_atom = np.asarray(blocks.atoms) < len(TYPES)
+    np.testing.assert_allclose(energies[is_atom], want[blocks.atoms[is_atom]], rtol=0, atol=1e-8)
+    direction = np.random.default_rng(0).normal(size=(len(TYPES) + 1, 3))
+    slope = np.vdot(slopes, direction[blocks.index] - direction[blocks.atoms][:, :, None])
+    assert slope == pytest.approx(oracle.slope(tree, *STRUCTURE, direction[:-1]), abs=1e-6)
+
+
+def part_of(model, width, axes, dtype):
+    part = model.parts[0]
+    table = gradlib.Table(part.table.knots, jnp.zeros((2, 1, 6, width)))
+    return jax.tree.map(lambda array: array.astype(dtype), dataclasses.replace(part, table=table, axis_neuron=axes))
+
+
+def test_any_width_and_number_of_axes_pass_the_self_check(model):
+    @settings(max_examples=2)
+    @given(st.integers(1, 256), st.integers(1, 32), st.sampled_from(["float32", "float64"]))
+    @example(256, 32, "float64")
+    @example(131, 31, "float32")
+    @example(100, 16, "float32")
+    def check(width, axes, dtype):
+        with in_an_emulated_warp():
+            fused_check.compare(part_of(model, width, min(axes, width), dtype), atoms=3)
+
+    check()
+
+
+def test_the_self_check_notices_wrong_numbers(model):
+    with in_an_emulated_warp(error=1e-9), pytest.raises(ArithmeticError, match="a feature differs"):
+        fused_check.compare(model.parts[0], atoms=3)
+
+
+@pytest.fixture
+def on_a_card(tune, monkeypatch):
+    tune(GPU)
+    monkeypatch.setattr(dispatch, "default_implementation", lambda dtype: "pallas_gpu")
+
+
+def kernels_in(text):
+    calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
+    return {re.search(r"(describe|pull)_se_e2_a|table_(contract|expand|lookup)", call)[0] for call in calls}
+
+
+def test_forces_alone_are_fused_unless_they_are_exported(model, on_a_card, monkeypatch):
+    monkeypatch.setattr(fusing, "kernels_work", lambda part: True)
+    neighbors = model.neighbors(*STRUCTURE)
+
+    def forces(x):
+        return jax.grad(model.energy)(x, CELL, neighbors)
+
+    assert kernels_in(lowered_for("cuda", forces, POSITIONS)) == {"describe_se_e2_a", "pull_se_e2_a"}
+    assert not kernels_in(jax.export.export(jax.jit(forces), platforms=["cuda"])(POSITIONS).mlir_module())
+    assert "site_gradients" in str(jax.make_jaxpr(forces)(POSITIONS))
+    assert "site_gradients" not in str(jax.make_jaxpr(lambda x: jax.jvp(forces, [x], [x]))(POSITIONS))
+
+
+def test_kernels_that_fail_the_self_check_warn_once_and_are_not_used(model, on_a_card):
+    """Mosaic GPU kernels do fail on a CPU."""
+    arguments = model, POSITIONS, CELL, model.neighbors(*STRUCTURE)
+    with jax.default_device(jax.devices("cpu")[0]), pytest.warns(UserWarning, match="fused se_e2_a kernels") as caught:
+        found = kernels_in(lowered_for("cuda", jax.grad(Potential.energy, 1), *arguments))
+        assert found == {"table_contract", "table_expand", "table_lookup"}
+        assert not fused_check.kernels_work(model.parts[0])
+    assert len(caught) == 1
+
+
+def test_higher_orders_vmap_and_sharding_go_the_long_way(model, tune):
+    tune(GPU, largest_block=1)
+    mesh = jax.make_mesh((2,), ("atoms",), devices=jax.devices("cpu")[:2])
+    neighbors, directions = model.neighbors(*STRUCTURE), np.random.default_rng(0).normal(size=(2, 4, 3))
+
+    def products(model, neighbors):
+        return jax.vmap(lambda v: gradlib.hvp(lambda x: model.energy(x, CELL, neighbors), POSITIONS, v))(directions)
+
+    found = np.vdot(quick_jit(products)(model, neighbors)[0], directions[1])
+    assert found == pytest.approx(oracle.curvature(TREE, *STRUCTURE, *directions), abs=1e-5)
+    slopes = jax.grad(model.energy)
+    want = pytest.approx(oracle.slope(TREE, *STRUCTURE, directions[0]), abs=1e-7)
+    assert np.vdot(quick_jit(slopes)(POSITIONS, CELL, neighbors.sharded(mesh)), directions[0]) == want
+    mapped = quick_jit(jax.vmap(slopes, (0, None, None)))(np.stack([POSITIONS] * 2), CELL, neighbors)
+    assert np.vdot(mapped[1], directions[0]) == want
