@@ -1,6 +1,7 @@
 """Runs a compiled function on the blocks of a list from the host, each on a core of its own."""
 
 import dataclasses
+import functools
 import operator
 import weakref
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.structure import Structure, padded
 from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._tuning import Tuning, tuning
 
 _SINGLE_NETS: "weakref.WeakKeyDictionary[Networks, list[Networks]]" = weakref.WeakKeyDictionary()
 
@@ -47,16 +49,21 @@ class Compiled:
 
     def __init__(self, function: Any, layout: Layout, model: Model, inputs: Inputs, *example: Any) -> None:
         self._models, self._inputs = _with_one_fitting_net(model), inputs
-        self._compiled = function.lower(layout, self._models[0], inputs, *example).compile()
+        leaves, structure = jax.tree.flatten((self._models[0], inputs, *example))
+        types = tuple((leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves)
+        self._compiled, self.scratch_bytes = _compiled(function, layout, structure, types, tuning())
 
     def __call__(self, block: Blocks, *args: Any) -> Any:
         model = self._models[block.types[0, 0] % len(self._models)]
         with jax.enable_x64(True):  # JAX keeps this setting for each thread
             return jax.block_until_ready(self._compiled(model, self._inputs, block, *args))
 
-    @property
-    def scratch_bytes(self) -> int:
-        return self._compiled.memory_analysis().temp_size_in_bytes
+
+@functools.lru_cache(64)  # JAX's own caches take milliseconds to answer, which is much of a step of dynamics
+def _compiled(function: Any, layout: Layout, structure: Any, types: tuple[Any, ...], _: Tuning) -> tuple[Any, int]:
+    leaves = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype, sharding in types]
+    compiled = function.lower(layout, *jax.tree.unflatten(structure, leaves)).compile()
+    return compiled, compiled.memory_analysis().temp_size_in_bytes
 
 
 def require_finite(model: Model, *results: np.ndarray) -> None:
