@@ -143,6 +143,29 @@ def scaling(dtype: str, folder: Path) -> None:
     print_table(f"Time and peak memory per atom, tabulated water, {dtype}", header, rows)
 
 
+def many(dtype: str, folder: Path) -> None:
+    """Screening: 200 cells of molybdenum with 1 to 54 atoms, beside one large crystal. It needs ../shared."""
+    if not (path := systems.MODELS / "trained_mo.dp").exists():
+        return
+    model, rng, large = atomistic.load(path, dtype).tabulated(), np.random.default_rng(0), systems.bcc_crystal(3.163, 8)
+    primitive = np.zeros((1, 3)), np.zeros(1, int), 3.163 * (0.5 - np.eye(3))
+    cells = []
+    for copies in rng.integers(1, [4, 4, 7], (200, 3)):
+        positions, types, cell = systems.repeated(primitive, copies)
+        cells.append((positions + rng.normal(0, 0.05, positions.shape), types, cell))
+    runs = {
+        "evaluate_many": lambda: [found.forces for found in model.evaluate_many(cells)],
+        "a loop over evaluate": lambda: [model.evaluate(*cell).forces for cell in cells],
+        "one large structure": lambda: model.evaluate(*large),
+    }
+    require_agreement("evaluate_many", *(np.vstack(run()) for run in list(runs.values())[:2]), AGREEMENT[dtype])
+    times, atoms = race(runs, repeats=5), sum(len(cell[1]) for cell in cells)
+    counts = dict(zip(runs, (atoms, atoms, len(large[1]))))
+    alone = times["one large structure"].seconds / len(large[1])
+    rows = [[name, n, times[name].per(n), f"{times[name].seconds / n / alone:.2f}"] for name, n in counts.items()]
+    print_table(f"Many small cells of molybdenum, {dtype}", ["", "atoms", "per atom", "÷ one large structure"], rows)
+
+
 def first_call(dtype: str, folder: Path) -> None:
     """From a new process to the first forces."""
     path = folder / "first_call.dp"
@@ -153,7 +176,7 @@ def first_call(dtype: str, folder: Path) -> None:
 
 
 def main() -> None:
-    sections = {run.__name__: run for run in (water, metals, second_order, scaling, first_call, accelerator)}
+    sections = {run.__name__: run for run in (water, metals, second_order, scaling, many, first_call, accelerator)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
     parser.add_argument("--dtype", choices=AGREEMENT, help="by default both")
