@@ -13,9 +13,9 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 
-def in_parallel(function: Callable[[T], U], items: Sequence[T]) -> Iterator[U]:
+def in_parallel(function: Callable[[T], U], items: Sequence[T], threads: int | None = None) -> Iterator[U]:
     """`map`, in order, and never far ahead of its consumer, so that the results need not all fit in memory."""
-    cores = core_count()
+    cores = threads or core_count()
     if len(items) < 2:
         yield from map(function, items)
         return

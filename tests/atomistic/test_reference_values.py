@@ -5,6 +5,7 @@ the other tests compare the library with. GRADLIB_ALL_MODELS=1 sends all through
 """
 
 import os
+import warnings
 
 import numpy as np
 import pytest
@@ -52,9 +53,9 @@ def test_every_model_loads_and_the_oracle_agrees_with_deepmd(shared, name):
             assert_close(oracle.atomic_energies(written, **arguments), values["atomic_energy"], 1e-12)
 
 
-@pytest.mark.filterwarnings("ignore:more neighbours")
 @pytest.mark.parametrize(("name", "form"), CASES)
 def test_energies_forces_virials_and_hessians(shared, name, form):
+    warnings.filterwarnings("ignore", "more neighbours")  # as a mark, it would lose to that of the module
     tree, cases = read(shared, name)
     model = from_tree(tree, dtype="float64")
     force, virial, hessian = 1e-10, 1e-10, 1e-8

@@ -107,9 +107,14 @@ def _responses(layout: Layout, model: Model, inputs: Inputs, block: Blocks, move
 def _accumulate(rows: np.ndarray, row: np.ndarray, real: np.ndarray, block: Blocks, responses: np.ndarray) -> None:
     """Adds `responses` [moved, 3, atoms, slots, 3] to `row` [moved, atoms]: at each neighbour, less at its centre."""
     n = rows.shape[2]
-    moved, atom = np.nonzero(real)
-    values = responses[moved, :, atom].astype(np.float64, copy=False)
-    values = np.concatenate([values, -values.sum(2, keepdims=True)], axis=2)
-    columns = np.column_stack([block.index[0], block.atoms[0]])[atom].clip(max=n - 1)  # an empty slot adds zero
-    starts = ((3 * row[moved, atom, None] + np.arange(3))[..., None] * n + columns[:, None]) * 3
-    np.add.at(rows.reshape(-1), (starts[..., None] + np.arange(3)).ravel(), values.ravel())
+    for atom, (centre, neighbors) in enumerate(zip(block.atoms[0], block.index[0])):
+        count, filled = real[:, atom].sum(), np.flatnonzero(neighbors < n).max(initial=-1) + 1
+        values = responses[:count, :, atom, :filled].reshape(3 * count, 3 * filled).astype(np.float64, copy=False)
+        starts = 3 * n * _each_axis(row[:count, atom])[:, None]
+        columns = _each_axis(neighbors[:filled].clip(max=n - 1))  # an empty slot adds zero
+        np.add.at(rows.reshape(-1), (starts + columns).ravel(), values.ravel())
+        rows.reshape(-1)[starts + _each_axis(centre)] -= values @ np.tile(np.eye(3), (filled, 1))
+
+
+def _each_axis(atoms: Any) -> np.ndarray:
+    return (3 * np.asarray(atoms, np.intp)[..., None] + np.arange(3)).ravel()

@@ -1,5 +1,6 @@
 """Many structures evaluated as one, so that small ones share their blocks."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,8 +21,10 @@ Job = tuple[Structure, Any, Any]
 
 def evaluate_many(model: Model, jobs: Sequence[Job]) -> list[Evaluation]:
     found: dict[int, Evaluation] = {}
-    for pack in _packs(len(job[0].types) for job in jobs):
-        found |= zip(pack, _evaluate_pack(model, {number: jobs[number] for number in pack}))
+    packs = [{number: jobs[number] for number in pack} for pack in _packs(len(job[0].types) for job in jobs)]
+    # The search of small cells holds the GIL, so one thread does it, while the packs before are evaluated.
+    for pack, search in zip(packs, in_parallel(functools.partial(_search, model), packs, threads=1)):
+        found |= zip(pack, _evaluate_pack(model, pack, search))
     return [found[number] for number in range(len(jobs))]
 
 
@@ -42,21 +45,27 @@ def _packs(sizes: Iterable[int]) -> Iterator[list[int]]:
         yield pack
 
 
-def _evaluate_pack(model: Model, jobs: dict[int, Job]) -> list[Evaluation]:
+def _search(model: Model, jobs: dict[int, Job]) -> HostSearch | None:
+    """The structures as one, searched. A lone structure is left to `Evaluator`."""
     if len(jobs) == 1:
+        return None
+    found = []
+    for number, (structure, _, _) in jobs.items():
+        with blaming(f"structure {number}"):
+            found.append(pairs.find_pairs(structure, model.rcut))
+    whole, joined = pairs.joined([job[0] for job in jobs.values()], found)
+    return HostSearch(whole, needs_of(model), 0.0, joined)
+
+
+def _evaluate_pack(model: Model, jobs: dict[int, Job], search: HostSearch | None) -> list[Evaluation]:
+    evaluator = Evaluator(model, 0.0)
+    if search is None:
         [(number, job)] = jobs.items()
         with blaming(f"structure {number}"):
-            return [Evaluator(model, 0.0)(*job)]
-
-    def search(number: int) -> pairs.Pairs:
-        with blaming(f"structure {number}"):
-            return pairs.find_pairs(jobs[number][0], model.rcut)
-
+            return [evaluator(*job)]
     structures, fparams, aparams = zip(*jobs.values())
-    whole, found = pairs.joined(structures, list(in_parallel(search, list(jobs))))
     sizes = [len(structure.types) for structure in structures]
     fparam = None if fparams[0] is None else np.repeat(fparams, sizes, axis=0)
     aparam = None if aparams[0] is None else np.concatenate(aparams)
-    searched = HostSearch(whole, needs_of(model), 0.0, found)
-    energies, forces, virials = Evaluator(model, 0.0).totals(whole, fparam, aparam, lambda: searched, by_atom=True)
+    energies, forces, virials = evaluator.totals(search.structure, fparam, aparam, lambda: search, by_atom=True)
     return [result(energies[own].copy(), forces[own].copy(), virials[own].sum(0)) for own in spans(sizes)]

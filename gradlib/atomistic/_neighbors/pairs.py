@@ -18,6 +18,7 @@ REACH = 1 + 1e-12
 
 _FARTHEST = 1e9  # cells from the origin
 _MANY_BINS = 1000
+_HARMLESS_PAIRS = 1e6  # so few may be stored first and counted afterwards
 
 
 class Pairs(NamedTuple):
@@ -40,13 +41,15 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
         return Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 3), np.int32), np.zeros(0), np.zeros(1, int))
     cutoff *= REACH
     box, change = _search_box(cell, np.array(pbc), cutoff)
-    fractions = positions @ np.linalg.inv(box)
+    inverse = np.linalg.inv(box)
+    fractions, reach = positions @ inverse, cutoff * np.linalg.norm(inverse, axis=0)  # in cells
     if np.abs(fractions).max() > _FARTHEST:
         raise ValueError(f"positions must lie within 1e9 cells of the origin, but reached {np.abs(positions).max():g}")
-    _refuse_crowding(fractions, box, np.array(pbc), cutoff)
+    if len(positions) ** 2 * np.where(pbc, 2 * reach + 1, 1).prod() > _HARMLESS_PAIRS:
+        _refuse_crowding(fractions, box, np.array(pbc), cutoff, reach)
 
     search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=True)
-    if (squeezed := _without_voids(fractions, box, np.array(pbc), cutoff)) is None:
+    if (squeezed := _without_voids(fractions, box, np.array(pbc), 1.01 * reach)) is None:
         first, second, shifts, distances = search.compute(positions, box, list(pbc), "ijSd")
     else:
         first, second, shifts, distances = search.compute(*squeezed[:2], list(pbc), "ijSd")
@@ -87,8 +90,9 @@ def is_plain(structure: Structure, cutoff: float) -> bool:
 def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.ndarray, np.ndarray | None]:
     """A full, compact basis for the same lattice, and the integer matrix that makes it from `cell`, if one does."""
     box = cell.copy()
-    box[~pbc] = np.linalg.svd(cell)[2][pbc.sum() :]  # unit vectors at right angles to the periodic ones
-    lengths, heights = np.linalg.norm(box, axis=1), _heights(box)
+    if not pbc.all():
+        box[~pbc] = np.linalg.svd(cell)[2][pbc.sum() :]  # unit vectors at right angles to the periodic ones
+    lengths, heights = np.linalg.norm(box, axis=1), 1 / np.linalg.norm(np.linalg.inv(box), axis=0)
     if lengths[pbc].min(initial=np.inf) < COINCIDENT:
         raise ValueError(f"each atom coincides with its own image: a cell vector is shorter than {COINCIDENT:g} Å")
     if (heights > np.minimum(lengths / 3, cutoff)).all():
@@ -99,12 +103,11 @@ def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.nd
     return change @ box, change
 
 
-def _without_voids(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[Any, ...] | None:
+def _without_voids(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, reach: Any) -> tuple[Any, ...] | None:
     """Positions and a box with the same pairs, if most of the space is empty; and the cells that atoms were wrapped by.
 
     vesin has a limited number of bins, so that a far atom or a wide vacuum would put all the others into one.
     """
-    reach = 1.01 * cutoff / _heights(box)
     if np.prod(np.where(pbc, 1, np.ptp(fractions, axis=0) + reach) / reach) <= max(len(fractions), _MANY_BINS):
         return None
     wraps = np.where(pbc, np.floor(fractions), 0)
@@ -121,13 +124,8 @@ def _without_voids(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cuto
     return fractions @ box, squeezed, wraps.astype(np.int32)
 
 
-def _heights(box: np.ndarray) -> np.ndarray:
-    return 1 / np.linalg.norm(np.linalg.inv(box), axis=0)
-
-
-def _refuse_crowding(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float) -> None:
+def _refuse_crowding(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float, reach: Any) -> None:
     """Counts the neighbours of one atom in the most crowded region, which takes time and memory linear in atoms."""
-    reach = cutoff / _heights(box)
     bins = np.floor(np.where(pbc, fractions % 1, fractions) / reach) @ [1.0, 2.0**17, 2.0**34]
     _, members, sizes = np.unique(bins, return_index=True, return_counts=True)
     offsets = fractions - fractions[members[sizes.argmax()]]
