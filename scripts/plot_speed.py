@@ -7,8 +7,8 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parent.parent / "docs"
 BARS = {
-    "forces of a whole model": r"\| water, float64 \|.*\| ([\d.]+) \|",
-    "training step": r"DeePMD-kit, PyTorch \|.*or ([\d.]+) times",
+    "step of dynamics, against LAMMPS": r"\| water, float64 \|[^|]*\|[^|]*\| ([\d.]+) \|",
+    "training step, against PyTorch": r"DeePMD-kit, PyTorch \|.*or ([\d.]+) times",
     **{
         f"{op} kernels{note}": rf"\| {op} forward \+ backward \|[^|]*ms[^|]*\|[^|]*\| ([\d.]+)"
         for op, note in (("se_a", ""), ("se_t", ""), ("se_r", ", results donated"), ("se_atten", ", results donated"))
