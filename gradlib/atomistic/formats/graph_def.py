@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import graphlib
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -101,18 +102,16 @@ class Graph:
 
     def ancestors(self, last: Node, inputs: Callable[[Node], Iterable[Node]]) -> list[Node]:
         """`last` and all that it depends on through `inputs`, each after its own inputs."""
-        ordered: dict[Node, None] = {}
-        path = {last: iter(inputs(last))}
-        while path:
-            node = next(reversed(path))
-            child = next(path[node], None)
-            if child is None:
-                ordered[path.popitem()[0]] = None
-            elif child in path:
-                raise ValueError(f"the graph is damaged: {child.name} depends on itself")
-            elif child not in ordered:
-                path[child] = iter(inputs(child))
-        return list(ordered)
+        edges: dict[Node, list[Node]] = {}
+        pending = [last]
+        while pending:
+            if (node := pending.pop()) not in edges:
+                edges[node] = list(inputs(node))
+                pending += edges[node]
+        try:
+            return list(graphlib.TopologicalSorter(edges).static_order())
+        except graphlib.CycleError as error:
+            raise ValueError(f"the graph is damaged: {error.args[1][0].name} depends on itself") from None
 
     def text(self, name: str) -> str | None:
         """The string constant of this name, if there is one."""
