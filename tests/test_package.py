@@ -16,7 +16,8 @@ from gradlib import *
 catalogue()
 assert {name: jax.config.values[name] for name in settings} == settings
 assert not jax._src.xla_bridge.backends_are_initialized()
-heavy = {"ase", "h5py", "yaml", "matplotlib", "tensorboardX", "PIL", "jax_md", "optax", "jax.experimental.pallas"}
+heavy = {"ase", "h5py", "dpdata", "yaml", "matplotlib", "tensorboardX", "PIL", "jax_md", "optax"}
+heavy.add("jax.experimental.pallas")
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """
 

@@ -38,7 +38,7 @@ def parameters_of(model: Model, positions: Any, fparam: Any, aparam: Any) -> dic
     """Those that are given, or else those of an `ase.Atoms`. These may be for another model, so this one must ask."""
     given = {"fparam": fparam, "aparam": aparam}
     asked = [name for name, count in model.fitting.input_counts.items() if count and given[name] is None]
-    return given | {name: ase_data.parameter(positions, name) for name in asked if is_atoms(positions)}
+    return given | {name: ase_data.label(positions, name) for name in asked if is_atoms(positions)}
 
 
 def for_host(

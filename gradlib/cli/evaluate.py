@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=slice(None),
         help="the frames to take from each file, as in Python: 0, -1, 10:20 or ::100 (default: all)",
     )
-    parser.add_argument("--format", help="ASE's name for the files' format, if it is not recognised")
+    parser.add_argument("--format", help="ASE's or dpdata's name for the files' format, if it is not recognised")
     parser.add_argument(
         "--elements", metavar="SYMBOL", nargs="+", help="the elements of types 1, 2, ..., if a file only numbers them"
     )

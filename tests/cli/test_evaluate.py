@@ -11,7 +11,7 @@ import pytest
 from ase.calculators.singlepoint import SinglePointCalculator
 from ase.constraints import FixAtoms
 
-from gradlib.atomistic import Potential
+from gradlib.atomistic import Calculator, Potential, read_frames
 from tests.atomistic import oracle
 from tests.atomistic.trees import SYMBOLS, random_structure
 
@@ -96,6 +96,28 @@ def test_the_inputs_own_data_is_kept(gradlib, models, trees):
     assert kept.get_forces(apply_constraint=False)[1].all()
 
 
+def test_labels_are_found_and_set_aside_by_the_rules_of_read_frames(gradlib, models, trees):
+    atoms = crystal(info={"Energy": -16.5, "energy-unit": "hartree"})
+    atoms.new_array("force", np.ones((5, 3)))
+    ase.io.write("in.xyz", atoms)
+    out = gradlib("evaluate", models["plain"], "in.xyz", "-o", "out.xyz").out
+    assert f"energy, {abs(energy(trees['plain']) + 16.5 * 27.211386) / 5:.3g} eV/atom; forces" in out
+    assert read_frames("out.xyz", SYMBOLS)[0].energy == pytest.approx(energy(trees["plain"]), abs=1e-10)
+    assert ase.io.read("out.xyz").info["ref_energy-unit"] == "hartree"
+
+
+def test_a_column_of_parameters_outranks_a_key_everywhere(gradlib, models, trees):
+    fparam, aparam = np.array([0.5, -1.0]), np.arange(5.0)[:, None]
+    atoms = crystal(info={"fparam": fparam, "aparam": np.ones(5)})
+    atoms.new_array("aparam", aparam[:, 0])
+    ase.io.write("in.xyz", atoms)
+    gradlib("evaluate", models["parameters"], "in.xyz", "-o", "out.xyz")
+    (frame,) = read_frames("out.xyz", SYMBOLS)
+    want = pytest.approx(energy(trees["parameters"], fparam=fparam, aparam=aparam), abs=1e-9)
+    assert (frame.energy, Calculator(models["parameters"]).get_potential_energy(atoms)) == (want, want)
+    np.testing.assert_array_equal(frame.aparam, aparam)
+
+
 def test_a_text_column_with_blanks_is_written_so_that_it_reads_back(gradlib, models):
     atoms = crystal()
     atoms.new_array("residuenames", np.array(["A", "", "B C", "D", "E"]))
@@ -159,6 +181,7 @@ def test_a_warning_names_its_frame_and_the_precision_can_be_chosen(gradlib, mode
         ("plain", ["in.xyz", "-o", "out.xyz", "--hessian", "h.npy"], "there are 2 frames"),
         ("plain", ["in.xyz", "--fparam", "1"], "takes no fparam"),
         ("plain", ["gold.xyz", "-o", "out.xyz"], "gold.xyz, frame 1: the element 'Au' is unknown"),
+        ("plain", ["nan.xyz"], "nan.xyz, frame 0: positions must be finite"),
         ("plain", ["clash.xyz", "-o", "out.xyz"], "clash.xyz, frame 1: "),
         ("parameters", ["in.xyz", "--fparam", "1"], "takes 2 fparam, but --fparam gave 1"),
         ("parameters", ["in.xyz", "--fparam", "1", "2"], "frame 0: this model needs aparam: give --aparam"),
@@ -169,6 +192,7 @@ def test_mistakes(refusal, models, model, words, message):
     ase.io.write("in.xyz", [crystal(), molecule()])
     ase.io.write("gold.xyz", [crystal(), ase.Atoms("Au")])
     ase.io.write("clash.xyz", [crystal(), ase.Atoms("HH")])
+    Path("nan.xyz").write_text("1\n\nO 0 nan 0\n")
     Path("out.xyz").write_text("earlier work")
     assert message in refusal("evaluate", models[model], *words)
 

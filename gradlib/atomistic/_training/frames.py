@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from gradlib.atomistic._neighbors.structure import Periodicity, Structure, blaming, checked_structure
-from gradlib.atomistic.formats import ase_data, deepmd_data
-from gradlib.atomistic.formats.labelled import Labelled
+from gradlib.atomistic.formats import ase_data
 
 if TYPE_CHECKING:
     import ase
@@ -68,14 +67,14 @@ def read_frames(
     """Training data, as a list of frames. Each needs an energy and forces, and may have a virial, fparam and aparam.
 
     Args:
-        path: a DeePMD system, a folder with such systems anywhere below it, a file that ASE reads, an `ase.Atoms`
-            with results, or a list of any of these.
+        path: a DeePMD system, a folder or an HDF5 file with such systems anywhere in it, a file that ASE reads, an
+            `ase.Atoms` with results, or a list of any of these. VASP's unconverged steps are left out, with a warning.
         type_map: the model's elements. Atoms are matched to them by symbol, whatever order the data lists them in.
         elements: the symbols of the types in data that only numbers them: a DeePMD system without type_map.raw, or a
             LAMMPS file.
         keys: for ASE's data, the names of labels that have unusual ones, as in `{"energy": "REF_energy"}`. The labels
             are energy, forces, virial, stress, fparam and aparam.
-        format: ASE's name for the format of a file, if its name and content do not tell.
+        format: ASE's name for a file's format, if its name and content do not tell, or dpdata's, as "abacus/scf".
 
     Raises:
         ValueError: naming the file and the frame, counted from 0, for a missing label, NaN, a wrong shape or an
@@ -93,13 +92,14 @@ def read_frames(
         raise ValueError("path must name some data, but was empty")
     frames = []
     for index, source in enumerate(sources):
-        if isinstance(source, ase.Atoms):
-            found = _from_memory(source, f"the given structures, frame {index}", keys or {})
-        else:
-            found = _from_disk(Path(source), elements, keys or {}, format)
-        for entry in found:
-            with blaming(entry.origin):
-                frames.append(_checked(entry, names))
+        in_memory = isinstance(source, ase.Atoms)
+        given = [(f"the given structures, frame {index}", source)]
+        for origin, entry in given if in_memory else _from_disk(Path(source), elements, format):
+            with blaming(origin):
+                if in_memory and getattr(source.calc, "results", None) and source.calc.check_state(source):
+                    raise ValueError("the results in its calculator are those of another structure")
+                labelled = entry if isinstance(entry, dict) else ase_data.labelled(entry, keys or {})
+                frames.append(_checked(labelled, names, origin))
     return frames
 
 
@@ -125,46 +125,31 @@ def structure_of(frame: Frame, type_map: tuple[str, ...]) -> Structure:
     return checked_structure(type_map, frame.positions, types, frame.cell, frame.pbc)
 
 
-def _from_memory(atoms: "ase.Atoms", origin: str, keys: Mapping[str, str]) -> Iterator[Labelled]:
-    with blaming(origin):
-        if getattr(atoms.calc, "results", None) and atoms.calc.check_state(atoms):
-            raise ValueError("the results in its calculator are those of another structure")
-        yield ase_data.labelled(atoms, origin, keys)
+def _from_disk(path: Path, elements: Sequence[str] | None, format: str | None) -> Iterator[tuple[str, Any]]:
+    """The origin of each frame, and its `ase.Atoms` or its arrays by name."""
+    import h5py
 
+    from gradlib.atomistic.formats import deepmd_data, structures
 
-def _from_disk(
-    path: Path, elements: Sequence[str] | None, keys: Mapping[str, str], format: str | None
-) -> Iterator[Labelled]:
-    from gradlib.atomistic.formats.structures import read_structures
-
-    if path.is_dir() and (systems := deepmd_data.find_systems(path)):
-        for system in systems:
-            yield from deepmd_data.read_system(system, elements)
-    elif path.is_dir() and format is None and not (path / "metadata.json").exists():  # that is an ASE bundle
-        raise ValueError(f"{path} holds no DeePMD system, which is a folder with a type.raw; give other files by name")
-    elif path.suffix in (".raw", ".npy"):
+    if path.suffix in (".raw", ".npy") and not path.is_dir():
         raise ValueError(f"{path} is part of a DeePMD system; give the folder that holds its type.raw")
-    else:
-        for index, atoms in enumerate(read_structures(path, format=format, elements=elements)):
-            with blaming(origin := f"{path}, frame {index}"):
-                yield ase_data.labelled(atoms, origin, keys)
+    found = None
+    for found in deepmd_data.read(path, elements) if path.is_dir() or (path.is_file() and h5py.is_hdf5(path)) else ():
+        yield found
+    if found is None:
+        for index, atoms in structures.read_structures(path, format=format, elements=elements):
+            yield f"{path}, frame {index}", atoms
 
 
-def _checked(entry: Labelled, type_map: tuple[str, ...]) -> Frame:
-    if not (n := len(entry.symbols)):
+def _checked(entry: dict[str, Any], type_map: tuple[str, ...], origin: str) -> Frame:
+    if not (n := len(entry["symbols"])):
         raise ValueError("it has no atoms")
-    structure = checked_structure(
-        type_map, entry.positions, _spelled_like(type_map, entry.symbols), entry.cell, entry.pbc
-    )
-    per_atom = max(1, np.size(entry.aparam) // n)
-    labels: list[Any] = [
-        _label("energy", entry.energy, ())[()],
-        _label("forces", entry.forces, (n, 3)),
-        None if entry.virial is None else _label("virial", entry.virial, (3, 3)),
-        None if entry.fparam is None else _label("fparam", entry.fparam, (max(1, np.size(entry.fparam)),)),
-        None if entry.aparam is None else _label("aparam", entry.aparam, (n, per_atom)),
-    ]
-    fields: list[Any] = [*structure, *labels, type_map, entry.origin]
+    types = _spelled_like(type_map, entry["symbols"])
+    structure = checked_structure(type_map, entry["positions"], types, entry.get("cell"), entry["pbc"])
+    fparams, aparams = max(1, np.size(entry.get("fparam", 0))), max(1, np.size(entry.get("aparam", 0)) // n)
+    shapes = {"energy": (), "forces": (n, 3), "virial": (3, 3), "fparam": (fparams,), "aparam": (n, aparams)}
+    labels = [None if entry.get(name) is None else _label(name, entry[name], shapes[name])[()] for name in shapes]
+    fields: list[Any] = [*structure, *labels, type_map, origin]
     return Frame(*fields)
 
 

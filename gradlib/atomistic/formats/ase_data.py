@@ -1,11 +1,11 @@
-"""The labels and parameters of a frame, from the places where ASE keeps them."""
+"""The one rule for each label and parameter of an `ase.Atoms`: where it is kept, and in which unit."""
 
+import functools
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-
-from gradlib.atomistic.formats.labelled import Labelled
 
 if TYPE_CHECKING:
     import ase
@@ -14,35 +14,59 @@ USUAL_NAMES = {
     "energy": ("energy",),
     "forces": ("forces", "force"),
     "virial": ("virial", "virials"),
-    "stress": ("stress",),
+    "stress": ("stress", "stresses"),
     "fparam": ("fparam",),
     "aparam": ("aparam",),
 }
+UNIT_ENDING = "[-_]?units?"
 
 
-def labelled(atoms: "ase.Atoms", origin: str, keys: Mapping[str, str]) -> Labelled:
-    """`keys` gives the names of labels that do not have their usual ones."""
-    entries = [*getattr(atoms.calc, "results", {}).items(), *atoms.info.items(), *atoms.arrays.items()]
-    found = {label: _entry(entries, (keys[label],) if label in keys else USUAL_NAMES[label]) for label in USUAL_NAMES}
-    if found["energy"] is None and "energy" not in keys:
-        found["energy"] = _entry(entries, ("free_energy",))
-    for label in "energy", "forces":
-        if found[label] is None:
-            others = sorted({str(name) for name, _ in entries} - {"numbers", "positions"})
-            raise ValueError(
-                f"it has no {keys.get(label, label)}, only {others}; "
-                f"if the label goes by another name, pass keys={{{label!r}: NAME}}"
-            )
+def labelled(atoms: "ase.Atoms", keys: Mapping[str, str]) -> dict[str, Any]:
+    """The structure and its labels. `keys` gives the names of labels that do not have their usual ones."""
+    from ase.stress import voigt_6_to_full_3x3_stress
+
+    require_angstrom(atoms)
+    found = {name: label(atoms, name, keys.get(name)) for name in USUAL_NAMES}
+    for name in "energy", "forces":
+        if found[name] is None:
+            others = {*getattr(atoms.calc, "results", {}), *atoms.info, *atoms.arrays} - {"numbers", "positions"}
+            advice = f"if the label goes by another name, pass keys={{{name!r}: NAME}}"
+            raise ValueError(f"it has no {keys.get(name, name)}, only {sorted(map(str, others))}; {advice}")
     stress = found.pop("stress")
     if stress is not None and (found["virial"] is None or "stress" in keys) and atoms.cell.rank == 3:
-        found["virial"] = -atoms.cell.volume * _full_stress(stress)
-    return Labelled(origin, atoms.get_chemical_symbols(), atoms.positions, atoms.cell.array, atoms.pbc, **found)
+        if (stress := np.asarray(stress)).dtype.kind not in "fiu" or stress.shape not in ((6,), (9,), (3, 3)):
+            raise ValueError(f"stress must be 6 or 9 numbers, but was {stress.tolist()}")
+        full = voigt_6_to_full_3x3_stress(stress) if stress.size == 6 else stress
+        found["virial"] = -atoms.cell.volume * full
+    structure = {"symbols": atoms.get_chemical_symbols(), "positions": atoms.positions, "cell": atoms.cell.array}
+    return found | structure | {"pbc": atoms.pbc}
 
 
-def parameter(atoms: "ase.Atoms", name: str) -> Any:
-    """The "fparam" or "aparam" that `atoms` carries, as a column or else as a key. None if it has none."""
-    found = (_entry(list(place.items()), USUAL_NAMES[name]) for place in (atoms.arrays, atoms.info))
-    return next((values for values in found if values is not None), None)
+def label(atoms: "ase.Atoms", name: str, key: str | None = None) -> Any:
+    """One of `USUAL_NAMES`, in eV and Å, or None. `key` replaces the usual names."""
+    results, names = getattr(atoms.calc, "results", {}), "|".join(map(re.escape, (key,) if key else USUAL_NAMES[name]))
+    if name in ("fparam", "aparam"):
+        column = _entry(names, atoms.arrays)
+        return _entry(names, atoms.info) if column is None else column
+    # Outside `info`, ASE's stresses are those of each atom.
+    value = _entry(names, atoms.info, {**results, "stresses": None}, {**atoms.arrays, "stresses": None})
+    if name == "energy" and not key:  # the forces are the gradient of the free energy
+        value = results.get("free_energy", _entry("free_energy", atoms.info) if value is None else value)
+    unit = None if value is None else _entry(f"({names}|{'|'.join(USUAL_NAMES[name])}){UNIT_ENDING}", atoms.info)
+    if name == "virial":
+        name, unit = "energy", unit or _entry(f"energy{UNIT_ENDING}", atoms.info)
+    if unit is None or np.asarray(value).dtype.kind not in "fiu":
+        return value
+    if (size := _units()[name].get(re.sub(r"[\s.^*]", "", str(unit).lower()).replace("_", "/"))) is None:
+        raise ValueError(f"the unit {unit!r} is no known unit of {name}; convert the file to eV and Å")
+    return np.asarray(value) * size
+
+
+def require_angstrom(atoms: "ase.Atoms") -> None:
+    for key, unit in atoms.info.items():
+        is_stated = re.fullmatch(f"(?i)(length|distance|pos(itions?)?|coord\\w*|cell|lattice)?{UNIT_ENDING}", str(key))
+        if is_stated and not re.fullmatch(r"(?i)([\W_]*(ev|ang\w*|å|aa?|metal|ase))+\W*", str(unit)):
+            raise ValueError(f"it says {key}={unit}, but lengths must be in Å, and labels in eV or a unit of their own")
 
 
 def symbols(atoms: "ase.Atoms") -> np.ndarray:
@@ -52,18 +76,24 @@ def symbols(atoms: "ase.Atoms") -> np.ndarray:
     return np.array(chemical_symbols)[atoms.numbers]
 
 
-def _entry(entries: list[tuple[Any, Any]], names: tuple[str, ...]) -> Any:
-    matches = [(name, value) for name, value in entries if str(name).lower() in map(str.lower, names)]
+def _entry(pattern: str, *places: Mapping[Any, Any]) -> Any:
+    entries = (entry for place in places for entry in place.items() if entry[1] is not None)
+    matches = [(name, value) for name, value in entries if re.fullmatch(pattern, str(name), re.IGNORECASE)]
     for name, value in matches[1:]:
         if not np.array_equal(value, matches[0][1]):
             raise ValueError(f"it has both {matches[0][0]!r} and {name!r}, and they differ; remove one")
     return matches[0][1] if matches else None
 
 
-def _full_stress(stress: Any) -> np.ndarray:
-    from ase.stress import voigt_6_to_full_3x3_stress
+@functools.cache
+def _units() -> dict[str, dict[str, float]]:
+    from ase.units import create_units
 
-    stress = np.asarray(stress)
-    if stress.dtype.kind not in "fiu" or stress.shape not in ((6,), (9,), (3, 3)):
-        raise ValueError(f"stress must be 6 or 9 numbers, but was {stress.tolist()}")
-    return voigt_6_to_full_3x3_stress(stress) if stress.size == 6 else stress.reshape(3, 3)
+    u = create_units("2018")
+    energy = {"ev": 1, "mev": 1e-3, "kcal/mol": u.kcal / u.mol, "kj/mol": u.kJ / u.mol, "ry": u.Ry, "rydberg": u.Ry}
+    energy |= dict.fromkeys(("hartree", "ha", "eh", "au"), u.Hartree)
+    length = {"bohr": u.Bohr, "nm": 10} | dict.fromkeys(("angstrom", "ang", "a", "å"), 1)
+    forces = {f"{e}/{x}": energy[e] / length[x] for e in energy for x in length}
+    stress = {f"{e}/{x}3": energy[e] / length[x] ** 3 for e in energy for x in length}
+    stress |= {"gpa": u.GPa, "mpa": u.GPa / 1e3, "kpa": u.GPa / 1e6, "pa": u.Pascal, "kbar": u.GPa / 10, "bar": u.bar}
+    return {"energy": energy, "forces": forces | {"au": u.Hartree / u.Bohr}, "stress": stress}

@@ -1,7 +1,6 @@
-"""Opening a file that may be gzipped, under the size limit."""
+"""Opening a model file that may be gzipped, under the size limit."""
 
 import gzip
-import io
 import os
 import zlib
 from typing import IO
@@ -30,8 +29,3 @@ def open_bytes(path: str | os.PathLike[str]) -> IO[bytes]:
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is a damaged gzip file: {error}") from error
     return gzip.open(path)  # type: ignore[return-value]
-
-
-def open_text(path: str | os.PathLike[str]) -> io.TextIOWrapper:
-    """`open_bytes` as UTF-8 text, without a byte-order mark and with any line ending read as a newline."""
-    return io.TextIOWrapper(open_bytes(path), encoding="utf-8-sig")

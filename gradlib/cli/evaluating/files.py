@@ -17,9 +17,10 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from gradlib._core.files import atomic_write
 from gradlib.atomistic import Evaluation
+from gradlib.atomistic.formats.ase_data import UNIT_ENDING
 from gradlib.cli.evaluating.frames import Frame
 
-_RESULT_NAMES = ("energy", "free_energy", "energies", "forces", "stress", "stresses", "virial")
+_RESULT_NAMES = ("energy", "free_energy", "energies", "forces", "force", "stress", "stresses", "virial", "virials")
 
 
 @contextlib.contextmanager
@@ -75,9 +76,10 @@ def _with_results(frame: Frame, result: Evaluation) -> ase.Atoms:
 
 
 def _set_aside(atoms: ase.Atoms, names: tuple[str, ...]) -> None:
-    """Renames the input's own values of `names` to ref_NAME, or ref2_NAME and so on if that is taken."""
-    for name, holder in itertools.product(names, (atoms.info, atoms.arrays)):
-        if name in holder:
+    """Renames the input's own values of `names`, and their units, to ref_NAME, or to ref2_NAME if that is taken."""
+    pattern = re.compile(f"({'|'.join(map(re.escape, names))})({UNIT_ENDING})?", re.IGNORECASE)
+    for holder in atoms.info, atoms.arrays:
+        for name in [name for name in holder if pattern.fullmatch(str(name))]:
             candidates = (f"ref{i if i > 1 else ''}_{name}" for i in itertools.count(1))
             holder[next(key for key in candidates if key not in holder)] = holder.pop(name)
 

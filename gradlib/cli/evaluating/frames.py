@@ -1,6 +1,10 @@
 """The frames to evaluate, each with the parameters that the model needs for it."""
 
 import argparse
+import contextlib
+import pickle
+import tempfile
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import ase
@@ -20,14 +24,27 @@ class Frame(NamedTuple):
     atoms: ase.Atoms
     from_options: dict[str, Any]
     """The fparam and aparam of the command line, which outrank the frame's own."""
+    labels: dict[str, Any]
+    """The input's own energy and forces, or None."""
 
     @property
     def place(self) -> str:
         return f"{self.path}, frame {self.number}"
 
 
-def checked_frames(model: Potential, args: argparse.Namespace) -> list[Frame]:
-    """The chosen frames of every file. What the model would refuse in any of them is refused now."""
+@contextlib.contextmanager
+def checked_frames(model: Potential, args: argparse.Namespace) -> Iterator[tuple[int, Iterator[Frame]]]:
+    """Yields the count and the chosen frames of every file. What the model would refuse in any is refused now."""
+    with tempfile.TemporaryFile() as waiting:  # on disk, so that memory does not grow with the files
+        count = 0
+        for frame in _frames(model, args):
+            pickle.dump(frame, waiting)
+            count += 1
+        waiting.seek(0)
+        yield count, (pickle.load(waiting) for _ in range(count))
+
+
+def _frames(model: Potential, args: argparse.Namespace) -> Iterator[Frame]:
     counts = {"fparam": model.numb_fparam, "aparam": model.numb_aparam}
     options: dict[str, Any] = {name: np.array(values) for name in counts if (values := getattr(args, name)) is not None}
     for name, values in options.items():
@@ -35,24 +52,17 @@ def checked_frames(model: Potential, args: argparse.Namespace) -> list[Frame]:
             raise ValueError(f"this model takes {counts[name] or 'no'} {name}, but --{name} gave {len(values)}")
     wanted = [name for name, count in counts.items() if count and name not in options]
 
-    frames = []
     for path in args.structures:
-        structures = read_structures(path, format=args.format, elements=args.elements)
-        if not (numbers := range(len(structures))[args.frames]):
-            raise ValueError(f"--frames selects nothing from {path}, whose frames are 0 to {len(structures) - 1}")
-        for number in numbers:
-            atoms = structures[number]
+        for number, atoms in read_structures(path, format=args.format, elements=args.elements, chosen=args.frames):
             with console.working_on(f"{path}, frame {number}"):
                 _require_parameters(model, atoms, wanted)
                 model.validate(atoms, **options)
-            frames.append(Frame(path, number, atoms, options))
-    return frames
+                labels = {name: ase_data.label(atoms, name) for name in ("energy", "forces")}
+            yield Frame(path, number, atoms, options, labels)
 
 
 def _require_parameters(model: Potential, atoms: ase.Atoms, names: list[str]) -> None:
     """In the words of the command line."""
     for name in names:
-        if name in atoms.arrays and name in atoms.info:
-            raise ValueError(f"{name} is both a column and a key of this frame; remove one, or give --{name}")
-        if ase_data.parameter(atoms, name) is None and not (name == "fparam" and model.default_fparam is not None):
+        if ase_data.label(atoms, name) is None and not (name == "fparam" and model.default_fparam is not None):
             raise ValueError(f"this model needs {name}: give --{name}, or {_SOURCES[name]}")

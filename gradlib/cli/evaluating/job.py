@@ -5,30 +5,32 @@ import contextlib
 
 from gradlib import atomistic
 from gradlib.cli import console
-from gradlib.cli.evaluating import files, summary
+from gradlib.cli.evaluating import files
 from gradlib.cli.evaluating.frames import checked_frames
+from gradlib.cli.evaluating.summary import Summary
 
 
 def run(args: argparse.Namespace) -> None:
     model = atomistic.load(args.model, args.dtype)
-    frames = checked_frames(model, args)
-    results = []
+    summary = Summary()
     with contextlib.ExitStack() as stack:
+        count, frames = stack.enter_context(checked_frames(model, args))
         add_frame = None if args.output is None else stack.enter_context(files.extxyz(args.output))
-        add_hessian = None if args.hessian is None else stack.enter_context(files.hessians(args.hessian, len(frames)))
+        add_hessian = None if args.hessian is None else stack.enter_context(files.hessians(args.hessian, count))
         report = stack.enter_context(console.progress("frames"))
         for done, frame in enumerate(frames):
-            report(done, len(frames))
+            report(done, count)
             with console.working_on(frame.place):
-                results.append(model.evaluate(frame.atoms, **frame.from_options))
+                result = model.evaluate(frame.atoms, **frame.from_options)
+                summary.add(frame, result)
                 if add_frame:
-                    add_frame(frame, results[-1])
+                    add_frame(frame, result)
                 if add_hessian:
                     with console.progress("Hessian") as report_blocks:
                         add_hessian(model.hessian(frame.atoms, **frame.from_options, progress=report_blocks))
 
     # Printing last means that a closed pipe, as with `| head`, costs no result.
     print(f"{args.model}: {console.describe(model)}\n")
-    summary.print_results(frames, results)
+    summary.show()
     if written := [path for path in (args.output, args.hessian) if path is not None]:
         print(f"\nWrote {' and '.join(written)}")

@@ -1,7 +1,5 @@
 """What `gradlib evaluate` prints."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from ase import units
 
@@ -11,34 +9,34 @@ from gradlib.cli.evaluating.files import stress
 from gradlib.cli.evaluating.frames import Frame
 
 _HEADER = ["file", "frame", "formula", "atoms", "energy (eV)", "eV/atom", "max force (eV/Å)", "pressure (GPa)"]
+_UNITS = {"energy": "eV/atom", "forces": "eV/Å"}
 
 
-def print_results(frames: Sequence[Frame], results: Sequence[Evaluation]) -> None:
+class Summary:
     """A row for each frame, and how far the results are from any energies and forces in the input."""
-    first = 0 if len({frame.path for frame in frames}) > 1 else 1
-    rows = [_row(frame, result)[first:] for frame, result in zip(frames, results)]
-    console.print_table(_HEADER[first:], rows, text_columns=3 - first)
 
-    differences = {
-        "energy, {:.3g} eV/atom": [
-            (result.energy - own) / len(frame.atoms)
-            for frame, result in zip(frames, results)
-            if (own := _label(frame, "energy", ())) is not None
-        ],
-        "forces, {:.3g} eV/Å": [
-            result.forces - own
-            for frame, result in zip(frames, results)
-            if (own := _label(frame, "forces", result.forces.shape)) is not None
-        ],
-    }
-    parts = [
-        text.format(np.sqrt(np.mean(np.concatenate(values, axis=None) ** 2)))
-        + (f" over {len(values)} of the frames" if len(values) < len(frames) else "")
-        for text, values in differences.items()
-        if values
-    ]
-    if parts:
-        print(f"\nRMS difference from the input's own values: {'; '.join(parts)}")
+    def __init__(self) -> None:
+        self._rows: list[list[object]] = []
+        self._sums = {name: np.zeros(3) for name in _UNITS}  # of frames, of numbers, and of their squared differences
+
+    def add(self, frame: Frame, result: Evaluation) -> None:
+        self._rows.append(_row(frame, result))
+        for name, scale in ("energy", len(frame.atoms)), ("forces", 1):
+            own, found = np.asarray(frame.labels[name]), np.asarray(getattr(result, name))
+            if len(frame.atoms) and own.shape == found.shape and own.dtype.kind in "fi":
+                self._sums[name] += 1, own.size, np.sum(((found - own) / scale) ** 2)
+
+    def show(self) -> None:
+        first = 0 if len({row[0] for row in self._rows}) > 1 else 1
+        console.print_table(_HEADER[first:], (row[first:] for row in self._rows), text_columns=3 - first)
+        parts = [
+            f"{name}, {np.sqrt(squares / numbers):.3g} {_UNITS[name]}"
+            + (f" over {frames:.0f} of the frames" if frames < len(self._rows) else "")
+            for name, (frames, numbers, squares) in self._sums.items()
+            if frames
+        ]
+        if parts:
+            print(f"\nRMS difference from the input's own values: {'; '.join(parts)}")
 
 
 def _row(frame: Frame, result: Evaluation) -> list[object]:
@@ -53,8 +51,3 @@ def _row(frame: Frame, result: Evaluation) -> list[object]:
         f"{np.linalg.norm(result.forces, axis=1).max(initial=0):.6f}",
         "-" if tensor is None else f"{-np.trace(tensor) / 3 / units.GPa:.4f}",
     ]
-
-
-def _label(frame: Frame, name: str, shape: tuple[int, ...]) -> np.ndarray | None:
-    value = np.asarray(getattr(frame.atoms.calc, "results", {}).get(name))
-    return value if len(frame.atoms) and value.shape == shape and value.dtype.kind in "fi" else None

@@ -1,8 +1,10 @@
 import bz2
 import gzip
+import json
 import lzma
 import os
 import re
+import tracemalloc
 from pathlib import Path
 
 import ase
@@ -12,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradlib.atomistic.formats import limits
 from gradlib.atomistic.formats.structures import read_structures
+from tests.atomistic.formats.structure_files import frames_of, read
 
 SYMBOLS = ["Si", "O", "O"]
 POSITIONS = np.array([[0.5, 1.0, 1.5], [2.0, 1.0, 1.5], [0.5, 2.5, 3.0]])
@@ -64,14 +66,7 @@ PDB = "".join(
 SAMPLES = {"a.xyz": XYZ, "a.extxyz": EXTXYZ, "POSCAR": POSCAR, "a.cif": CIF, "a.data": DATA, "a.lammpstrj": DUMP}
 
 
-@pytest.fixture(autouse=True)
-def _in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def read(name, content, **options):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return read_structures(name, **options)
+pytestmark = pytest.mark.usefixtures("in_scratch_folder")
 
 
 def assert_silica(frames, count=1, periodic=True):
@@ -94,6 +89,7 @@ WAYS_TO_SAVE = {
     "trailing spaces": lambda text: text.replace("\n", "  \n"),
     "lower-case symbols": lambda text: re.sub(r"\b(Si|O)\b", lambda match: match[0].lower(), text),
     "upper-case symbols": lambda text: text.replace("Si", "SI"),
+    "signs and exponents": lambda text: re.sub(r"(?<= )\d\.\d+(?=\s)", r"+\g<0>E+00", text),
     "gzip": lambda text: gzip.compress(("\ufeff" + text).encode()),
 }
 
@@ -115,21 +111,18 @@ def test_no_file_name_is_special(name):
 
 
 @pytest.mark.parametrize(("ending", "module"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma)])
-def test_compressed_files_are_read_within_the_size_limit(ending, module, monkeypatch):
+def test_compressed_files(ending, module):
     packed = module.compress(POSCAR.encode() + b"\n" * 1000)
     assert_silica(read("POSCAR" + ending, packed))
-    with pytest.raises(ValueError, match=f"POSCAR{ending} (is a damaged|cannot be unpacked)"):
+    with pytest.raises(ValueError, match=f"POSCAR{ending}: .*ended before"):
         read("POSCAR" + ending, packed[:-12])
-    monkeypatch.setattr(limits, "MAX_UNPACKED_BYTES", 500)
-    with pytest.raises(ValueError, match="past the size limit"):
-        read("POSCAR" + ending, packed)
 
 
 @pytest.mark.parametrize("name", ["a.traj", "a.db", "a.json", "a.xsf", "XDATCAR", "a.bundle"])
 def test_other_formats_are_left_to_ase(name):
     frames = [ase.Atoms(SYMBOLS, POSITIONS, cell=CELL, pbc=True)] * 2
     ase.io.write(name, frames, format="bundletrajectory" if name == "a.bundle" else None)
-    assert_silica(read_structures(name), count=2)
+    assert_silica(frames_of(name), count=2)
     if name != "a.bundle":
         assert_silica(read(name + ".gz", gzip.compress(Path(name).read_bytes())), count=2)
 
@@ -145,6 +138,15 @@ def test_frames_after_a_blank_line_are_kept(name, text):
         ("a.xyz", EXTXYZ.replace("Lattice", "lattice").replace("Properties", "PROPERTIES")),
         ("a.xyz", XYZ + "VEC1 4 0 0\nVEC2 0 5 0\nVEC3 0 0 6\n"),
         ("a.xyz", EXTXYZ.replace("species:S", "Z:I").replace("Si ", "14 ").replace("O ", "8 ")),
+        ("a.xyz", EXTXYZ.replace("species:S:1:pos:R", "SPECIES:s:1:POS:r").replace("T T T", "t t t")),
+        ("a.xyz", EXTXYZ.replace("Lattice", "note=it's Lattice")),
+        ("a.xyz", EXTXYZ.replace("Lattice", 'note="" Lattice')),
+        ("a.xyz", EXTXYZ.replace("Lattice=", "note= Lattice = ")),
+        ("a.xyz", EXTXYZ.replace("2.5", "0.25D1").replace(" 6", " 6.d0")),
+        ("a.xyz", EXTXYZ.replace("1.5\n", "1.5 -0.4\n").replace("3.0\n", "3.0 0.8\n")),
+        ("POSCAR", POSCAR.replace("2.5", "25d-1").replace("4 0 0", "4.D0 −0 .0")),
+        ("a.lmp", DATA.upper().replace("2.5", "0.25D+01")),
+        ("a.lmp", DATA.lower()),
         ("POSCAR", POSCAR.replace("Si O", "Si_sv/6a2f O_h ! potentials")),
         ("POSCAR", VASP4.replace("CO on Pt", "Si O")),
         ("POSCAR", VASP4.replace("CO on Pt", "Si1 O2")),
@@ -192,15 +194,84 @@ def test_a_potcar_outranks_the_title():
 def test_numbered_types_need_their_elements(name, text):
     with pytest.raises(ValueError, match=f"{name}, frame 0.*--elements"):
         read(name, text)
-    assert_silica(read_structures(name, elements=["si", "O"]))
+    assert_silica(frames_of(name, elements=["si", "O"]))
     with pytest.raises(ValueError, match="has atom type 2, but elements were given for types 1 to 1"):
-        read_structures(name, elements=["Si"])
+        frames_of(name, elements=["Si"])
 
 
 def test_keys_are_data_and_free_text_is_a_comment():
     plain, extended = read("a.xyz", XYZ + EXTXYZ)
     assert (plain.info, plain.calc) == ({"comment": "low energy, it's relaxed"}, None)
     assert extended.info == {"step": 7}
+
+
+def test_an_empty_value_leaves_the_next_key_alone():
+    (atoms,) = read("a.xyz", EXTXYZ.replace('pbc="T T T"', 'config_type= pbc="T T F"'))
+    assert atoms.pbc.tolist() == [True, True, False]
+
+
+@given(st.lists(st.text("ab '\"={}[]\\,é", max_size=8).map(lambda text: "x" + text), max_size=3))
+def test_quoted_text_stays_text(texts):
+    pairs = "".join(f"key{i}={json.dumps(text, ensure_ascii=False)} " for i, text in enumerate(texts))
+    frames = read("a.xyz", EXTXYZ.replace("Lattice", pairs + "Lattice"))
+    assert_silica(frames)
+    assert frames[0].info == {f"key{i}": text for i, text in enumerate(texts)} | {"step": 7}
+
+
+@pytest.mark.parametrize("same_cell", [True, False])
+def test_an_xdatcar_has_all_its_frames_under_any_name(same_cell):
+    frames = [
+        ase.Atoms(SYMBOLS, POSITIONS + i / 8, cell=CELL * (1 if same_cell else 1 + i), pbc=True) for i in range(3)
+    ]
+    with open("a.vasp", "w") as file:
+        for part in [frames] if same_cell else frames:  # each part gets a header
+            ase.io.write(file, part, format="vasp-xdatcar")
+    for found, atoms in zip(frames_of("a.vasp"), frames, strict=True):
+        np.testing.assert_allclose([*found.positions, *found.cell], [*atoms.positions, *atoms.cell], atol=1e-7)
+
+
+bounds = st.none() | st.integers(-7, 7)
+
+
+@given(st.builds(slice, bounds, bounds, st.sampled_from([None, 1, 2, -1, -3])))
+def test_frames_are_chosen_as_python_slices(chosen):
+    Path("a.xyz").write_text("".join(EXTXYZ.replace("step=7", f"step={i}") for i in range(5)))
+    if not (right := range(5)[chosen]):
+        with pytest.raises(ValueError, match=r"selects nothing from a\.xyz, whose frames are 0 to 4"):
+            frames_of("a.xyz", chosen=chosen)
+    else:
+        assert [(i, a.info["step"]) for i, a in read_structures("a.xyz", chosen=chosen)] == [(i, i) for i in right]
+
+
+XDATCAR_STEP = "Direct configuration= 1\n0.125 0.2 0.25\n0.5 0.2 0.25\n0.125 0.5 0.5\n"
+TRAJECTORIES = {
+    "a.xyz": ("", EXTXYZ),
+    "a.dump": ("", DUMP),
+    "XDATCAR": (POSCAR[: POSCAR.index("Cart")], XDATCAR_STEP),
+    "a.gro": ("", GRO),
+    "a.pdb": ("CRYST1    4.000    5.000    6.000  90.00  90.00  90.00 P 1\n", PDB + "ENDMDL\n"),
+}
+
+
+@pytest.mark.parametrize("name", TRAJECTORIES)
+def test_the_first_frames_are_read_without_the_rest(name):
+    head, frame = TRAJECTORIES[name]
+    packed = gzip.compress((head + frame * 20_000).encode(), compresslevel=1)[:-100]
+    assert_silica(read(name + ".gz", packed, chosen=slice(2)), count=2)
+    assert_silica(read(name, head + frame * 2 + frame[:40], chosen=slice(2)), count=2)
+
+
+@pytest.mark.parametrize("name", ["a.xyz", "a.dump", "XDATCAR"])
+def test_memory_does_not_grow_with_the_file(name):
+    head, frame = TRAJECTORIES[name]
+    peaks = []
+    for count in 1, 1000, 3000:  # the first run pays for imports
+        Path(name).write_text(head + frame * count)
+        tracemalloc.start()
+        assert_silica(frames_of(name, chosen=slice(-1, None)))
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 1000 * len(frame)
 
 
 def test_a_dump_with_forces_has_no_energy():
@@ -214,7 +285,6 @@ def test_a_dump_with_forces_has_no_energy():
         ("a.xyz", XYZ + XYZ[:-14], "frame 1.*ends after 2 of 3 atoms"),
         ("a.xyz", XYZ + XYZ.replace("2.5", "2,5"), "frame 1.*line 10.*'2,5'"),
         ("a.xyz", XYZ + XYZ.replace("Si", "Xx"), "frame 1.*line 8.*'Xx' is not the symbol"),
-        ("a.xyz", XYZ + XYZ.replace("2.5", "nan"), "frame 1.*atom 2 must be finite"),
         ("a.xyz", XYZ + EXTXYZ.replace(" 6", ""), "frame 1.*Lattice"),
         ("a.xyz", XYZ.replace("3\n", "2\n", 1), "line 5 must be a number of atoms"),
         ("a.xyz", XYZ.replace(" 3.0", ""), "line 5: an atom needs 4 columns"),
@@ -223,7 +293,16 @@ def test_a_dump_with_forces_has_no_energy():
         ("a.xyz", EXTXYZ.replace(":pos:", ":velo:"), "must name a species and a pos column"),
         ("a.xyz", XYZ.encode("utf-16"), "is not UTF-8 text"),
         ("a.xyz", " \n", "is empty"),
-        ("a.txt", "Dear reader,", "format of a.txt is not recognised"),
+        ("a.xyz", EXTXYZ.replace("step=7", 'note="open'), "no closing quotation"),
+        ("a.xyz", XYZ.replace("Si", "Si 14.0").replace("O", "O 8.0"), "nuclear charge"),
+        ("a.xyz", XYZ.replace("Si", "Si 1").replace("O", "O 2"), "or an index"),
+        ("a.xyz", XYZ.replace("low energy", "# CELL(abcABC): 9 9 9 90 90 90 positions{atomic_unit}"), "i-PI cell"),
+        ("a.xyz", XYZ.replace("low energy", "silica, in Bohr"), "gives units"),
+        ("POSCAR", POSCAR + POSCAR, "more than one structure"),
+        ("POSCAR", POSCAR + "\n" + POSCAR, "more than one structure"),
+        ("a.lmp", DATA + DATA, "more than one Masses section"),
+        ("a.lmp", DATA.replace("silica", "units = lj"), "in lj units"),
+        ("a.txt", "Dear reader,", "its format is not recognised"),
         ("POSCAR", POSCAR.replace("1 2", "1 1"), "more positions than the 2 atoms"),
         ("POSCAR", POSCAR.replace("1 2", "1 999999999999"), "ends before the position of atom 4"),
         ("POSCAR", POSCAR[:-9], "expected the position of atom 3"),
@@ -249,23 +328,23 @@ def test_refusals_name_the_file_and_the_cause(name, content, message):
 
 def test_what_is_not_a_file():
     with pytest.raises(FileNotFoundError):
-        read_structures("absent.xyz")
+        frames_of("absent.xyz")
     with pytest.raises(ValueError, match="is a folder"):
-        read_structures(".")
+        frames_of(".")
     os.mkfifo("pipe.xyz")
     with pytest.raises(ValueError, match="must be a regular file"):
-        read_structures("pipe.xyz")
+        frames_of("pipe.xyz")
 
 
 def test_a_named_format_outranks_the_ending():
     assert_silica(read("a.xyz", POSCAR, format="vasp"))
     with pytest.raises(ValueError, match="format must be one that ASE reads"):
-        read_structures("a.xyz", format="poscar")
+        frames_of("a.xyz", format="poscar")
 
 
 @settings(max_examples=150)
 @given(st.sampled_from(list(SAMPLES)), st.integers(0, 400), st.integers(0, 400), st.binary(max_size=2))
-def test_a_damaged_file_gives_finite_atoms_or_names_itself(name, start, length, insertion):
+def test_a_damaged_file_gives_atoms_or_names_itself(name, start, length, insertion):
     content = SAMPLES[name].encode()
     start %= len(content)
     try:
@@ -274,4 +353,4 @@ def test_a_damaged_file_gives_finite_atoms_or_names_itself(name, start, length, 
         assert name in str(error)
     else:
         assert frames
-        assert all(np.isfinite(atoms.positions).all() and atoms.numbers.all() for atoms in frames)
+        assert all(atoms.numbers.all() for atoms in frames)

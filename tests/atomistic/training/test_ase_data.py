@@ -84,6 +84,11 @@ def test_other_names_of_labels(tmp_path, energy, forces, keys):
         ("forces:R:3", "force:R:2", r"forces must have shape \(2, 3\)"),
         ("O 0", "S 0", "the element 'S' is not in type_map"),
         ("energy", "Energy=1 energy", "both .* differ"),
+        ("energy", "energy_unit=furlong energy", "'furlong' is no known unit of energy"),
+        ("energy", "force-unit=hartree energy", "no known unit of forces"),
+        ("energy", "length_unit=bohr energy", "units|must be in Å"),
+        ("energy", "units=atomic energy", "units=atomic"),
+        ("energy", "energy=1 energy", "comes twice"),
         ("energy", 'aparam="1 2 3" energy', "aparam must have shape"),
     ],
 )
@@ -91,6 +96,39 @@ def test_bad_data_is_refused_by_file_and_frame(tmp_path, old, new, message):
     (file := tmp_path / "a.xyz").write_text(GOOD + GOOD.replace(old, new))
     with pytest.raises(ValueError, match=f"{re.escape(str(file))}, frame 1.*({message})"):
         read_frames(file, TYPE_MAP)
+
+
+@pytest.mark.parametrize(
+    ("stated", "energy", "force", "virial"),
+    [  # CODATA 2018; the cell holds 80 Å³
+        (
+            'energy-unit=hartree force-unit=hartree/bohr stress="2 2 2 0 0 0" stress-unit=GPa',
+            27.211386,
+            51.422067,
+            -0.998641,
+        ),
+        ('Energy_Units=kcal/mol forces_unit="kJ/mol/nm" virial="2 0 0 0 2 0 0 0 2"', 0.0433641, 0.00103643, 0.0867282),
+        ('energy_unit=Ry force_unit=eV/Å stresses="2 0 0 0 2 0 0 0 2" stress_unit=eV/Ang^3', 13.605693, 1, -160),
+        ('units=eV,Angstrom virial="2 0 0 0 2 0 0 0 2" virial_unit=meV', 1, 1, 0.002),
+    ],
+)
+def test_stated_units_are_converted(tmp_path, stated, energy, force, virial):
+    (file := tmp_path / "a.xyz").write_text(GOOD.replace("energy=-29944.123456789", f"E=1 {stated}"), "utf-8")
+    (frame,) = read_frames(file, TYPE_MAP, keys={"energy": "E"})
+    np.testing.assert_allclose([frame.energy, frame.forces[0, 0], frame.virial[0, 0]], [energy, force, virial], 5e-6)
+
+
+@pytest.mark.parametrize("key", ["stress", "Stress", "stresses"])
+def test_a_stress_of_six_numbers_is_in_voigt_order(tmp_path, key):
+    (file := tmp_path / "a.xyz").write_text(GOOD.replace("energy", f'{key}="1 2 3 4 5 6" energy'))
+    np.testing.assert_allclose(read_frames(file, TYPE_MAP)[0].virial / -80, [[1, 6, 5], [6, 2, 4], [5, 4, 3]])
+
+
+def test_a_calculators_free_energy_is_the_label_and_its_atomic_stresses_are_not():
+    atoms = labelled(3, pbc=(True, True, False))
+    atoms.calc.results |= {"free_energy": -5.0, "stresses": np.ones((3, 6))}
+    (frame,) = read_frames(atoms, TYPE_MAP)
+    assert (frame.energy, frame.virial) == (-5, None)
 
 
 def test_results_of_another_structure_are_refused():

@@ -3,6 +3,7 @@
 import gzip
 import re
 
+import h5py
 import numpy as np
 import pytest
 from hypothesis import given
@@ -68,6 +69,36 @@ def test_mixed_types_lose_their_virtual_atoms(tmp_path):
     np.testing.assert_array_equal(frames[1].aparam, arrays["aparam"][1].reshape(4, 2)[[0, 2]])
 
 
+def test_a_set_without_its_own_types_is_refused_in_a_mixed_system(tmp_path):
+    write_system(tmp_path, system_arrays(1) | {"real_atom_types": np.array([[1, 1, 0, 0]])})
+    write_system(tmp_path, system_arrays(1), subfolder="set.001")
+    with pytest.raises(ValueError, match="only some of its sets have real_atom_types"):
+        read_frames(tmp_path, TYPE_MAP)
+
+
+@pytest.mark.parametrize("name", ["aparam", "fparam", "force", "box", "virial", "energy"])
+@pytest.mark.parametrize("shape", [(1, -1), (-1,)])
+def test_one_row_is_cut_up_by_the_frames(tmp_path, name, shape):
+    arrays = system_arrays()
+    assert_holds(read_frames(write_system(tmp_path, arrays | {name: arrays[name].reshape(shape)}), TYPE_MAP), arrays)
+
+
+def test_systems_anywhere_in_an_hdf5_file(tmp_path):
+    first, second = system_arrays(2), system_arrays(1, seed=1)
+    with h5py.File(path := tmp_path / "data.h5", "w") as file:
+        for group, arrays, names in ("b/deep", second, ["H", "O"]), ("a", first, np.array([b"H", b"O"])):
+            file[f"{group}/type.raw"], file[f"{group}/type_map.raw"] = [0, 1, 1, 0], names
+            for name, array in arrays.items():
+                file[f"{group}/set.000/{name}.npy"] = array
+        file["b/loop"] = file["b"]
+    frames = read_frames(path, TYPE_MAP)
+    assert_holds(frames[:2], first)
+    assert_holds(frames[2:], second)
+    path.write_bytes(path.read_bytes()[:2000])
+    with pytest.raises(ValueError, match=r"data\.h5 cannot be read.*truncated"):
+        read_frames(path, TYPE_MAP)
+
+
 def test_types_without_names_are_never_matched_by_position(tmp_path):
     arrays = system_arrays()
     write_system(tmp_path, arrays, type_map=None)
@@ -83,6 +114,8 @@ SAVED_AS = {
     "no last newline": bytes.rstrip,
     "tabs": lambda text: text.replace(b" ", b"\t"),
     "lower case": bytes.lower,
+    "Fortran's exponents": lambda text: text.replace(b"e+", b"D+").replace(b"e-", b"d-"),
+    "typeset minus": lambda text: text.replace(b"-", "−".encode()),
     "header": lambda text: b"# from a script\n" + text,
     "gzip": gzip.compress,
 }
@@ -110,11 +143,11 @@ def spoiled(name, index, value):
         ({"force": None}, {}, r"no force\.npy or force\.raw, which frame 0"),
         ({"energy": None}, {}, r"no energy\.npy"),
         ({"box": None}, {}, r"no box\.npy.*nopbc"),
-        (spoiled("force", (2, 5), np.nan), {}, r"force\....?, frame 2: .*finite.*nan"),
-        (spoiled("energy", 1, np.inf), {}, r"energy\....?, frame 1: .*finite"),
-        (spoiled("virial", (1, 0), np.nan), {}, r"virial\....?, frame 1"),
+        (spoiled("force", (2, 5), np.nan), {}, r"frame 2: forces must be finite.*nan"),
+        (spoiled("energy", 1, np.inf), {}, r"frame 1: energy must be finite"),
+        (spoiled("virial", (1, 0), np.nan), {}, "frame 1: virial must be finite"),
         (spoiled("box", 1, 0), {}, r"frame 1: .*independent"),
-        ({"energy": np.zeros(2)}, {}, r"energy\....?, frame 2: the file has 2 frames, but the coordinates have 3"),
+        ({"energy": np.zeros(2)}, {}, r"energy\....?: the file has 2 frames, but the coordinates have 3"),
         ({"force": np.zeros((4, 9))}, {}, r"force\....?, frame 0: a frame must have 12 numbers.* but has 9"),
         ({"virial": np.zeros((3, 6))}, {}, r"virial\....?, frame 0: a frame must have 9 numbers"),
         ({"aparam": np.zeros((3, 6))}, {}, r"aparam\....?, frame 0: a frame must have a multiple of 4"),
@@ -122,7 +155,7 @@ def spoiled(name, index, value):
         ({}, {"types": "1 2 2 1"}, r"type\.raw: there is no type 2"),
         ({}, {"types": "0 1 0.5 0"}, r"type\.raw: there is no type 0\.5"),
         ({}, {"types": "0 1 -1 0"}, r"type\.raw: there is no type -1"),
-        ({}, {"types": "H O O H"}, r"type\.raw, line 1: .*'H'"),
+        ({}, {"types": "H O O H"}, r"type\.raw is damaged: .*'H'"),
         ({}, {"type_map": ""}, r"type_map\.raw is empty"),
         ({}, {"types": None}, r"has no type\.raw"),
         ({}, {"type_map": "H S"}, r"frame 0: the element 'S' is not in type_map"),
@@ -143,10 +176,10 @@ def test_arrays_that_are_not_what_they_should_be(tmp_path, array, message):
         read_frames(write_system(tmp_path, system_arrays() | {"force": array}), TYPE_MAP)
 
 
-def test_a_decimal_comma_is_refused_with_its_line(tmp_path):
+def test_a_decimal_comma_is_refused_with_its_row(tmp_path):
     write_system(tmp_path, system_arrays(), form="raw")
     (tmp_path / "energy.raw").write_text("-1.5\n\n-2,5\n-3.5\n")
-    with pytest.raises(ValueError, match=r"energy\.raw, frame 1, line 3: .*'-2,5'"):
+    with pytest.raises(ValueError, match=r"energy\.raw is damaged: .*'-2,5'.* row 1"):
         read_frames(tmp_path, TYPE_MAP)
 
 

@@ -1,1 +1,1 @@
-"""The formats in which ASE's readers, left alone, may guess an element or drop atoms. Each module guards one."""
+"""The formats in which ASE, left alone, may guess an element, a unit or a symmetry, or drop atoms."""

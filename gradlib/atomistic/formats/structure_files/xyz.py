@@ -1,5 +1,6 @@
-"""XYZ and extended XYZ. ASE stops at the first blank line without a word, so frames are cut out here."""
+"""XYZ and extended XYZ. ASE indexes the whole file first and stops at a blank line, so frames are cut out here."""
 
+import functools
 import io
 import itertools
 import re
@@ -10,87 +11,90 @@ import ase
 import numpy as np
 from ase.io.extxyz import key_val_str_to_dict, read_xyz
 
-from gradlib.atomistic.formats.structure_files.elements import HOW_TO_NAME_TYPES, element, of_type
+from gradlib.atomistic.formats.structure_files.text import Step, element, is_number, joined, of_type, respelled
 
-_SPECIAL_KEYS = {"lattice": "Lattice", "properties": "Properties", "pbc": "pbc"}
-_SPECIAL_KEY = re.compile(r"(?<!\S)(lattice|properties|pbc)(?=\s*=)", re.IGNORECASE)
+_SPELLINGS = {name.lower(): name for name in ("Lattice", "Properties", "pbc", "species", "pos", "positions")}
+_HAS_KEYS = re.compile(r"^\s*[^\s=]+\s*=|(?<!\S)(lattice|properties|pbc)\s*=", re.IGNORECASE)
+_ENCLOSED = r""""(?:\\.|[^"\\])*"|(?:'[^']*'|\{[^{}]*\}|\[[^=]*\])(?!\S)"""
+# In `a= b=1`, the value of a is empty.
+_PAIR = re.compile(rf"({_ENCLOSED}|[^\s=]+)(\s*=(?:\s+(?=[^\s=\"']+\s*=)|\s*(?:({_ENCLOSED})|(\S+)))?)?")
+_IPI = r"#\s*CELL[({].*|\b(positions|x_centroid|forces|velocities|momenta)\{(?!angstrom)\w+\}"
+_OTHER_UNITS = rf"{_IPI}|(^|in |units?\W+|[(\[])bohrs?\b|(coord|posit)\w* in (atomic|a\.u|nm)"
 
 
-def read(text: Iterable[str], elements: Sequence[str] | None) -> Iterator[ase.Atoms]:
+def read(text: Iterable[str], elements: Sequence[str] | None, _: object) -> Iterator[Step]:
     lines = enumerate(text, 1)
-    frame: list[str] = []
-    for number, line in lines:
-        if frame and line.lstrip().startswith("VEC"):  # a cell given after the atoms
-            frame.append(line)
-        elif line.strip():
-            if not line.strip().isdecimal():
-                hint = "; is the count of this frame too small?" if frame else ""
-                raise ValueError(f"line {number} must be a number of atoms, but is {line.strip()[:60]!r}{hint}")
-            if frame:
-                yield _atoms(frame)
-            frame = _cut_frame(int(line), lines, elements)
-    if frame:
-        yield _atoms(frame)
+    filled = (item for item in lines if item[1].strip())
+    number, line = next(filled, (0, ""))
+    while line:
+        if not line.strip().isdecimal():
+            raise ValueError(f"line {number} must be a number of atoms, but is {line.strip()[:60]!r}")
+        count, comment = int(line), next(lines, (0, ""))[1].strip()
+        rows, vectors = list(itertools.islice(filled, min(count, 2**62))), []
+        if len(rows) < count:
+            raise ValueError(f"the file ends after {len(rows)} of {count} atoms; is it cut short, or with no comment?")
+        number, line = next(filled, (0, ""))
+        while line.lstrip().startswith("VEC"):  # a cell given after the atoms
+            vectors.append(line)
+            number, line = next(filled, (0, ""))
+        if len(line.split()) > 3:
+            raise ValueError(f"line {number} must be a number of atoms; is this frame's count of {count} too small?")
+        yield functools.partial(_atoms, comment, rows, vectors, elements)
 
 
-def _cut_frame(count: int, lines: Iterator[tuple[int, str]], elements: Sequence[str] | None) -> list[str]:
-    _, comment = next(lines, (0, "\n"))
-    comment = _SPECIAL_KEY.sub(lambda key: _SPECIAL_KEYS[key[0].lower()], comment)
-    kinds, species = _columns(comment)
-    rows = []
-    for number, line in itertools.islice((item for item in lines if item[1].strip()), min(count, 2**62)):
+def _atoms(comment: str, lines: list[tuple[int, str]], vectors: list[str], elements: Sequence[str] | None) -> ase.Atoms:
+    # Free text stays a comment: ASE would read "low energy" as two flags, one of them an energy.
+    info = _keys(comment) if _HAS_KEYS.search(comment) else {"comment": comment} if comment else {}
+    if stated := re.search(_OTHER_UNITS, comment, re.IGNORECASE):
+        raise ValueError(f"the comment gives units or an i-PI cell ({stated[0][:40]!r}); write extended XYZ, in Å")
+    declared = str(info.get("Properties", "species:S:1:pos:R:3"))
+    fields = re.findall(r"([^:]+):(\w):(\d{1,5})", declared)
+    columns = [(_SPELLINGS.get(name.lower(), name), kind.upper(), width) for name, kind, width in fields]
+    info["Properties"] = ":".join(map(":".join, columns))
+    names, kinds = ([column[i] for column in columns for _ in range(int(column[2]))] for i in (0, 1))
+    has_atoms = {"pos", "positions"} & {*names} and {"species", "symbols", "Z", "numbers"} & {*names}
+    if not has_atoms or len(info["Properties"]) != len(declared):
+        raise ValueError(f"Properties must name a species and a pos column, as name:type:count, but is {declared!r}")
+
+    rows = [line.split() for _, line in lines]
+    for (number, _), words in zip(lines, rows):
         try:
-            rows.append(_atom_line(line.split(), kinds, species, elements))
+            if len(words) < len(names):
+                raise ValueError(f"an atom needs {len(names)} columns, but this line has {len(words)}")
+            words[: len(names)] = (_value(*column, elements) for column in zip(words, names, kinds))
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
-    if len(rows) < count:
-        raise ValueError(
-            f"the file ends after {len(rows)} of {count} atoms; is it cut short, or without a comment line?"
-        )
-    return [f"{count}\n", comment, *rows]
+    spare = rows and all(len(row) > len(names) == 4 and is_number(respelled(row[4])) for row in rows)
+    if spare and all(float(row[1]) >= 1 and float(row[1]).is_integer() for row in rows):
+        raise ValueError("the second column looks like a nuclear charge or an index, not x; name it in Properties")
+    frame = f"{len(rows)}\n{comment}\n{joined(rows)}{''.join(vectors)}"
+    atoms = next(read_xyz(io.StringIO(frame), 0, properties_parser=lambda _: info))
+    if "free_energy" in (results := getattr(atoms.calc, "results", {})):  # as in dpdata, the key `energy` outranks it
+        atoms.info["free_energy"] = results.pop("free_energy")
+    return atoms
 
 
-def _columns(comment: str) -> tuple[str, int | None]:
-    """A letter for the type of each column, and the column of the elements."""
-    declared = re.search(r"(?<!\S)Properties\s*=\s*[\"']?([^\s\"']+)", comment)
-    if not declared:
-        return "SRRR", 0
-    if not re.fullmatch(r"([^:]+:[SRIL]:\d{1,5}:)+", declared[1] + ":"):
-        raise ValueError(f"Properties must read name:type:columns:..., but is {declared[1]!r}")
-    fields = declared[1].split(":")
-    names, kinds = fields[::3], [kind * int(width) for kind, width in zip(fields[1::3], fields[2::3])]
-    if not {"pos", "positions"} & set(names) or not {"species", "symbols", "Z", "numbers"} & set(names):
-        raise ValueError(f"Properties must name a species and a pos column, but is {declared[1]!r}")
-    species = (len("".join(kinds[:i])) for i, name in enumerate(names) if name in ("species", "symbols"))
-    return "".join(kinds), next(species, None)
+def _value(word: str, name: str, kind: str, elements: Sequence[str] | None) -> str:
+    if name in ("species", "symbols"):
+        doubt = f"{word} could be an atomic number or a type, so write symbols"
+        return of_type(int(word), elements, doubt) if word.isdecimal() else element(word)
+    return repr(float(respelled(word))) if kind == "R" else word.capitalize() if kind == "L" else word
 
 
-def _atom_line(words: list[str], kinds: str, species: int | None, elements: Sequence[str] | None) -> str:
-    if len(words) < len(kinds):
-        raise ValueError(
-            f"an atom needs {len(kinds)} columns, but this line has {len(words)}: {' '.join(words)[:60]!r}"
-        )
-    for word, kind in zip(words, kinds):
-        if kind == "R":
-            float(word)  # ASE's own failure would name no line
-    if species is not None:
-        name = words[species]
-        if name.isdecimal() and elements is None:
-            raise ValueError(f"{name} could be an atomic number or a type; write symbols, or {HOW_TO_NAME_TYPES}")
-        words[species] = of_type(int(name), elements) if name.isdecimal() and elements else element(name)
-    return " ".join(words) + "\n"
-
-
-def _atoms(frame: list[str]) -> ase.Atoms:
-    return next(read_xyz(io.StringIO("".join(frame)), 0, properties_parser=_parse_comment))
-
-
-def _parse_comment(line: str) -> dict[str, Any]:
-    """Keys and values. Free text stays a comment: ASE would read "low energy" as two flags, one of them an energy."""
-    if not _SPECIAL_KEY.search(line) and not re.match(r"[^\s=]+\s*=", line):
-        return {"comment": line}
-    info = key_val_str_to_dict(line)
+def _keys(comment: str) -> dict[str, Any]:
+    """ASE converts each value. Given the whole line, it lets an empty value or an apostrophe swallow the next keys."""
+    info: dict[str, Any] = {}
+    for key, equals, enclosed, bare in _PAIR.findall(comment):
+        key = _SPELLINGS.get(key.lower(), key.strip('"')) if equals else key
+        if bare.startswith('"') or (equals and key in info):
+            raise ValueError(f"the key {key} comes twice, or its value has no closing quotation mark")
+        value = re.sub(r'(\\.)|["\\]', lambda m: m[1] or f"\\{m[0]}", enclosed[1:-1] or bare) if equals else "T"
+        if re.fullmatch("(?i)lattice|pbc|(free_)?energy|stress(es)?|virials?|[af]param", key):
+            value = respelled(value.upper() if key == "pbc" else value)
+        # ASE insists on nine numbers under these names, but a stress may have six.
+        name = key if key in ("Lattice", "virial", "uid") or (key == "stress" and len(value.split()) != 6) else "value"
+        info[key] = key_val_str_to_dict(f'{name}="{value}"')[name] if value.strip() else ""
     pbc = np.asarray(info.get("pbc", False))
     if pbc.dtype.kind not in "bi" or pbc.shape not in ((), (3,)):
         raise ValueError(f"pbc must be three of T and F, but is {info['pbc']!r}")
-    return info
+    return {key: value for key, value in info.items() if not isinstance(value, str) or value}
