@@ -1,6 +1,6 @@
 """Compute the energy, forces and stress of structures, and optionally their Hessians.
 
-STRUCTURES are files in any format that ASE reads. Units are Å and eV, and frames are counted from 0.
+STRUCTURES are files that ASE reads, or DeePMD systems. Units are Å and eV, and frames are counted from 0.
 """
 
 import argparse

@@ -13,6 +13,7 @@ from ase.constraints import FixAtoms
 
 from gradlib.atomistic import Calculator, Potential, read_frames
 from tests.atomistic import oracle
+from tests.atomistic.training.data import write_system
 from tests.atomistic.trees import SYMBOLS, random_structure
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -116,6 +117,18 @@ def test_a_column_of_parameters_outranks_a_key_everywhere(gradlib, models, trees
     want = pytest.approx(energy(trees["parameters"], fparam=fparam, aparam=aparam), abs=1e-9)
     assert (frame.energy, Calculator(models["parameters"]).get_potential_energy(atoms)) == (want, want)
     np.testing.assert_array_equal(frame.aparam, aparam)
+
+
+def test_a_deepmd_system_is_evaluated_with_its_parameters(gradlib, models, trees):
+    parameters = {"fparam": np.array([0.5, -1.0]), "aparam": np.arange(5.0)[:, None]}
+    arrays = {"coord": POSITIONS, "box": CELL, "energy": -450.0, "force": np.ones((5, 3)), **parameters}
+    names = {"types": " ".join(map(str, TYPES)), "type_map": " ".join(SYMBOLS)}
+    write_system(Path("system"), {name: np.reshape(array, (1, -1)) for name, array in arrays.items()}, **names)
+    out = gradlib("evaluate", models["parameters"], "system", "-o", "out.xyz").out
+    want, found = energy(trees["parameters"], **parameters), ase.io.read("out.xyz")
+    assert found.get_potential_energy() == pytest.approx(want, abs=1e-9)
+    assert (found.info["ref_energy"], found.arrays["ref_forces"].min()) == (-450, 1)
+    assert f"energy, {abs(want + 450) / 5:.3g} eV/atom" in out
 
 
 def test_a_text_column_with_blanks_is_written_so_that_it_reads_back(gradlib, models):

@@ -127,16 +127,13 @@ def structure_of(frame: Frame, type_map: tuple[str, ...]) -> Structure:
 
 def _from_disk(path: Path, elements: Sequence[str] | None, format: str | None) -> Iterator[tuple[str, Any]]:
     """The origin of each frame, and its `ase.Atoms` or its arrays by name."""
-    import h5py
-
     from gradlib.atomistic.formats import deepmd_data, structures
 
     if path.suffix in (".raw", ".npy") and not path.is_dir():
         raise ValueError(f"{path} is part of a DeePMD system; give the folder that holds its type.raw")
-    found = None
-    for found in deepmd_data.read(path, elements) if path.is_dir() or (path.is_file() and h5py.is_hdf5(path)) else ():
-        yield found
-    if found is None:
+    for system in deepmd_data.systems(path):
+        yield from deepmd_data.frames(*system, elements)
+    if not any(deepmd_data.systems(path)):
         for index, atoms in structures.read_structures(path, format=format, elements=elements):
             yield f"{path}, frame {index}", atoms
 

@@ -3,7 +3,6 @@
 dpdata drops fparam and aparam, regroups mixed types, and misaligns the frames of sets that lack a label.
 """
 
-import contextlib
 import math
 import os
 import warnings
@@ -19,18 +18,19 @@ from gradlib.atomistic.formats.structure_files.text import open_text, respelled
 _LABELS = {"coord": "positions", "box": "cell", "force": "forces"}
 
 
-def read(path: Path, elements: Sequence[str] | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The origin and the arrays of each frame of the systems in `path`. `elements` stands in for a type_map.raw."""
-    try:
-        with contextlib.nullcontext(path) if path.is_dir() else h5py.File(path) as root:
-            for name, members in _systems(root, str(path), set()):
-                yield from _frames(name, members, elements)
-    except (OSError, KeyError, RuntimeError) as error:  # h5py's, which name no file
-        raise ValueError(f"{path} cannot be read: {error}") from error
+def systems(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The name and the members of each system in a folder or an HDF5 file, in the order of their names."""
+    if path.is_dir():
+        yield from _systems(path, str(path), set())
+    elif path.is_file() and h5py.is_hdf5(path):
+        try:
+            with h5py.File(path) as root:
+                yield from _systems(root, str(path), set())
+        except (OSError, KeyError, RuntimeError) as error:
+            raise ValueError(f"{path} cannot be read: {error}") from error
 
 
 def _systems(place: Any, name: str, seen: set[Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The name and the members of each system at or below a folder or an HDF5 group, in the order of their names."""
     if (identity := place.resolve() if isinstance(place, Path) else place) in seen:  # links may form a loop
         return
     seen.add(identity)
@@ -42,7 +42,8 @@ def _systems(place: Any, name: str, seen: set[Any]) -> Iterator[tuple[str, Mappi
             yield from _systems(members[child], os.path.join(name, child), seen)
 
 
-def _frames(name: str, members: Mapping[str, Any], elements: Sequence[str] | None) -> Iterator[tuple[str, Any]]:
+def frames(name: str, members: Mapping[str, Any], elements: Sequence[str] | None) -> Iterator[tuple[str, Any]]:
+    """The origin and the arrays of each frame of a system. `elements` stands in for a type_map.raw."""
     if not (type_file := _find(members, "type")):
         raise ValueError(f"{name} has no type.raw; a system is the folder that holds it, beside its set.* folders")
     if map_file := _find(members, "type_map"):
@@ -77,20 +78,20 @@ def _frames(name: str, members: Mapping[str, Any], elements: Sequence[str] | Non
             yield f"{place}, frame {index}", {"symbols": [elements[int(t)] for t in own[real]], "pbc": periodic, **row}
 
 
-def _per_frame(array: np.ndarray, shape: tuple[int, ...], frames: int | None, file: str, atoms: int) -> np.ndarray:
+def _per_frame(array: np.ndarray, shape: tuple[int, ...], count: int | None, file: str, atoms: int) -> np.ndarray:
     """The numbers as [frames, *shape], where a last length of -1 is any. One row is cut up, as in DeePMD-kit."""
     width, is_free = abs(math.prod(shape)), -1 in shape
     if array.shape == shape or array.ndim < 2:
         array = array.reshape((1, -1) if shape else (-1, 1))
-    if array.ndim == 2 and len(array) == 1 and frames and array.size % (frames * width) == 0:
-        array = array.reshape(frames, -1)
+    if array.ndim == 2 and len(array) == 1 and count and array.size % (count * width) == 0:
+        array = array.reshape(count, -1)
     if array[0].size % width or (array[0].size != width and not is_free):
         needed = f"{'a multiple of ' * is_free}{width} numbers, as type.raw has {atoms} atoms"
         raise ValueError(f"{file}, frame 0: a frame must have {needed}, but has {array[0].size}")
     if array.ndim > 2 and array.shape[1] not in (1, *shape[:1]):
         raise ValueError(f"{file}, frame 0: a frame must be flat or have shape {shape}, not {array.shape[1:]}")
-    if frames not in (None, len(array)):
-        raise ValueError(f"{file}: the file has {len(array)} frames, but the coordinates have {frames}")
+    if count not in (None, len(array)):
+        raise ValueError(f"{file}: the file has {len(array)} frames, but the coordinates have {count}")
     return array.reshape(len(array), *shape)
 
 
@@ -98,7 +99,7 @@ def _load(place: str, members: Mapping[str, Any], name: str, dtype: type = float
     try:
         if isinstance(source := members[name], h5py.Dataset):
             array = np.asarray(source[()])
-        elif name.endswith(".npy"):
+        elif name.lower().endswith(".npy"):
             array = np.lib.format.open_memmap(source, "r")  # checks the header against the size, and unpickles nothing
         else:
             with open_text(source) as text, warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -127,4 +128,5 @@ def _sets(members: Mapping[str, Any]) -> list[str]:
 
 
 def _find(members: Mapping[str, Any], name: str) -> str | None:
-    return next((name + ending for ending in (".npy", ".raw", ".raw.gz") if name + ending in members), None)
+    spelled = {member.lower(): member for member in members}
+    return next((spelled[name + ending] for ending in (".npy", ".raw", ".raw.gz") if name + ending in spelled), None)

@@ -4,13 +4,13 @@ import gzip
 import importlib
 import os
 import re
+import zlib
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Any
 
 from gradlib._core.files import atomic_write
 from gradlib.atomistic.formats import limits
-from gradlib.atomistic.formats.streams import open_bytes
 from gradlib.atomistic.formats.tree import Tree
 
 # How a file starts -> the module that decodes it. A graph starts with its first node's length, name and op; YAML
@@ -35,6 +35,23 @@ def _refusal(path: str | os.PathLike[str], cause: object) -> ValueError:
     source = name if name.lower().endswith(_FOREIGN_SUFFIXES) else "model.pb"
     advice = f"If DeePMD-kit can open it, `dp convert-backend {source} model.dp` may give a file that gradlib reads"
     return ValueError(f"cannot read the model {path}: {cause}. {advice}")
+
+
+def _open_bytes(path: str | os.PathLike[str]) -> IO[bytes]:
+    """A seekable stream of the file's bytes, gunzipped if its content is gzip, under the size limit."""
+    with open(path, "rb") as file:
+        gzipped = file.read(2) == b"\x1f\x8b"
+    if not gzipped:
+        limits.check_size(os.path.getsize(path), str(path))
+        return open(path, "rb")
+    # A first pass that keeps nothing finds the true size, and checks the checksum before anything is parsed.
+    try:
+        with gzip.open(path) as unpacked:
+            while unpacked.read(2**20):
+                limits.check_size(unpacked.tell(), f"{path}, unpacked,")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is a damaged gzip file: {error}") from error
+    return gzip.open(path)  # type: ignore[return-value]
 
 
 def _check_is_model(tree: Any) -> None:
@@ -70,7 +87,7 @@ def read_model(path: str | os.PathLike[str]) -> Tree:
     """
     if os.path.isdir(path):
         raise _refusal(path, "it is a folder")
-    with open_bytes(path) as stream:
+    with _open_bytes(path) as stream:
         try:
             tree = _decode(stream)
             _check_is_model(tree)

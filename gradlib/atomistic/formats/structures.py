@@ -4,7 +4,6 @@ import collections
 import contextlib
 import io
 import itertools
-import os
 import re
 import shutil
 import stat
@@ -17,15 +16,15 @@ import ase.io
 from ase.io.formats import PEEK_BYTES, UnknownFileTypeError, filetype, get_compression, ioformats
 from xopen import xopen
 
-from gradlib.atomistic.formats import ase_data
-from gradlib.atomistic.formats.structure_files import calculations, cif, lammps, molecules, poscar, xyz
+from gradlib.atomistic.formats import ase_data, deepmd_data
+from gradlib.atomistic.formats.structure_files import cif, lammps, molecules, poscar, vasp_output, xyz
 from gradlib.atomistic.formats.structure_files.text import Step, element, open_text
 
 _TEXT_READERS: dict[str, Callable[..., Iterator[Step | str]]] = {
     **dict.fromkeys(("extxyz", "xyz"), xyz.read),
     **dict.fromkeys(("vasp", "vasp-xdatcar"), poscar.read),
-    "vasp-out": calculations.read_outcar,
-    "vasp-xml": calculations.read_vasprun,
+    "vasp-out": vasp_output.read_outcar,
+    "vasp-xml": vasp_output.read_vasprun,
     "lammps-data": lammps.read_data,
     "lammps-dump-text": lammps.read_dump,
     "cif": cif.read,
@@ -44,11 +43,7 @@ _UNNAMED = {
 
 
 def read_structures(
-    path: str | os.PathLike[str],
-    *,
-    format: str | None = None,
-    elements: Sequence[str] | None = None,
-    chosen: slice = slice(None),
+    path: str | Path, *, format: str | None = None, elements: Sequence[str] | None = None, chosen: slice = slice(None)
 ) -> Iterator[tuple[int, ase.Atoms]]:
     """The number and the atoms of each `chosen` frame. The file is read no further than the last of them."""
     source = Path(path).absolute()  # ASE takes "-" for standard input, and "mysql..." for a server
@@ -92,6 +87,8 @@ def read_structures(
 
 
 def _recognise(path: Path) -> str:
+    if any(deepmd_data.systems(path)):
+        return "deepmd"
     if path.is_dir():
         if not (path / "metadata.json").exists() and path.name != "states":
             raise ValueError("it is a folder, but holds no DeePMD system (with a type.raw) or ASE bundle")
@@ -114,7 +111,15 @@ def _recognise(path: Path) -> str:
 
 def _steps(path: Path, format: str, elements: Sequence[str] | None) -> Iterator[Step | str]:
     """Each frame, or the reason why it is left out."""
-    if format in _TEXT_READERS:
+    if format == "deepmd":
+        for system in deepmd_data.systems(path):
+            for _, arrays in deepmd_data.frames(*system, elements):
+                symbols = [element(name) for name in arrays.pop("symbols")]
+                atoms = ase.Atoms(symbols, **{key: arrays.pop(key, None) for key in ("positions", "cell", "pbc")})
+                atoms.arrays |= {key: arrays.pop(key) for key in ("forces", "aparam") if key in arrays}
+                atoms.info |= arrays
+                yield atoms
+    elif format in _TEXT_READERS:
         # A CIF's names of authors come in any encoding, and are not kept.
         with open_text(path, errors="replace" if format == "cif" else "strict") as text:
             yield from _TEXT_READERS[format](text, elements, path)
@@ -127,7 +132,9 @@ def _steps(path: Path, format: str, elements: Sequence[str] | None) -> Iterator[
                 shutil.copyfileobj(packed, plain)
             yield from _steps(Path(plain.name), format, elements)
     elif "/" in format:
-        yield from calculations.read_with_dpdata(path, format)
+        import dpdata
+
+        yield from dpdata.LabeledSystem(str(path), fmt=format).to("ase/structure")  # type: ignore[misc]
     elif format == "lammps-dump-binary":
         yield from lammps.read_binary_dump(path, elements)
     else:

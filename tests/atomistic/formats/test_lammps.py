@@ -42,7 +42,9 @@ def test_stated_units_are_converted_in_every_frame(units):
     frames = read("a.dump", f"ITEM: UNITS\n{units}\n" + dump(columns, "1 1 1 0 0 1 0 0") * 2, elements=["O"])
     binary = binary_dump(columns, [1, 1, 1, 0, 0, 1, 0, 0], units)
     frames += read("a.bin", binary, format="lammps-dump-binary", elements=["O"])
-    np.testing.assert_allclose([[a.positions[0, 0], a.get_forces()[0, 0]] for a in frames], [[length, force]] * 3, 1e-6)
+    np.testing.assert_allclose(
+        [[a.positions[0, 0], a.calc.results["forces"][0, 0]] for a in frames], [[length, force]] * 3, 1e-6
+    )
     box = "".join(f"0 9 {axis}lo {axis}hi\n" for axis in "xyz")
     data = f"via write_data, units = {units}\n\n1 atoms\n1 atom types\n{box}\nAtoms\n\n1 1 1 0 0\n"
     (atoms,) = read("a.data", data, elements=["O"])
@@ -75,7 +77,7 @@ def test_a_binary_dump_has_the_columns_that_it_names_and_no_energy(header):
     )
     options = {"format": "lammps-dump-binary", "elements": ["H", "O"]}
     (atoms,) = read("a.bin", content, **options)
-    np.testing.assert_allclose([atoms.numbers[0], atoms.positions[0, 0], atoms.get_forces()[0, 0]], [8, 1, 1])
+    np.testing.assert_allclose([atoms.numbers[0], atoms.positions[0, 0], atoms.calc.results["forces"][0, 0]], [8, 1, 1])
     with pytest.raises(ValueError, match="has no energy"):
         read_frames("a.bin", ["O"], **options)
     with pytest.raises(ValueError, match="too old to name its columns"):

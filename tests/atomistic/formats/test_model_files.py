@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from gradlib.atomistic import formats
-from gradlib.atomistic.formats import streams
 from tests.atomistic.formats.model_files import MODELS, assert_refused, assert_same_tree, graph_bytes
 from tests.atomistic.trees import model_tree
 
@@ -152,10 +151,3 @@ def test_frozen_formats_are_not_written(tmp_path):
     with pytest.raises(ValueError, match=r"dp convert-backend model\.dp model\.pth"):
         formats.write_model(tmp_path / "water.pth", TREE)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_text_is_opened_without_its_mark_and_carriage_returns(tmp_path, pack):
-    (tmp_path / "file").write_bytes(pack("Å\r\nb\n".encode("utf-8-sig")))
-    with streams.open_text(tmp_path / "file") as stream:
-        assert stream.read() == "Å\nb\n"

@@ -116,6 +116,7 @@ SAVED_AS = {
     "lower case": bytes.lower,
     "Fortran's exponents": lambda text: text.replace(b"e+", b"D+").replace(b"e-", b"d-"),
     "typeset minus": lambda text: text.replace(b"-", "−".encode()),
+    "upper case": bytes.upper,
     "header": lambda text: b"# from a script\n" + text,
     "gzip": gzip.compress,
 }
@@ -126,7 +127,7 @@ def test_text_as_people_save_it(tmp_path, way):
     arrays = system_arrays()
     for file in list(write_system(tmp_path, arrays, form="raw").iterdir()):
         file.write_bytes(SAVED_AS[way](file.read_bytes()))
-        file.rename(f"{file}.gz" if way == "gzip" else file)
+        file.rename(file.with_suffix({"gzip": ".raw.gz", "upper case": ".RAW"}.get(way, ".raw")))
     assert_holds(read_frames(tmp_path, TYPE_MAP), arrays)
 
 

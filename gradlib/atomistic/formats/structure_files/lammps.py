@@ -11,7 +11,6 @@ from typing import IO, Any
 
 import ase.io
 import numpy as np
-from ase.calculators.singlepoint import SinglePointCalculator
 from ase.data import atomic_masses, chemical_symbols
 
 from gradlib.atomistic.formats.structure_files.text import SYMBOLS, Step, element, is_number, joined, of_type, respelled
@@ -88,7 +87,6 @@ def read_binary_dump(path: Path, elements: Sequence[str] | None) -> Iterator[ase
         file.seek(0)
         for atoms in _read(file, "lammps-dump-binary", units, colnames=columns, specorder=range(1, 2**31)):
             atoms.symbols = _symbols(atoms.numbers.tolist(), {}, {}, elements)
-            atoms.calc = atoms.calc and SinglePointCalculator(atoms, **atoms.calc.results)  # for the renamed atoms
             yield atoms
 
 

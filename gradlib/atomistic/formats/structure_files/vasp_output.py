@@ -1,8 +1,7 @@
-"""The output of electronic-structure codes. A step whose labels are not to be trusted is replaced by the reason."""
+"""VASP's OUTCAR and vasprun.xml. A step whose labels are not to be trusted is replaced by the reason."""
 
 import io
 from collections.abc import Iterator
-from pathlib import Path
 from typing import IO
 from xml.etree import ElementTree
 from xml.parsers.expat import errors
@@ -40,7 +39,7 @@ def read_vasprun(text: IO[str], *_: object) -> Iterator[ase.Atoms | str]:
             if node.tag in ("kpoints", "parameters", "atominfo", "calculation") or node.get("name") == "initialpos":
                 header.append(node)
             elif node.get("name") == "PSTRESS":  # hidden from ASE, as only its later versions take it out
-                kbar, node.text = float(node.text), "0"
+                kbar, node.text = float(node.text or 0), "0"
             if node.tag == "calculation":
                 (atoms,) = ase.io.iread(io.BytesIO(ElementTree.tostring(header)), ":", "vasp-xml", parallel=False)
                 for name in "energy", "free_energy":
@@ -53,16 +52,3 @@ def read_vasprun(text: IO[str], *_: object) -> Iterator[ase.Atoms | str]:
         if errors.messages[error.code] not in (errors.XML_ERROR_NO_ELEMENTS, errors.XML_ERROR_UNCLOSED_TOKEN):
             raise
         yield "unfinished"
-
-
-def read_with_dpdata(path: Path, format: str) -> Iterator[ase.Atoms]:
-    import dpdata
-
-    data = dpdata.LabeledSystem(str(path), fmt=format).data
-    symbols, periodic = [element(data["atom_names"][t]) for t in data["atom_types"]], not data.get("nopbc")
-    for i, positions in enumerate(data["coords"]):
-        atoms = ase.Atoms(symbols, positions, cell=data["cells"][i] * periodic, pbc=periodic)
-        atoms.info.update({"virial": data["virials"][i]} if "virials" in data else {})
-        forces = data["forces"][i] if "forces" in data else None
-        atoms.calc = SinglePointCalculator(atoms, energy=data["energies"][i], forces=forces)
-        yield atoms
