@@ -14,6 +14,7 @@ nav:
       - dynamics.md
       - many-devices.md
       - command-line.md
+      - formats.md
       - model-files.md
   - Tables:
       - tables.md
