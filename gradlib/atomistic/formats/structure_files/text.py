@@ -17,6 +17,8 @@ is_number = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?").fullmatch
 
 def respelled(line: str) -> str:
     """With Fortran's exponents (1.5D0) and typeset minus signs as Python writes them."""
+    if line.isascii() and "d" not in line.lower():  # far quicker than the search
+        return line
     return _ODD_NUMBER.sub(lambda number: number[0].translate(str.maketrans("dD−", "ee-")), line)
 
 

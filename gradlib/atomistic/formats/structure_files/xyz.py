@@ -61,7 +61,7 @@ def _atoms(comment: str, lines: list[tuple[int, str]], vectors: list[str], eleme
         try:
             if len(words) < len(names):
                 raise ValueError(f"an atom needs {len(names)} columns, but this line has {len(words)}")
-            words[: len(names)] = (_value(*column, elements) for column in zip(words, names, kinds))
+            words[: len(names)] = map(_value, words, names, kinds, itertools.repeat(elements))
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
     spare = rows and all(len(row) > len(names) == 4 and is_number(respelled(row[4])) for row in rows)
@@ -78,7 +78,9 @@ def _value(word: str, name: str, kind: str, elements: Sequence[str] | None) -> s
     if name in ("species", "symbols"):
         doubt = f"{word} could be an atomic number or a type, so write symbols"
         return of_type(int(word), elements, doubt) if word.isdecimal() else element(word)
-    return repr(float(respelled(word))) if kind == "R" else word.capitalize() if kind == "L" else word
+    if kind == "R":
+        float(word := respelled(word))  # ASE's own failure would name no line
+    return word.capitalize() if kind == "L" else word
 
 
 def _keys(comment: str) -> dict[str, Any]:
