@@ -18,6 +18,7 @@ nav:
       - model-files.md
   - Tables:
       - tables.md
+      - learning.md
       - derivatives.md
       - backends.md
   - Other ops:
@@ -59,7 +60,7 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false}
             extensions: [scripts/fenced_doctests.py]
-            inherited_members: [dense, dtype, is_tabulated, rcut, sel]
+            inherited_members: [dense, dtype, error, is_tabulated, order, rcut, rows, sel, width]
             show_root_toc_entry: false
             show_source: false
             separate_signature: true

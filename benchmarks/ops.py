@@ -5,8 +5,10 @@ python -m benchmarks.ops [WORD ...]     only the rows whose names hold one of th
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +16,11 @@ import numpy as np
 
 from benchmarks.harness import print_table, race, require_agreement
 from gradlib import array, math
+from gradlib._core import rules
+from gradlib._core.tangents import in_both_modes
 
 LIMIT = 1.1
-SAFE: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}  # gradlib's rule for bad indices
+SAFE: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}  # the nearest to gradlib's rule for bad indices
 
 
 class Contest(NamedTuple):
@@ -32,11 +36,11 @@ def contests(rng: np.random.Generator) -> Iterator[Contest]:
     rows = rng.integers(0, 4096, (8192, 1), np.int32)
     cells = rng.integers(0, 512, (100_000, 2), np.int32)
     table, updates = (4096, 64), (8192, 64)
-    yield Contest("gather", array.gather, lambda x, i: x.at[i].get(fill_value=0, **SAFE), [table], (rows[:, 0],))
+    yield Contest("gather", array.gather, lambda x, i: x.at[i].get(**SAFE), [table], (rows[:, 0],))
     yield Contest(
         "gather_nd",
         array.gather_nd,
-        lambda x, i: x.at[i[:, 0], i[:, 1]].get(fill_value=0, **SAFE),
+        lambda x, i: x.at[i[:, 0], i[:, 1]].get(**SAFE),
         [(512, 512)],
         (cells,),
     )
@@ -113,6 +117,33 @@ def measure(contest: Contest, rng: np.random.Generator) -> tuple[list[object], f
     return [contest.name, "×".join(map(str, contest.floats[0])), times["ours"], times["plain"], f"{ratio:.2f}"], ratio
 
 
+def tracing() -> None:
+    """The price of forward mode: the time to trace `grad` of 160 ops, beside the same ops as plain `custom_vjp`s."""
+
+    def model(x: jax.Array, w: jax.Array) -> jax.Array:
+        for _ in range(20):
+            x = math.tanh(math.add(math.matmul(x, w), 1.0))
+            x = array.reshape(array.transpose(math.mul(array.gather(x, [1, 0, 2]), math.maximum(x, 0.0))), [3, 3])
+        return x.sum()
+
+    def trace() -> None:
+        jax.make_jaxpr(jax.grad(lambda x, w: model(x, w), (0, 1)))(jnp.eye(3), jnp.eye(3))
+
+    def trace_in_reverse_only() -> None:
+        with mock.patch.object(rules, "in_both_modes", reverse_only):
+            trace()
+
+    times = race({"both modes": trace, "reverse only": trace_in_reverse_only})
+    ratio = times["both modes"].seconds / times["reverse only"].seconds
+    print_table("Tracing grad", [*times, "ratio"], [[*times.values(), f"{ratio:.2f}"]])
+
+
+def reverse_only(function: jax.custom_vjp, _: None) -> Callable[..., Any]:
+    """`function` itself, except within its own forward rule, where higher orders need it to have a tangent."""
+    calls = itertools.count()
+    return lambda *args: (in_both_modes(function) if next(calls) else function)(*args)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", default=[""])
@@ -123,6 +154,7 @@ def main() -> None:
     rows, ratios = zip(*(measure(contest, rng) for contest in chosen))
     print_table("Value plus gradient under jit, float32", ["op", "first argument", "gradlib", "JAX", "ratio"], rows)
     print(f"\n{sum(ratio <= LIMIT for ratio in ratios)} of {len(ratios)} ratios are at most {LIMIT}.")
+    tracing()
 
 
 if __name__ == "__main__":

@@ -5,21 +5,47 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 T = TypeVar("T")
 
 
+def is_traced(value: Any) -> bool:
+    """Whether any leaf of `value` is a tracer."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    """`value` as a JAX array. With x64 off, JAX by itself would wrap an integer that needs 64 bits."""
+    if not isinstance(value, jax.Array | int | float | complex) and not is_traced(value):
+        known = np.asarray(value)
+        if known.dtype.kind in "iu":
+            require_exact(name, known, jax.dtypes.canonicalize_dtype(known.dtype))
+    return jnp.asarray(value)
+
+
+def require_exact(name: str, values: jax.Array | np.ndarray, dtype: np.dtype) -> None:
+    """Refuses concrete `values` that a cast to `dtype` would change."""
+    if values.dtype != dtype:
+        values = np.asarray(values)
+        with np.errstate(invalid="ignore"):
+            changed = values[values.astype(dtype) != values]
+        if changed.size:
+            raise TypeError(f"{name} must fit the dtype {dtype}, but held {changed[0]}")
+
+
 def static(name: str, value: T) -> T:
     """`value`, which must be known at trace time."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    if is_traced(value):
         raise TypeError(f"{name} must be a static Python value, but was traced; close over it or use static_argnames")
     return value
 
 
 def static_int(name: str, value: Any, *, minimum: int | None = None) -> int:
-    """`value` as a Python integer."""
-    static(name, value)
+    """`value` as a Python integer, unless it is a symbolic size of `jax.export`."""
+    if jax.export.is_symbolic_dim(static(name, value)):
+        return value
     try:
         number = operator.index(value)
     except TypeError:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradlib._core.arguments import static, static_int, static_ints
-from gradlib._core.rules import is_inexact
+from gradlib._core.tangents import is_inexact
 
 
 def derivative(

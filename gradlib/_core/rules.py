@@ -1,73 +1,82 @@
 """Joins an op's body, forward rule and backward rule into one differentiable function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.custom_derivatives import SymbolicZero
+
+from gradlib._core.arguments import is_traced
+from gradlib._core.linearity import require_linear
+from gradlib._core.tangents import in_both_modes
+
+Rule = Callable[..., Any]
 
 
-def apply(
-    body: jax.custom_vjp,
-    *args: Any,
-    backward: Callable[..., tuple[Any, ...]],
-    forward: Callable[..., Any] = lambda out, *args: None,
-    both_modes: bool = False,
-) -> Any:
-    """Runs `body` on `args`, which are arrays or pytrees of arrays, with the given rules as its derivative.
+def custom_op(body: Callable[..., Any], *, backward: Rule, forward: Rule | None = None) -> Callable[..., Any]:
+    """A function with the value of `body` and the derivatives of `backward`, in both modes and at every order.
+
+    Its tangent is the transposed backward rule. All three functions may call other ops. They may close over static
+    values, but every traced array must be an argument.
+
+    >>> import gradlib, jax, jax.numpy as jnp
+    >>> softplus = gradlib.custom_op(
+    ...     lambda x: jnp.logaddexp(x, 0),
+    ...     forward=lambda out, x: x,
+    ...     backward=lambda x, g: (g * jax.nn.sigmoid(x),),
+    ... )
+    >>> jax.jacfwd(jax.grad(softplus))(0.0).item()
+    0.25
 
     Args:
-        body: the op's value. The rules and the body may close over shapes and static values, never over tracers.
-        forward: `forward(out, *args)` picks what the backward rule needs.
-        backward: `backward(saved, g)` gives one gradient for each argument. A gradient may be None for zero, and may
-            be left broadcast. The rule must be linear in `g` and transposable, and may call no other op.
-        both_modes: lets `jax.jvp` act on the op directly, as if it were wrapped in `forward_mode`.
+        body: takes and returns arrays, or pytrees of them. It may be a `jax.custom_vjp` with no rules yet.
+        backward: `backward(saved, g)` returns a tuple with a gradient for each argument. One may be None for zero, and
+            may be left broadcast. The rule must be linear in `g`.
+        forward: `forward(out, *args)` returns what `backward` needs. Without it, `saved` is None.
+
+    Raises:
+        ValueError: when the op is differentiated, if `backward` is not linear in `g`, or its gradients do not fit.
     """
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
-        return body.fun(*args)  # nothing to differentiate, and an eager custom_vjp call is slow
+    for name, function in {"body": body, "backward": backward, "forward": forward or body}.items():
+        if not callable(function):
+            raise TypeError(f"{name} must be a function, but was a {type(function).__name__}")
+    plain = body.fun if isinstance(body, jax.custom_vjp) else body
+    check = functools.partial(require_linear, getattr(plain, "__name__", "the op"))
+
+    @functools.wraps(plain, updated=())
+    def op(*args: Any) -> Any:
+        own = jax.custom_vjp(lambda *args: plain(*args))  # the rules attached to it depend on the arguments' types
+        return apply(own, *args, backward=backward, forward=forward, check=check)
+
+    return op
+
+
+def apply(body: jax.custom_vjp, *args: Any, backward: Rule, forward: Rule | None = None, check: Any = None) -> Any:
+    """Runs `body` on `args` with these rules, as `custom_op` describes them.
+
+    gradlib's own ops call it with no `check` of linearity, which the tests make once instead of every trace.
+    """
+    if not is_traced(args) and not is_traced(out := body.fun(*args)):
+        return out  # nothing to differentiate, and an eager call with rules is slow
 
     args = vary_alike(args)
     types = jax.tree.map(jax.typeof, args)
-    # Higher orders must follow `backward` too, and not JAX's own derivative of the body.
-    with_our_tangent = with_tangent(body.fun, body)
 
     def forward_rule(*xs: Any) -> tuple[Any, Any]:
-        out = with_our_tangent(*xs)
-        return out, forward(out, *xs)
+        out = op(*xs)  # so that higher orders follow `backward` too, and not JAX's own derivative of the body
+        return out, None if forward is None else forward(out, *xs)
 
     def backward_rule(saved: Any, g: Any) -> tuple[Any, ...]:
-        g = jax.tree.map(lambda x: jnp.asarray(x) if is_inexact(x) else x, g)  # JAX passes NumPy cotangents on as is
-        gradients = zip(backward(saved, g), types, strict=True)
-        return tuple(d if d is None else jax.tree.map(_fit_gradient, like, d) for d, like in gradients)
+        gradients = backward(saved, g)
+        if not isinstance(gradients, tuple | list) or len(gradients) != len(types):
+            found = len(gradients) if isinstance(gradients, tuple | list) else f"a {type(gradients).__name__}"
+            raise ValueError(f"backward must return a tuple of {len(types)}, one for each argument, but gave {found}")
+        return tuple(map(_fitted, range(len(types)), types, gradients))
 
     body.defvjp(forward_rule, backward_rule)
-    return (with_our_tangent if both_modes else body)(*args)
-
-
-def with_tangent(
-    plain: Callable[..., Any], differentiable: Callable[..., Any], vjp: Callable[..., Any] = jax.vjp
-) -> Callable[..., Any]:
-    """`plain`, whose tangent is the transposed backward pass of `differentiable`, in just the leaves that move."""
-
-    def tangent_rule(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        leaves, structure = jax.tree.flatten(args)
-        directions = {
-            i: tangent
-            for i, tangent in enumerate(structure.flatten_up_to(tangents))
-            if type(tangent) is not SymbolicZero and is_inexact(leaves[i])
-        }
-
-        def of_moved(moved: dict[int, Any]) -> Any:
-            return differentiable(*structure.unflatten([moved.get(i, x) for i, x in enumerate(leaves)]))
-
-        out, pull = vjp(of_moved, {i: leaves[i] for i in directions})
-        return out, _transposed(pull, out, directions)
-
-    wrapped = jax.custom_jvp(plain)
-    wrapped.defjvp(tangent_rule, symbolic_zeros=True)
-    return wrapped
+    op = in_both_modes(body, check)
+    return op(*args)
 
 
 def vary_alike(tree: Any) -> Any:
@@ -84,32 +93,19 @@ def vary_alike(tree: Any) -> Any:
     return jax.tree.map(cast, tree)
 
 
-def is_inexact(x: Any) -> bool:
-    """Whether `x` holds floats or complex numbers, the only values that have derivatives."""
-    return jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+def _fitted(position: int, types: Any, gradient: Any) -> Any:
+    """`gradient`, summed over the axes along which its argument was broadcast, and in that argument's dtypes."""
 
+    def fit(like: Any, g: Any) -> jax.Array | None:
+        if g is None or not jnp.issubdtype(like.dtype, jnp.inexact):
+            return None
+        g = g if isinstance(g, jax.Array) else jnp.asarray(g)
+        if g.shape != like.shape:
+            if g.ndim < like.ndim or any(n not in (1, m) for n, m in zip(like.shape[::-1], g.shape[::-1])):
+                raise ValueError(f"backward must give argument {position} shape {like.shape}, but gave it {g.shape}")
+            g = g.sum([i for i in range(-g.ndim, 0) if i < -like.ndim or like.shape[i] == 1]).reshape(like.shape)
+        if g.dtype == like.dtype:
+            return g
+        return (g if jnp.issubdtype(like.dtype, jnp.complexfloating) else g.real).astype(like.dtype)
 
-def _transposed(pull: Callable[[Any], Any], out: Any, directions: dict[int, Any]) -> Any:
-    """The transpose of the backward pass `pull`, at `directions`. Integer results have no tangent."""
-    leaves, structure = jax.tree.flatten(out)
-    inexact = {i: leaf for i, leaf in enumerate(leaves) if is_inexact(leaf)}
-
-    def complete(parts: dict[int, Any]) -> Any:
-        filled = [parts[i] if i in parts else np.zeros(np.shape(x), jax.dtypes.float0) for i, x in enumerate(leaves)]
-        return structure.unflatten(filled)
-
-    if not inexact or not directions:
-        return complete({i: jnp.zeros_like(leaf) for i, leaf in inexact.items()})
-    return complete(jax.linear_transpose(lambda g: pull(complete(g)), inexact)((directions,))[0])
-
-
-def _fit_gradient(like: Any, g: jax.Array | None) -> jax.Array | None:
-    """Sums `g` over the axes along which its argument was broadcast, and gives it that argument's dtype."""
-    if g is None or not jnp.issubdtype(like.dtype, jnp.inexact):
-        return None
-    if g.shape != like.shape:
-        stretched = tuple(i for i in range(-g.ndim, 0) if i < -like.ndim or like.shape[i] == 1)
-        g = g.sum(stretched).reshape(like.shape)
-    if jnp.iscomplexobj(g) and not jnp.issubdtype(like.dtype, jnp.complexfloating):
-        g = g.real
-    return g.astype(like.dtype)
+    return jax.tree.map(lambda _: None, types) if gradient is None else jax.tree.map(fit, types, gradient)

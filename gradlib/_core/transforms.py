@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from gradlib._core import versions
-from gradlib._core.rules import is_inexact, with_tangent
+from gradlib._core.tangents import inexact_leaves, is_inexact, moving_leaves
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,6 +18,7 @@ T = TypeVar("T")
 def forward_mode(f: Callable[P, T]) -> Callable[P, T]:
     """Makes `f` fit for `jax.jvp`, `jax.jacfwd` and `jax.linearize`, which JAX refuses on a `custom_vjp`.
 
+    gradlib's ops and those of `custom_op` need no wrapper; your own `jax.custom_vjp` functions do.
     The tangent is the transposed backward pass, so both modes follow the same rules. `f` may have any arguments,
     closures and results. It is traced as under `jax.jit`, and its backward pass must be linear and transposable.
 
@@ -65,25 +66,41 @@ def _stage(thunk: Callable[[], T]) -> tuple[Callable[..., T], list[Any], Jaxpr]:
     result: dict[str, Any] = {}
 
     def traced_leaves() -> list[Any]:
-        result["leaves"], result["structure"] = jax.tree.flatten(thunk())
-        return [leaf for leaf in result["leaves"] if isinstance(leaf, jax.core.Tracer)]
+        leaves, result["structure"] = jax.tree.flatten(thunk())
+        result["static"] = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, jax.core.Tracer)}
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     closed = jax.make_jaxpr(traced_leaves)()
+    jaxpr, inputs = versions.pruned(closed, [])
 
     def evaluate(*inputs: Any) -> list[Any]:
-        return jax.core.eval_jaxpr(closed.jaxpr, inputs)
+        return jax.core.eval_jaxpr(jaxpr, (), *inputs)
 
     def run(wrap: Callable[..., Any], inputs: list[Any]) -> T:
-        arrays = iter(wrap(evaluate)(*inputs))
-        leaves = [next(arrays) if isinstance(leaf, jax.core.Tracer) else leaf for leaf in result["leaves"]]
-        return result["structure"].unflatten(leaves)
+        arrays, structure, static = iter(wrap(evaluate)(*inputs)), result["structure"], result["static"]
+        return structure.unflatten([static[i] if i in static else next(arrays) for i in range(structure.num_leaves)])
 
-    return run, list(closed.consts), closed.jaxpr
+    return run, inputs, jaxpr
 
 
 def _with_forward_rule(f: Callable[..., Any]) -> Callable[..., Any]:
-    # The forward pass may hold a custom_vjp in turn, which the next order would meet.
-    return with_tangent(f, f, vjp=forward_mode(jax.vjp))
+    """`f` of arrays, whose tangent is its transposed backward pass, in just the arguments that move."""
+
+    def tangent_rule(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        def of_moved(moved: dict[int, Any]) -> Any:
+            return f(*(moved.get(i, x) for i, x in enumerate(args)))
+
+        directions = moving_leaves(args, tangents)
+        # The forward pass may hold a custom_vjp in turn, which the next order would meet.
+        out, pull = forward_mode(jax.vjp)(of_moved, {i: args[i] for i in directions})
+        results, complete = inexact_leaves(out)
+        if not results or not directions:
+            return out, complete(list(map(jnp.zeros_like, results)))
+        return out, complete(jax.linear_transpose(lambda g: pull(complete(g)), results)((directions,))[0])
+
+    wrapped = jax.custom_jvp(f)
+    wrapped.defjvp(tangent_rule, symbolic_zeros=True)
+    return wrapped
 
 
 def _refuses_jvp(jaxpr: Jaxpr) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import min_dim
 
 from gradlib._core.arguments import one_of, static_int, static_ints
 from gradlib.array import _indexing
@@ -36,7 +37,7 @@ class Band:
     @property
     def packed_shape(self) -> Shape:
         rows, columns = self.whole[-2:]
-        longest = min(rows + min(self.high, 0), columns - max(self.low, 0))
+        longest = min_dim(rows + min(self.high, 0), columns - max(self.low, 0))
         return (*self.whole[:-2], *([self.high - self.low + 1] if self.low < self.high else []), longest)
 
     def pack(self, matrices: jax.Array) -> jax.Array:
@@ -47,8 +48,8 @@ class Band:
         return _indexing.write(lax.scatter, matrices, self._places(), packed, matrices.ndim - 2)
 
     def used_slots(self) -> jax.Array:
-        places = self._places()
-        return ((places >= 0) & (places < jnp.asarray(self.whole[-2:]))).all(-1)
+        row, column = jnp.unstack(self._places(), axis=-1)
+        return (row >= 0) & (column >= 0) & (row < self.whole[-2]) & (column < self.whole[-1])
 
     def mask(self) -> jax.Array:
         """Which entries of one matrix lie on the band."""
@@ -63,7 +64,7 @@ class Band:
         above, below = self.align.split("_")
         starts = []
         for d in range(self.high, self.low - 1, -1):
-            length = min(rows + min(d, 0), columns - max(d, 0))
+            length = min_dim(rows + min(d, 0), columns - max(d, 0))
             shift = longest - length if (above if d >= 0 else below) == "RIGHT" else 0
             starts.append((max(-d, 0) - shift, max(d, 0) - shift))
         places = jnp.asarray(starts, jnp.int32)[:, None, :] + jnp.arange(longest, dtype=jnp.int32)[None, :, None]

@@ -7,25 +7,28 @@ Indices that come from a caller go through `checked` first: JAX narrows 64-bit o
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradlib._core.arguments import one_of
+from gradlib._core.arguments import is_traced, one_of
+from gradlib._core.tangents import is_inexact
 from gradlib.array._operands import Shape
 
 _SKIP = lax.GatherScatterMode.FILL_OR_DROP
 
 
-def read(array: jax.Array, indices: jax.Array, axis: int = 0, batch_dims: int = 0) -> jax.Array:
-    """The values of `array` at `indices`."""
+def read(array: jax.Array, indices: jax.Array, axis: int = 0, batch_dims: int = 0, *, nan: bool = False) -> jax.Array:
+    """The values of `array` at `indices`. With `nan`, a bad read of floats gives that."""
     indexed, batch, windows = _axes(array, indices, axis, batch_dims)
-    array = _never_empty(array, indexed)
+    fill = np.nan if nan and is_inexact(array) else 0
+    array = _never_empty(array, indexed, fill)
     numbers = lax.GatherDimensionNumbers(windows, indexed, indexed, batch, batch)
     sizes = [min(n, 1) if i in indexed + batch else n for i, n in enumerate(array.shape)]
-    return lax.gather(array, indices, numbers, sizes, mode=_SKIP, fill_value=array.dtype.type(0).item())
+    return lax.gather(array, indices, numbers, sizes, mode=_SKIP, fill_value=array.dtype.type(fill).item())
 
 
 def write(
@@ -55,7 +58,8 @@ def accumulate(shape: Shape, indices: jax.Array, values: jax.Array, axis: int = 
 def checked(indices: jax.Array | np.ndarray, limits: int | Shape, policy: str = "") -> jax.Array:
     """`indices` in a type that can hold any coordinate, after refusing known ones outside [0, `limits`)."""
     one_of("bad_indices_policy", policy, ("", "DEFAULT", "ERROR", "IGNORE"))
-    dtype = np.int32 if np.all(np.less(limits, 2**31)) else jax.dtypes.canonicalize_dtype(np.int64)
+    is_short = all(jax.export.is_symbolic_dim(limit) or limit < 2**31 for limit in jax.tree.leaves(limits))
+    dtype = np.int32 if is_short else jax.dtypes.canonicalize_dtype(np.int64)
     # Narrowing could wrap a bad index into range, so those that it might are set to -1 first.
     if isinstance(indices, np.ndarray):
         bad = (indices < 0) | (indices >= np.asarray(limits))
@@ -69,6 +73,21 @@ def checked(indices: jax.Array | np.ndarray, limits: int | Shape, policy: str = 
     return indices.astype(dtype)
 
 
+def unless_out_of_range(result: jax.Array, given: Any, limits: Shape, policy: str) -> jax.Array:
+    """`result` of a write, or for floats all NaN if it dropped a traced index that `policy` does not ignore."""
+    if not can_be_bad(given, policy) or not is_inexact(result):
+        return result
+    bounds = jnp.expand_dims(jnp.array(limits, int), range(given.ndim - 1))
+    # A factor, so that the gradient is NaN too.
+    factor = jnp.where(((given < 0) | (given >= bounds)).any(), np.nan, 1).astype(result.real.dtype)
+    return lax.complex(result.real * factor, result.imag * factor) if jnp.iscomplexobj(result) else result * factor
+
+
+def can_be_bad(given: Any, policy: str) -> bool:
+    """Whether indices may be out of range that could not be refused, and are not to be ignored."""
+    return is_traced(given) and policy != "IGNORE"
+
+
 def _axes(array: jax.Array, indices: jax.Array, axis: int, batch_dims: int) -> tuple[Shape, Shape, Shape]:
     """The indexed and the batch axes of the array, and the axes of the values that run along its other ones."""
     depth, outer = indices.shape[-1], indices.ndim - 1 - batch_dims
@@ -76,7 +95,7 @@ def _axes(array: jax.Array, indices: jax.Array, axis: int, batch_dims: int) -> t
     return tuple(range(axis, axis + depth)), tuple(range(batch_dims)), windows
 
 
-def _never_empty(array: jax.Array, axes: Shape) -> jax.Array:
-    """XLA cannot index an empty axis, so give it one zero."""
+def _never_empty(array: jax.Array, axes: Shape, fill: float = 0) -> jax.Array:
+    """XLA cannot index an empty axis, so give it one element."""
     widths = [(0, int(i in axes and n == 0)) for i, n in enumerate(array.shape)]
-    return jnp.pad(array, widths) if (0, 1) in widths else array
+    return jnp.pad(array, widths, constant_values=fill) if (0, 1) in widths else array

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from gradlib._core import arguments
 from gradlib._core.arguments import static, static_axis, static_ints
 
 Operand: TypeAlias = ArrayLike | Sequence[Any]
@@ -22,9 +23,7 @@ def as_array(name: str, value: Operand, *, min_rank: int = 0) -> jax.Array:
     """`value` as a JAX array with at least `min_rank` axes."""
     if not isinstance(value, jax.Array | int | float | complex):
         value = _read(name, value)
-    if isinstance(value, np.ndarray) and value.dtype.kind in "iu":
-        _require_exact(name, value, jax.dtypes.canonicalize_dtype(value.dtype))  # int64 wraps when x64 is off
-    array = jnp.asarray(value)
+    array = arguments.as_array(name, value)
     if array.ndim < min_rank:
         raise ValueError(f"{name} must have rank {min_rank} or more, but had shape {array.shape}")
     return array
@@ -34,7 +33,7 @@ def as_dtype(name: str, value: Operand, dtype: DTypeLike) -> jax.Array:
     """`value` in `dtype`. Floats may be rounded, but no fraction or imaginary part is cut off."""
     known, dtype = _read(name, value), jnp.dtype(dtype)
     if not isinstance(known, jax.core.Tracer) and _kind(dtype) <= 1 and _kind(known.dtype) <= 2:
-        _require_exact(name, known, jax.dtypes.canonicalize_dtype(dtype))
+        arguments.require_exact(name, known, jax.dtypes.canonicalize_dtype(dtype))
     elif _kind(known.dtype) > _kind(dtype):
         raise TypeError(f"{name} must fit the dtype {dtype}, but was {known.dtype}")
     return jnp.asarray(known, dtype)
@@ -67,7 +66,8 @@ def as_lengths(name: str, value: Operand, shape: Shape, limit: int) -> jax.Array
         raise ValueError(f"{name} must have shape {shape}, but had {lengths.shape}")
     if isinstance(lengths, np.ndarray) and (bad := lengths[(lengths < 0) | (lengths > limit)]).size:
         raise ValueError(f"{name} must lie in [0, {limit}], but held {bad[0]}")
-    return jnp.clip(lengths, 0, min(limit, jnp.iinfo(lengths.dtype).max)).astype(jnp.int32)
+    most = limit if jax.export.is_symbolic_dim(limit) else min(limit, jnp.iinfo(lengths.dtype).max)
+    return jnp.clip(lengths, 0, most).astype(jnp.int32)
 
 
 def alike(**operands: Operand) -> list[jax.Array]:
@@ -179,12 +179,3 @@ def _is_python(value: Any) -> bool:
 def _kind(dtype: DTypeLike) -> int:
     """0 for booleans, 1 for integers, 2 for floats, 3 for complex numbers and 4 for the rest."""
     return next((i for i, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), len(_KINDS))
-
-
-def _require_exact(name: str, values: jax.Array | np.ndarray, dtype: np.dtype) -> None:
-    if values.dtype != dtype:
-        values = np.asarray(values)
-        with np.errstate(invalid="ignore"):
-            changed = values[values.astype(dtype) != values]
-        if changed.size:
-            raise TypeError(f"{name} must fit the dtype {dtype}, but held {changed[0]}")

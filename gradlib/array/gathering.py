@@ -9,7 +9,9 @@ from gradlib.array._operands import Operand, Shape, as_array, as_integers
 
 
 @op("tensorflow:GatherV2", "tensorflow:Gather")
-def gather(params: Operand, indices: Operand, axis: int | None = None, batch_dims: int = 0) -> jax.Array:
+def gather(
+    params: Operand, indices: Operand, axis: int | None = None, batch_dims: int = 0, bad_indices_policy: str = ""
+) -> jax.Array:
     """The slices `indices` of `params` along `axis`.
 
     The gradient adds `g` back to the places read, so repeated indices accumulate. TensorFlow silently misreads an
@@ -17,10 +19,11 @@ def gather(params: Operand, indices: Operand, axis: int | None = None, batch_dim
 
     Args:
         params: the array to read.
-        indices: integers. Negative ones never wrap. One out of range reads 0 if it is traced.
+        indices: integers. Negative ones never wrap.
         axis: the axis to index. None means `batch_dims`.
         batch_dims: how many leading axes `params` and `indices` share. If negative, it counts from the rank of
             `indices`.
+        bad_indices_policy: as for `gather_nd`.
 
     Returns:
         An array of shape `params.shape[:axis] + indices.shape[batch_dims:] + params.shape[axis + 1:]`.
@@ -43,7 +46,8 @@ def gather(params: Operand, indices: Operand, axis: int | None = None, batch_dim
     if axis < batch:
         raise ValueError(f"axis must not come before the {batch} axes of batch_dims, but was {axis}")
     _require_same_batch(x.shape, given.shape, batch)
-    return _read(x, _indexing.checked(given, x.shape[axis])[..., None], axis, batch)
+    places = _indexing.checked(given, x.shape[axis], bad_indices_policy)[..., None]
+    return _read(x, places, axis, batch, _indexing.can_be_bad(given, bad_indices_policy))
 
 
 @op("tensorflow:GatherNd", "tensorflow:ResourceGatherNd")
@@ -57,8 +61,8 @@ def gather_nd(params: Operand, indices: Operand, batch_dims: int = 0, bad_indice
         params: the array to read.
         indices: integers of shape `[..., depth]`. Negative ones never wrap. A depth of 0 copies all of `params`.
         batch_dims: how many leading axes `params` and `indices` share.
-        bad_indices_policy: with `"IGNORE"`, a concrete index out of range reads 0, as a traced one always does.
-            With `""`, `"DEFAULT"` or `"ERROR"` it raises `IndexError`.
+        bad_indices_policy: with `"IGNORE"`, an index out of range reads 0. With `""`, `"DEFAULT"` or `"ERROR"` it
+            raises `IndexError`, or if it is traced reads NaN (0 in integers).
 
     Returns:
         An array of shape `indices.shape[:-1] + params.shape[batch_dims + depth:]`.
@@ -76,15 +80,15 @@ def gather_nd(params: Operand, indices: Operand, batch_dims: int = 0, bad_indice
         )
     _require_same_batch(x.shape, given.shape, batch)
     places = _indexing.checked(given, x.shape[batch : batch + given.shape[-1]], bad_indices_policy)
-    return _read(x, places, batch, batch)
+    return _read(x, places, batch, batch, _indexing.can_be_bad(given, bad_indices_policy))
 
 
-def _read(x: jax.Array, places: jax.Array, axis: int, batch_dims: int) -> jax.Array:
+def _read(x: jax.Array, places: jax.Array, axis: int, batch_dims: int, nan: bool) -> jax.Array:
     shape = x.shape
 
     @jax.custom_vjp
     def body(x: jax.Array, places: jax.Array) -> jax.Array:
-        return _indexing.read(x, places, axis, batch_dims)
+        return _indexing.read(x, places, axis, batch_dims, nan=nan)
 
     def forward(out: jax.Array, x: jax.Array, places: jax.Array) -> jax.Array:
         return places

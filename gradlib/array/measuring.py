@@ -84,4 +84,5 @@ def broadcast_gradient_args(s0: Sequence[int], s1: Sequence[int]) -> tuple[jax.A
 
 def _integers(name: str, values: int | Sequence[int], out_type: DTypeLike = jnp.int32) -> jax.Array:
     dtype = one_of("out_type", static_dtype("out_type", out_type).name, ("int32", "int64"))
-    return as_dtype(name, values, dtype)
+    is_symbolic = any(map(jax.export.is_symbolic_dim, jax.tree.leaves(values)))
+    return jnp.array(values, dtype) if is_symbolic else as_dtype(name, values, dtype)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import max_dim
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import one_of
@@ -68,8 +69,9 @@ def _patches(x: jax.Array, sizes: Shape, strides: Shape, rates: Shape, padding: 
     counts, margins = zip(*(_positions(*axis, padding) for axis in zip(space, sizes, strides, rates)))
     padded = (batch, *(n + sum(margin) for n, margin in zip(space, margins)), channels)
     image, total = Window.inside(padded, [(0, 0), *margins, (0, 0)]), math.prod(padded)
-    index_type = np.dtype(np.int32) if total < 2**31 else jax.dtypes.canonicalize_dtype(np.int64)
-    if total > np.iinfo(index_type).max:
+    is_short = not jax.export.is_symbolic_dim(total) and total < 2**31
+    index_type = np.dtype(np.int32) if is_short else jax.dtypes.canonicalize_dtype(np.int64)
+    if not jax.export.is_symbolic_dim(total) and total > np.iinfo(index_type).max:
         raise ValueError(
             f"the padded input must have under 2**31 elements unless jax_enable_x64 is on, but had {total}"
         )
@@ -79,11 +81,11 @@ def _patches(x: jax.Array, sizes: Shape, strides: Shape, rates: Shape, padding: 
     runs, length = (sizes, channels) if rates[-1] > 1 else ((*sizes[:-1], 1), sizes[-1] * channels)
     grid = (batch, *counts, *runs)
     pitches = [math.prod(padded[axis + 1 :]) for axis in range(len(padded) - 1)]
-    steps = [pitches[0], *np.multiply(strides, pitches[1:]), *np.multiply(rates, pitches[1:])]
+    steps = [pitches[0], *(step * pitch for each in (strides, rates) for step, pitch in zip(each, pitches[1:]))]
     window_axis, shape = (len(grid),), (batch, *counts, math.prod(sizes) * channels)
 
     def starts(grid: Shape, steps: Sequence[int], first: int = 0) -> jax.Array:
-        moving = [(axis, int(step)) for axis, step in enumerate(steps) if grid[axis] > 1]
+        moving = [(axis, jnp.asarray(step, index_type)) for axis, step in enumerate(steps) if grid[axis] not in (0, 1)]
         offsets = (step * lax.broadcasted_iota(index_type, (*grid, 1), axis) for axis, step in moving)
         return sum(offsets, jnp.full((*grid, 1), first, index_type))
 
@@ -108,16 +110,16 @@ def _patches(x: jax.Array, sizes: Shape, strides: Shape, rates: Shape, padding: 
         flat = lax.scatter_add(jnp.zeros(total, parts.dtype), starts(grid, steps), parts, numbers, mode=_IN_BOUNDS)
         return (image.cut(flat.reshape(padded)),)
 
-    return apply(body, x, backward=backward) if math.prod(shape) else jnp.zeros_like(x, shape=shape)
+    return apply(body, x, backward=backward) if 0 not in shape else jnp.zeros_like(x, shape=shape)
 
 
 def _positions(length: int, size: int, stride: int, rate: int, padding: str) -> tuple[int, Shape]:
     """How many positions the window takes along one axis, and the zeros that it needs before and after."""
     span = (size - 1) * rate + 1
     if padding == "VALID":
-        return max((length - span) // stride + 1, 0), (0, 0)
+        return max_dim((length - span) // stride + 1, 0), (0, 0)
     count = -(-length // stride)
-    extra = max((count - 1) * stride + span - length, 0)
+    extra = max_dim((count - 1) * stride + span - length, 0)
     return count, (extra // 2, extra - extra // 2)
 
 

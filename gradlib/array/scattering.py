@@ -1,5 +1,6 @@
 """Writing into an array at integer coordinates."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,7 +10,7 @@ from jax import lax
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_ints
-from gradlib.array._indexing import accumulate, checked, read, write
+from gradlib.array._indexing import accumulate, checked, read, unless_out_of_range, write
 from gradlib.array._operands import Operand, Shape, alike, as_array, as_integers
 
 
@@ -23,15 +24,15 @@ def scatter_nd(indices: Operand, updates: Operand, shape: Sequence[int], bad_ind
         indices: integer coordinates of shape `[..., depth]`, along the first `depth` axes. Negative ones never wrap.
         updates: of shape `indices.shape[:-1] + shape[depth:]`.
         shape: of the result.
-        bad_indices_policy: with `"IGNORE"`, an update at a concrete index out of range is dropped, as one at a traced
-            index always is. With `""`, `"DEFAULT"` or `"ERROR"` it raises `IndexError`.
+        bad_indices_policy: with `"IGNORE"`, an update at an index out of range is dropped. With `""`, `"DEFAULT"` or
+            `"ERROR"` it raises `IndexError`. If it is traced, a result of floats is all NaN, and integers drop it.
 
     >>> from gradlib import array
     >>> array.scatter_nd([[2], [0], [2]], [1, 2, 3], [4]).tolist()
     [2, 0, 4, 0]
     """
     whole, values = static_ints("shape", shape, minimum=0), as_array("updates", updates)
-    places = _places(whole, indices, values, bad_indices_policy)
+    places, finish = _places(whole, indices, values, bad_indices_policy)
 
     @jax.custom_vjp
     def body(places: jax.Array, values: jax.Array) -> jax.Array:
@@ -43,7 +44,7 @@ def scatter_nd(indices: Operand, updates: Operand, shape: Sequence[int], bad_ind
     def backward(places: jax.Array, g: jax.Array) -> tuple:
         return None, read(g, places)
 
-    return apply(body, places, values, forward=forward, backward=backward)
+    return finish(apply(body, places, values, forward=forward, backward=backward))
 
 
 @op("tensorflow:TensorScatterUpdate")
@@ -60,11 +61,11 @@ def tensor_scatter_update(
     [9, 2, 3]
     """
     x, values = alike(tensor=tensor, updates=updates)
-    places = _places(x.shape, indices, values, bad_indices_policy)
+    places, finish = _places(x.shape, indices, values, bad_indices_policy)
     if places.shape[-1] == 0:  # with no coordinate, a loser could not be sent out of range
         places = jnp.zeros((*places.shape[:-1], 1), places.dtype)
-        return _overwrite(x[None], places, values)[0]
-    return _overwrite(x, places, values)
+        return finish(_overwrite(x[None], places, values)[0])
+    return finish(_overwrite(x, places, values))
 
 
 @op("tensorflow:TensorScatterAdd", "tensorflow:ScatterNdNonAliasingAdd")
@@ -78,7 +79,7 @@ def tensor_scatter_add(tensor: Operand, indices: Operand, updates: Operand, bad_
     [18, 2, 3]
     """
     x, values = alike(tensor=tensor, updates=updates)
-    places = _places(x.shape, indices, values, bad_indices_policy)
+    places, finish = _places(x.shape, indices, values, bad_indices_policy)
 
     @jax.custom_vjp
     def body(x: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
@@ -87,7 +88,7 @@ def tensor_scatter_add(tensor: Operand, indices: Operand, updates: Operand, bad_
     def backward(places: jax.Array, g: jax.Array) -> tuple:
         return g, None, read(g, places)
 
-    return apply(body, x, places, values, forward=_save_places, backward=backward)
+    return finish(apply(body, x, places, values, forward=_save_places, backward=backward))
 
 
 @op("tensorflow:TensorScatterSub")
@@ -103,7 +104,7 @@ def tensor_scatter_sub(tensor: Operand, indices: Operand, updates: Operand, bad_
     x, values = alike(tensor=tensor, updates=updates)
     if x.dtype == bool:
         raise TypeError("tensor must hold numbers that can be subtracted, but was bool")
-    places = _places(x.shape, indices, values, bad_indices_policy)
+    places, finish = _places(x.shape, indices, values, bad_indices_policy)
 
     @jax.custom_vjp
     def body(x: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
@@ -112,7 +113,7 @@ def tensor_scatter_sub(tensor: Operand, indices: Operand, updates: Operand, bad_
     def backward(places: jax.Array, g: jax.Array) -> tuple:
         return g, None, -read(g, places)
 
-    return apply(body, x, places, values, forward=_save_places, backward=backward)
+    return finish(apply(body, x, places, values, forward=_save_places, backward=backward))
 
 
 @op("tensorflow:TensorScatterMax")
@@ -166,7 +167,7 @@ def _extreme(
     x, values = alike(tensor=tensor, updates=updates)
     if jnp.iscomplexobj(x):
         raise TypeError(f"tensor must hold real numbers, which have an order, but was {x.dtype}")
-    places = _places(x.shape, indices, values, policy)
+    places, finish = _places(x.shape, indices, values, policy)
 
     @jax.custom_vjp
     def body(x: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
@@ -182,15 +183,17 @@ def _extreme(
         share = g / jnp.maximum(winners, 1)
         return jnp.where(old_won, share, 0), None, jnp.where(update_won, read(share, places), 0)
 
-    return apply(body, x, places, values, forward=forward, backward=backward)
+    return finish(apply(body, x, places, values, forward=forward, backward=backward))
 
 
 def _save_places(out: jax.Array, x: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
     return places
 
 
-def _places(shape: Shape, indices: Operand, updates: jax.Array, policy: str) -> jax.Array:
-    """`indices`, checked against the shape of the result and that of `updates`."""
+def _places(
+    shape: Shape, indices: Operand, updates: jax.Array, policy: str
+) -> tuple[jax.Array, Callable[..., jax.Array]]:
+    """`indices`, checked against the shapes; and what makes the result NaN if one of them was traced and bad."""
     given = as_integers("indices", indices)
     if given.ndim == 0 or given.shape[-1] > len(shape):
         raise ValueError(
@@ -201,4 +204,5 @@ def _places(shape: Shape, indices: Operand, updates: jax.Array, policy: str) -> 
         raise ValueError(
             f"updates must have shape {wanted} for indices of shape {given.shape} into {shape}, but had {updates.shape}"
         )
-    return checked(given, shape[:depth], policy)
+    finish = functools.partial(unless_out_of_range, given=given, limits=shape[:depth], policy=policy)
+    return checked(given, shape[:depth], policy), finish

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_int, static_ints
 from gradlib.array._operands import Operand, Shape, alike, as_array, per_axis, require_broadcast
-from gradlib.array._windows import Window
+from gradlib.array._windows import Run, Window
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
@@ -26,10 +26,10 @@ def slice(input_: Operand, begin: Sequence[int], size: Sequence[int]) -> jax.Arr
     """
     x = as_array("input_", input_)
     starts, sizes = per_axis("begin", begin, x.ndim, minimum=0), per_axis("size", size, x.ndim, minimum=-1)
-    ranges = [range(start, n if length < 0 else start + length) for start, length, n in zip(starts, sizes, x.shape)]
-    if any(max(r.start, r.stop) > n for r, n in zip(ranges, x.shape)):
+    runs = [Run(start, n - start if length == -1 else length) for start, length, n in zip(starts, sizes, x.shape)]
+    if any(run.first > n or run.first + run.length > n for run, n in zip(runs, x.shape)):
         raise ValueError(f"begin and size must stay inside shape {x.shape}, but were {list(starts)} and {list(sizes)}")
-    return _cut(x, Window.of(x.shape, ranges))
+    return _cut(x, Window.of(x.shape, runs))
 
 
 @op("tensorflow:StridedSlice")
@@ -166,21 +166,21 @@ def _strided_window(
     gap = items.index(...) if ... in items else len(items)
     items[gap : gap + 1] = [builtins.slice(None)] * (len(whole) - used)
 
-    ranges: list[range] = []
+    runs: list[Run] = []
     shape = []
     for item in items:
         if item is None:
             shape.append(1)
             continue
-        n = whole[len(ranges)]
+        n = whole[len(runs)]
         if isinstance(item, builtins.slice):
-            ranges.append(range(n)[item])
-            shape.append(len(ranges[-1]))
+            runs.append(Run.of(item, n))
+            shape.append(runs[-1].length)
         elif -n <= item < n:
-            ranges.append(range(item % n, item % n + 1))
+            runs.append(Run(item + n if item < 0 else item, 1))
         else:
-            raise ValueError(f"begin must lie in [{-n}, {n}) where it shrinks axis {len(ranges)}, but was {item}")
-    return Window(whole, tuple(ranges), tuple(shape))
+            raise ValueError(f"begin must lie in [{-n}, {n}) where it shrinks axis {len(runs)}, but was {item}")
+    return Window(whole, tuple(runs), tuple(shape))
 
 
 def _index_items(begin: Sequence[int], end: Sequence[int], strides: Sequence[int] | None, masks: Sequence[int]) -> list:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradlib._core.arguments import static
+from gradlib._core.arguments import one_of, static, static_int
 from gradlib.atomistic import _arguments as arguments
 from gradlib.atomistic import formats
 from gradlib.atomistic._engine import hessians, packing, pure, survey
@@ -23,6 +23,7 @@ from gradlib.atomistic._model.model import Model, is_ensemble, needs_of, own_pre
 from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._warning import warn
+from gradlib.tabulate.hermite import ORDERS
 from gradlib.tabulate.table import Table
 
 if TYPE_CHECKING:
@@ -219,16 +220,18 @@ class Potential(Model):
         tol: float | None = None,
         min_distance: float | None = None,
         *,
+        order: int | None = None,
         like: "Potential | None" = None,
         progress: Progress | None = None,
     ) -> "Potential":
         """The same model, with a table standing in for each embedding network. It keeps the networks.
 
         Args:
-            tol: bounds the relative error of each table's value, slope and curvature. The default is 1e-7 in float64
-                and 1e-5 in float32.
+            tol: bounds the relative error of each table's value and `order` derivatives. The default is 1e-7 in
+                float64 and 1e-5 in float32.
             min_distance: the shortest distance to cover. The default is 0.1 Å, or that of the present tables.
-            like: a tabulated model whose knots to reuse, in place of `tol` and `min_distance`. The call is then pure,
+            order: from 1 to 4, as for `Table.fit`. The default is 2, or that of the present tables.
+            like: a tabulated model whose knots and order to reuse, in place of those three. The call is then pure,
                 so that a loss can be differentiated through the tables.
             progress: called with the number of networks done and their total.
 
@@ -237,15 +240,16 @@ class Potential(Model):
         """
         self._require_single("tabulated")
         if like is not None:
-            if tol is not None or min_distance is not None:
-                raise ValueError("tol and min_distance must be left out with like, whose knots are used as they are")
+            if tol is not None or min_distance is not None or order not in (None, getattr(like, "table_order", None)):
+                raise ValueError("tol and min_distance must be left out with like, and so must order: it has its own")
             arguments.require_traceable(self)
             return tables.reusing_knots(self, like)
         static("the model, unless like is given,", self)
         tol = None if tol is None else arguments.checked_number("tol", tol)
         distance = None if min_distance is None else arguments.checked_number("min_distance", min_distance)
+        order = (self.table_order or 2) if order is None else one_of("order", static_int("order", order), ORDERS)
         with own_precision(self):
-            return tables.fitted(self, tol, distance, progress)
+            return tables.fitted(self, tol, distance, order, progress)
 
     @property
     def tables(self) -> dict[str, Table]:

@@ -60,7 +60,7 @@ def _print_tables(model: "Potential") -> None:
     ]
     console.print_table(["network", "rows", "width", "size", "value error", "slope error", "curvature error"], rows)
     print(f"\nIn all, {sum(table.rows for table in tables.values())} rows and {_size(sum(sizes))}.", end=" ")
-    print("Each error is relative to that quantity's largest magnitude.")
+    print("Each error is relative to that quantity's size.")
 
 
 def _size(size: int) -> str:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
+from gradlib._core.arguments import as_array
 
 
 @op("mindspore:MatrixDiag")
@@ -143,7 +144,7 @@ def _matrix_shape(x: jax.Array, assist: jax.Array | None) -> tuple[int, ...]:
 
 def _one_dtype(assist: ArrayLike | None, **operands: ArrayLike) -> tuple[list[jax.Array], jax.Array | None]:
     """The operands and then the assist as arrays of one dtype, the assist cut off from every derivative."""
-    arrays = {name: jnp.asarray(x) for name, x in operands.items()}
+    arrays = {name: as_array(name, x) for name, x in operands.items()}
     if assist is not None:
         arrays["assist"] = jax.lax.stop_gradient(jnp.asarray(assist))
     dtype = jnp.result_type(*arrays.values())

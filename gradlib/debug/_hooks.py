@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from gradlib._core import apply, op
-from gradlib._core.rules import is_inexact, vary_alike
+from gradlib._core import op
+from gradlib._core.arguments import as_array
+from gradlib._core.rules import vary_alike
+from gradlib._core.tangents import is_inexact
 from gradlib.debug._host import text
 
 T = TypeVar("T")
@@ -19,6 +21,7 @@ def prevent_gradient(input: ArrayLike, message: str = "") -> jax.Array:
     """Returns `input`, and raises if a gradient is pulled back through it.
 
     Use it where `stop_gradient` would hide a mistake behind zeros. Under `jit` the error comes while tracing.
+    `jax.jvp` refuses it too.
 
     Raises:
         LookupError: from the backward pass, quoting `message`.
@@ -39,7 +42,9 @@ def prevent_gradient(input: ArrayLike, message: str = "") -> jax.Array:
     def backward(_: None, g: jax.Array) -> NoReturn:
         raise LookupError(f"prevent_gradient forbids this gradient{reason}")
 
-    return apply(body, jnp.asarray(input), backward=backward)
+    # Not `apply`, which traces the rule whether or not a gradient comes.
+    body.defvjp(lambda x: (x, None), backward)
+    return body(as_array("input", input))
 
 
 @op("mindspore:InsertGradientOf")
@@ -68,7 +73,7 @@ def insert_gradient_of(f: Callable[..., Any], x: T, *args: Any) -> T:
     """
     if not callable(f):
         raise TypeError(f"f must be a function of the cotangent, but was {type(f).__name__}; x comes second")
-    x = jax.tree.map(jnp.asarray, x)
+    x = jax.tree.map(lambda leaf: as_array("x", leaf), x)
     if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
         return x
     leaves, structure = jax.tree.flatten(args)

@@ -11,7 +11,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
-from gradlib._core.rules import is_inexact
+from gradlib._core.arguments import as_array
+from gradlib._core.tangents import is_inexact
 from gradlib.debug._host import text
 
 
@@ -35,7 +36,7 @@ def check_numerics(tensor: ArrayLike, message: str) -> jax.Array:
     ...     print(error)
     before the root: the gradient holds +inf
     """
-    x, message = jnp.asarray(tensor), text("message", message)
+    x, message = as_array("tensor", tensor), text("message", message)
     if not is_inexact(x):
         return x
     # Outside the custom_vjp, where the gradient of `scan` would drop it.

@@ -4,11 +4,11 @@ import sys
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
+from gradlib._core.arguments import as_array
 from gradlib.debug._host import send_to_host, text
 
 
@@ -31,7 +31,7 @@ def print(input: ArrayLike, data: Any = (), message: str = "") -> jax.Array:
     >>> slope.item()
     6.0
     """
-    x, words = jnp.asarray(input), [message] if text("message", message) else []
+    x, words = as_array("input", input), [message] if text("message", message) else []
     items = jax.tree.leaves(data)
     sent = [i for i, item in enumerate(items) if isinstance(item, jax.Array)]
     # The callback outlives the trace, so it must hold no tracer.

@@ -1,6 +1,7 @@
 """Turns NumPy arrays into TensorBoard's `Summary.Value` records, each given as a dict of its fields."""
 
 import io
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,10 @@ import numpy as np
 Record = dict[str, Any]
 
 IMAGES_PER_ROW = 8
+OVERSHOOT = 0.1  # of an image in [0, 1], as rounding and resampling leave it
 MAX_BUCKETS = 90
+MOST_SHOWN = 32
+STRING_CODE = 7
 # The file format's numbers for dtypes. tensorboardX has no names for the last two.
 DTYPE_CODES = {
     "float32": 1, "float64": 2, "int32": 3, "uint8": 4, "int16": 5, "int8": 6, "complex64": 8, "int64": 9, "bool": 10,
@@ -23,14 +27,22 @@ def scalar(tag: str, x: np.ndarray) -> list[Record]:
 
 
 def tensor(tag: str, x: np.ndarray) -> list[Record]:
-    """All of `x`."""
+    """All of `x` as numbers, and a corner of it as text, which a dashboard can show."""
     x = _widened(x)
+    shown = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])[:MOST_SHOWN, :MOST_SHOWN]
+    text = {"dtype": STRING_CODE, "tensor_shape": _shape(shown), "string_val": [str(v).encode() for v in shown.ravel()]}
     fields = {
         "dtype": DTYPE_CODES[x.dtype.name],
-        "tensor_shape": {"dim": [{"size": length} for length in x.shape]},
+        "tensor_shape": _shape(x),
         "tensor_content": x.astype(x.dtype.newbyteorder("<"), copy=False).tobytes(),
     }
-    return [{"tag": tag, "tensor": fields}]
+    # TensorBoard drops a record that names no plugin.
+    as_numbers = {"plugin_data": {"plugin_name": "tensors"}}
+    as_text = {"plugin_data": {"plugin_name": "text"}}
+    return [
+        {"tag": tag, "tensor": fields, "metadata": as_numbers},
+        {"tag": f"{tag}/text", "tensor": text, "metadata": as_text},
+    ]
 
 
 def histogram(tag: str, x: np.ndarray) -> list[Record]:
@@ -68,6 +80,10 @@ def image(tag: str, x: np.ndarray, channel_axis: int) -> list[Record]:
     return [{"tag": tag, "image": fields}]
 
 
+def _shape(x: np.ndarray) -> Record:
+    return {"dim": [{"size": length} for length in x.shape]}
+
+
 def _bucket_count(values: int) -> int:
     if values <= 10:
         return 1 if values == 0 else 2 if values <= 5 else 3
@@ -79,9 +95,9 @@ def _pixels(x: np.ndarray) -> np.ndarray:
         return x
     x = _widened(x)
     low, high = _range(x[np.isfinite(x)])
-    if low >= 0 and high <= 1:
+    if low >= -OVERSHOOT and high <= 1 + OVERSHOOT:
         # In float32, 255 * (k / 255) comes back to k. Widened first, it can fall short and be truncated to k - 1.
-        levels = 255 * x.astype(np.promote_types(x.dtype, np.float32))
+        levels = 255 * x.astype(np.promote_types(x.dtype, np.float32)).clip(0, 1)
     else:
         shrink = 2.0**-10  # exact, and keeps the widest range from overflowing
         levels = (x.astype(np.float64) * shrink - low * shrink) * 255 / (high * shrink - low * shrink + shrink)

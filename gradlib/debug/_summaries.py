@@ -11,7 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
-from gradlib._core.arguments import one_of
+from gradlib._core.arguments import as_array, one_of
 from gradlib.debug import _records, _writer
 from gradlib.debug._host import send_to_host, text
 
@@ -48,6 +48,9 @@ def scalar_summary(tag: str, x: ArrayLike, *, step: ArrayLike | None = None) -> 
 def tensor_summary(tag: str, x: ArrayLike, *, step: ArrayLike | None = None) -> jax.Array:
     """Writes the dtype, the shape and all values of `x` to the open `SummaryWriter`.
 
+    No dashboard shows a numeric tensor. So up to 32 by 32 entries are also written as `tag/text`, a table for
+    TensorBoard's Text dashboard.
+
     `x` has one axis or more. Dtypes that NumPy lacks, such as bfloat16, are widened. `tag`, `step` and the result, a
     float32 zero that gives `x` a zero gradient, are as for `scalar_summary`.
 
@@ -55,7 +58,7 @@ def tensor_summary(tag: str, x: ArrayLike, *, step: ArrayLike | None = None) -> 
     >>> gradlib.debug.tensor_summary("weights", jnp.eye(2)).item()
     0.0
     """
-    return _summarize(_records.tensor, tag, _with_axes(jnp.asarray(x)), step)
+    return _summarize(_records.tensor, tag, _with_axes(as_array("x", x)), step)
 
 
 @op("mindspore:HistogramSummary")
@@ -79,9 +82,9 @@ def image_summary(tag: str, x: ArrayLike, *, step: ArrayLike | None = None, layo
     """Writes a batch of images to the open `SummaryWriter` as one RGB picture, in rows of at most eight.
 
     `x` has 1 or 3 channels, in the `layout` `"NCHW"` (MindSpore's only one) or `"NHWC"`. uint8 is written as it is.
-    Other values are multiplied by 255 if all lie in [0, 1], and otherwise become `(x - min) * 255 / (max - min + 1)`.
-    NaN and -inf are black and +inf is white. `tag`, `step` and the result, a float32 zero that gives `x` a zero
-    gradient, are as for `scalar_summary`.
+    Other values are multiplied by 255 and clipped if all lie within 0.1 of [0, 1], and otherwise become
+    `(x - min) * 255 / (max - min + 1)`. NaN and -inf are black and +inf is white. `tag`, `step` and the result, a
+    float32 zero that gives `x` a zero gradient, are as for `scalar_summary`.
 
     >>> import gradlib, jax.numpy as jnp
     >>> gradlib.debug.image_summary("inputs", jnp.zeros((4, 28, 28, 1)), layout="NHWC").item()
@@ -119,7 +122,7 @@ def _summarize(encode: Callable[[str, np.ndarray], list[Any]], tag: str, x: jax.
     def backward(_: None, g: jax.Array) -> tuple[None]:
         return (None,)
 
-    return apply(body, jax.lax.stop_gradient(x), backward=backward)  # with no tangent, jax.jvp passes it by
+    return apply(body, jax.lax.stop_gradient(x), backward=backward)
 
 
 def _check_tag(tag: str) -> None:
@@ -132,7 +135,7 @@ def _check_tag(tag: str) -> None:
 
 
 def _real(x: ArrayLike) -> jax.Array:
-    x = jnp.asarray(x)
+    x = as_array("x", x)
     if jnp.iscomplexobj(x):
         raise TypeError(f"x must be real, but was {x.dtype}; only tensor_summary takes complex numbers")
     return x

@@ -6,8 +6,7 @@ import os
 import re
 import threading
 import time
-import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,12 +24,13 @@ _OPEN: list["SummaryWriter"] = []
 class SummaryWriter:
     """A new TensorBoard event file in the folder `logdir`, which receives every summary until it is closed.
 
-    It is open from the moment it is made, for all threads. If several are open the newest receives the summaries, and
-    closing it hands them back to the one before. Each summary is flushed as it arrives, so a crash loses none that
-    were written. It needs the `summaries` extra.
+    It is open from the moment it is made, for all threads. If several are open, the one that was last made or entered
+    by `with` receives the summaries, and closing it hands them back to the one before. Each summary is flushed as it
+    arrives, so a crash loses none that were written. It needs the `summaries` extra.
 
     Raises:
         ImportError: if tensorboardX or Pillow is missing.
+        RuntimeError: if another thread has a writer in use. A summary does not know which thread it came from.
 
     >>> import gradlib, os, tempfile
     >>> with tempfile.TemporaryDirectory() as logdir, gradlib.debug.SummaryWriter(logdir) as writer:
@@ -54,15 +54,14 @@ class SummaryWriter:
         folder = Path(logdir).absolute()  # tensorboardX would take a relative "s3:..." for a bucket
         if folder.exists() and not folder.is_dir():
             raise NotADirectoryError(f"logdir must be a folder, but {logdir} is a file")
-        folder.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(jax.errors.JaxRuntimeError):
-            wait_for_host()  # what is still under way belongs to the time before this writer, and so do its failures
-        self._event, self._step = Event, 0
-        # The name has the time in whole seconds, so without the suffix a second writer would overwrite the first.
-        self._file = EventsWriter(str(folder / "events"), filename_suffix=f".{uuid.uuid4().hex}")
-        self._file.flush()
-        with _LOCK:
-            _OPEN.append(self)
+        self._event, self._step, self._folder = Event, 0, folder.resolve()
+        self._owner, self._is_entered = threading.current_thread(), False
+        with _turn_of(self, rivals=lambda writer: True):
+            folder.mkdir(parents=True, exist_ok=True)
+            # TensorBoard reads a folder's files in the order of their names, and never goes back to an earlier one.
+            suffix = f".{time.time_ns():020d}.{os.getpid()}"
+            self._file = self._shared_file() or EventsWriter(str(folder / "events"), filename_suffix=suffix)
+            self._file.flush()
 
     def set_step(self, n: int) -> None:
         """Sets the step of later summaries that give none. It starts at 0. Those still under way keep the old one."""
@@ -85,15 +84,21 @@ class SummaryWriter:
             with _LOCK:
                 if self in _OPEN:
                     _OPEN.remove(self)
-                    self._file.close()
+                    if self._shared_file() is None:
+                        self._file.close()
 
     def __enter__(self) -> Self:
         if self not in _OPEN:
             raise ValueError("cannot reopen a closed SummaryWriter; make a new one")
+        with _turn_of(self, rivals=lambda writer: writer._is_entered):
+            self._owner, self._is_entered = threading.current_thread(), True
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _shared_file(self) -> Any:
+        return next((writer._file for writer in _OPEN if writer._folder == self._folder), None)
 
     def _write(self, records: list[dict[str, Any]], step: int | None) -> None:
         step = self._step if step is None else step
@@ -102,8 +107,25 @@ class SummaryWriter:
 
 
 @contextlib.contextmanager
+def _turn_of(writer: SummaryWriter, rivals: Callable[[SummaryWriter], bool]) -> Iterator[None]:
+    """After the block, summaries go to `writer`. None of the `rivals` may belong to another living thread."""
+    with contextlib.suppress(jax.errors.JaxRuntimeError):
+        wait_for_host()  # what is still under way belongs to the time before this writer, and so do its failures
+    with _LOCK:
+        others = [other for other in _OPEN if other is not writer]
+        for other in filter(rivals, others):
+            if other._owner is not threading.current_thread() and other._owner.is_alive():
+                raise RuntimeError(
+                    f"the thread {other._owner.name} has a writer open on {other._folder}, and summaries cannot be "
+                    "told apart by thread; use one writer with a tag for each thread, or a process for each writer"
+                )
+        yield
+        _OPEN[:] = [*others, writer]
+
+
+@contextlib.contextmanager
 def current() -> Iterator[SummaryWriter | None]:
-    """The newest open writer, if any. It stays open, at one step, for the length of the block."""
+    """The writer whose turn it is, if any. It stays open, at one step, for the length of the block."""
     with _LOCK:
         yield _OPEN[-1] if _OPEN else None
 

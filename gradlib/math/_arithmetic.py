@@ -4,10 +4,9 @@ import jax
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
-from gradlib.math._operands import broadcastable, is_traced
+from gradlib.math._operands import broadcastable, widened
 
 Pair = tuple[jax.Array, jax.Array]
-OptionalPair = tuple[jax.Array | None, jax.Array | None]
 
 
 @op("tensor_stream:add")
@@ -64,21 +63,19 @@ def mul(x: ArrayLike, y: ArrayLike) -> jax.Array:
     >>> dx.tolist(), dy.item()
     ([5.0, 5.0], 3.0)
     """
-    x, y = broadcastable(x=x, y=y)
-    needs_dx, needs_dy = is_traced(x), is_traced(y)
 
     @jax.custom_vjp
     def body(x: jax.Array, y: jax.Array) -> jax.Array:
         return x * y
 
-    def forward(out: jax.Array, x: jax.Array, y: jax.Array) -> OptionalPair:
-        return x if needs_dy else None, y if needs_dx else None
+    def forward(out: jax.Array, x: jax.Array, y: jax.Array) -> Pair:
+        return x, y
 
-    def backward(saved: Pair, g: jax.Array) -> OptionalPair:
+    def backward(saved: Pair, g: jax.Array) -> Pair:
         x, y = saved
-        return g * y if needs_dx else None, g * x if needs_dy else None
+        return g * y, g * x
 
-    return apply(body, x, y, forward=forward, backward=backward)
+    return apply(body, *broadcastable(x=x, y=y), forward=forward, backward=backward)
 
 
 @op("tensor_stream:div")
@@ -92,19 +89,17 @@ def div(x: ArrayLike, y: ArrayLike) -> jax.Array:
     >>> [d.item() for d in jax.grad(gradlib.math.div, (0, 1))(3.0, 2.0)]
     [0.5, -0.75]
     """
-    x, y = broadcastable(x=x, y=y, inexact=True)
-    needs_dy = is_traced(y)
 
     @jax.custom_vjp
     def body(x: jax.Array, y: jax.Array) -> jax.Array:
         return x / y
 
-    def forward(out: jax.Array, x: jax.Array, y: jax.Array) -> OptionalPair:
-        return out if needs_dy else None, y
+    def forward(out: jax.Array, x: jax.Array, y: jax.Array) -> Pair:
+        return x, y
 
-    def backward(saved: Pair, g: jax.Array) -> OptionalPair:
-        out, y = saved
+    def backward(saved: Pair, g: jax.Array) -> Pair:
+        x, y, g = map(widened, (*saved, g))
         dx = g / y
-        return dx, -dx * out if needs_dy else None
+        return dx, -dx * (x / y)
 
-    return apply(body, x, y, forward=forward, backward=backward)
+    return apply(body, *broadcastable(x=x, y=y, inexact=True), forward=forward, backward=backward)

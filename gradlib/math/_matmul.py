@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import static
-from gradlib.math._operands import is_traced, promoted
+from gradlib.math._operands import promoted
 
-OptionalPair = tuple[jax.Array | None, jax.Array | None]
+Pair = tuple[jax.Array, jax.Array]
 
 
 @op("tensor_stream:matmul")
@@ -37,27 +37,26 @@ def matmul(a: ArrayLike, b: ArrayLike, transpose_a: bool = False, transpose_b: b
     >>> gradlib.derivative(gradlib.math.matmul)(a, b, transpose_b=True).tolist()
     [[3.0, 4.0]]
     """
-    a, b = promoted(a, b)
+    a, b = promoted(a=a, b=b)
     a_axes = "KM" if static("transpose_a", transpose_a) else "MK"
     b_axes = "NK" if static("transpose_b", transpose_b) else "KN"
     a_shape, b_shape = a.shape, b.shape
     batch = _batch_shape(a_shape, b_shape, a_axes, b_axes)
     (a_axes, a_squeezed), (b_axes, b_squeezed) = _label(a_shape, a_axes, batch), _label(b_shape, b_axes, batch)
     out_axes = string.ascii_lowercase[: len(batch)] + "MN"
-    needs_da, needs_db = is_traced(a), is_traced(b)
 
     @jax.custom_vjp
     def body(a: jax.Array, b: jax.Array) -> jax.Array:
         return _contract(f"{a_axes},{b_axes}->{out_axes}", a.reshape(a_squeezed), b.reshape(b_squeezed))
 
-    def forward(out: jax.Array, a: jax.Array, b: jax.Array) -> OptionalPair:
-        return a.reshape(a_squeezed) if needs_db else None, b.reshape(b_squeezed) if needs_da else None
+    def forward(out: jax.Array, a: jax.Array, b: jax.Array) -> Pair:
+        return a, b
 
-    def backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> OptionalPair:
+    def backward(saved: Pair, g: jax.Array) -> Pair:
         # A stretched batch axis is contracted with the rest, so a shared matrix never gets one gradient per batch.
-        a, b = saved
-        da = _contract(f"{out_axes},{b_axes}->{a_axes}", g, b).reshape(a_shape) if needs_da else None
-        db = _contract(f"{a_axes},{out_axes}->{b_axes}", a, g).reshape(b_shape) if needs_db else None
+        a, b = saved[0].reshape(a_squeezed), saved[1].reshape(b_squeezed)
+        da = _contract(f"{out_axes},{b_axes}->{a_axes}", g, b).reshape(a_shape)
+        db = _contract(f"{a_axes},{out_axes}->{b_axes}", a, g).reshape(b_shape)
         return da, db
 
     return apply(body, a, b, forward=forward, backward=backward)

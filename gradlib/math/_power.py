@@ -10,7 +10,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
-from gradlib.math._operands import broadcastable, is_traced
+from gradlib._core.arguments import is_traced
+from gradlib.math._operands import broadcastable, widened
 
 
 @op("tensor_stream:pow")
@@ -38,7 +39,6 @@ def pow(x: ArrayLike, y: ArrayLike) -> jax.Array:
     x, y = broadcastable(x=x, y=y)
     if not jnp.issubdtype(x.dtype, jnp.inexact):
         return _integer_power(x, y, given_exponent)
-    needs_dx, needs_dy = is_traced(x), is_traced(y)
 
     @jax.custom_vjp
     def body(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -47,10 +47,9 @@ def pow(x: ArrayLike, y: ArrayLike) -> jax.Array:
     def forward(out: jax.Array, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
         return x, y
 
-    def backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array | None, jax.Array | None]:
-        dx = g * _partial_derivative(1, 0, *saved) if needs_dx else None
-        dy = g * _partial_derivative(0, 1, *saved) if needs_dy else None
-        return dx, dy
+    def backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
+        x, y, g = map(widened, (*saved, g))
+        return g * _partial_derivative(1, 0, x, y), g * _partial_derivative(0, 1, x, y)
 
     return apply(body, x, y, forward=forward, backward=backward)
 
@@ -68,10 +67,12 @@ def _partial_derivative(in_x: int, in_y: int, x: jax.Array, y: jax.Array) -> jax
     factors: list[Any] = [1, *(jnp.log(x) ** j for j in range(1, in_y + 1))]
     for i in range(in_x):
         factors = [(y - i) * factor + (j * factors[j - 1] if j else 0) for j, factor in enumerate(factors)]
-    factor, power = factors[in_y], x ** (y - in_x)
-    product = factor * power
-    vanishes = jnp.isnan(product) & ((factor == 0) | (power == 0))
-    return jnp.where(vanishes | no_logarithm if in_y else vanishes, 0, product)
+    factor = jnp.broadcast_to(factors[in_y], jnp.broadcast_shapes(x.shape, y.shape))
+    power = jnp.where(factor == 0, 1, x) ** (y - in_x)  # a zero factor wins over an infinite power, and conversely
+    if in_x % 2 and not jnp.iscomplexobj(x):  # a very large exponent stays even when 1 is taken from it
+        power = jnp.where((x < 0) & (y % 2 == 0) & ((y - in_x) % 2 == 0), -power, power)
+    product = jnp.where(power == 0, 1, factor) * power
+    return jnp.where(no_logarithm, 0, product) if in_y else product
 
 
 def _next_order(in_x: int, in_y: int, point: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
@@ -88,6 +89,6 @@ _partial_derivative.defjvp(_next_order, symbolic_zeros=True)
 
 
 def _integer_power(x: jax.Array, y: jax.Array, given_exponent: Any) -> jax.Array:
-    if not any(map(is_traced, jax.tree.leaves(given_exponent))) and np.any(np.less(given_exponent, 0)):
+    if not is_traced(given_exponent) and np.any(np.less(given_exponent, 0)):
         raise ValueError(f"y must not be negative if x and y are integers, but was {given_exponent}; use a float x")
     return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, x ** jnp.abs(y))

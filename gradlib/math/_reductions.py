@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
-from gradlib._core.arguments import static, static_axis, static_ints
-from gradlib.math._operands import promoted
+from gradlib._core.arguments import as_array, static, static_axis, static_ints
+from gradlib.math._operands import promoted, widened
 
 Axes = int | Sequence[int] | None
 
@@ -32,7 +32,7 @@ def reduce_sum(input_tensor: ArrayLike, axis: Axes = None, keepdims: bool = Fals
     >>> sums.tolist(), pull(jnp.array([1.0, 2.0]))[0].tolist()
     ([3.0, 3.0], [[1.0, 1.0, 1.0], [2.0, 2.0, 2.0]])
     """
-    x = jnp.asarray(input_tensor)
+    x = as_array("input_tensor", input_tensor)
     like, axes, keepdims = jax.typeof(x), _reduced_axes(axis, x.ndim), bool(static("keepdims", keepdims))
 
     @jax.custom_vjp
@@ -61,7 +61,7 @@ def reduce_mean(input_tensor: ArrayLike, axis: Axes = None, keepdims: bool = Fal
     >>> jax.grad(gradlib.math.reduce_mean)(jnp.arange(4.0)).tolist()
     [0.25, 0.25, 0.25, 0.25]
     """
-    (x,) = promoted(input_tensor, inexact=True)
+    (x,) = promoted(input_tensor=input_tensor, inexact=True)
     like, axes, keepdims = jax.typeof(x), _reduced_axes(axis, x.ndim), bool(static("keepdims", keepdims))
     count = math.prod(x.shape[i] for i in axes)
 
@@ -70,8 +70,8 @@ def reduce_mean(input_tensor: ArrayLike, axis: Axes = None, keepdims: bool = Fal
         return jnp.mean(x, axes, keepdims=keepdims)
 
     def backward(_: None, g: jax.Array) -> tuple[jax.Array]:
-        wide = g.astype(jnp.float32) if g.dtype.itemsize < 4 else g  # float16 cannot hold a count above 65504
-        return (_spread((wide / float(max(count, 1))).astype(g.dtype), like, axes, keepdims),)
+        share = widened(g) / jnp.maximum(jnp.asarray(count, widened(g).real.dtype), 1)
+        return (_spread(share.astype(g.dtype), like, axes, keepdims),)
 
     return apply(body, x, backward=backward)
 

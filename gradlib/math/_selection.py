@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
-from gradlib.math._operands import broadcastable, check_broadcast, is_traced, promoted
+from gradlib._core.arguments import as_array, is_traced
+from gradlib.math._operands import broadcastable, promoted, with_one_rank
 
 Branch = ArrayLike | Callable[[], Any]
 
@@ -58,8 +59,8 @@ def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike) -> jax.Array:
     condition = jnp.asarray(condition)
     if condition.dtype != bool:
         raise TypeError(f"condition must hold booleans, but held {condition.dtype}")
-    x, y = promoted(x, y)
-    check_broadcast(condition=condition, x=x, y=y)
+    x, y = promoted(x=x, y=y)
+    condition, x, y = with_one_rank(condition=condition, x=x, y=y)
 
     @jax.custom_vjp
     def body(condition: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -93,7 +94,7 @@ def cond(pred: ArrayLike, true_fn: Branch, false_fn: Branch) -> Any:
     >>> jax.grad(safe_root)(4.0).item(), jax.grad(safe_root)(-4.0).item()
     (0.25, 0.0)
     """
-    pred = jnp.asarray(pred)
+    pred = as_array("pred", pred)
     if pred.shape != ():
         raise ValueError(f"pred must be a scalar, but had shape {pred.shape}; use `where` to choose by element")
     if jnp.issubdtype(pred.dtype, jnp.inexact):
@@ -101,7 +102,7 @@ def cond(pred: ArrayLike, true_fn: Branch, false_fn: Branch) -> Any:
     pred = pred.astype(bool)
 
     if not callable(true_fn) and not callable(false_fn):
-        x, y = jnp.asarray(true_fn), jnp.asarray(false_fn)
+        x, y = as_array("true_fn", true_fn), as_array("false_fn", false_fn)
         _common_dtype(jax.typeof(x), jax.typeof(y))
         return where(pred, x, y)
 
@@ -121,10 +122,10 @@ def cond(pred: ArrayLike, true_fn: Branch, false_fn: Branch) -> Any:
 
 def _staged(branch: Branch) -> tuple[Callable[[], list[Any]], Any]:
     """Traces `branch` once. Returns a function that gives the leaves of its result, and the result's types."""
-    traced, types = jax.make_jaxpr(lambda: branch() if callable(branch) else jnp.asarray(branch), return_shape=True)()
-    return lambda: jax.core.eval_jaxpr(traced.jaxpr, traced.consts), jax.tree.structure(types).unflatten(
-        traced.out_avals
-    )
+    function = branch if callable(branch) else lambda: as_array("a branch", branch)
+    traced, shapes = jax.make_jaxpr(lambda: function(), return_shape=True)()
+    types = jax.tree.structure(shapes).unflatten(traced.out_avals)
+    return lambda: jax.core.eval_jaxpr(traced.jaxpr, traced.consts), types
 
 
 def _common_dtype(first: Any, second: Any) -> Any:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
+from gradlib._core.arguments import as_array
 from gradlib.math._operands import promoted
 
 
@@ -26,7 +27,7 @@ def negate(x: ArrayLike) -> jax.Array:
     def backward(_: None, g: jax.Array) -> tuple[jax.Array]:
         return (-g,)
 
-    return apply(body, jnp.asarray(x), backward=backward)
+    return apply(body, as_array("x", x), backward=backward)
 
 
 @op("tensor_stream:abs")
@@ -49,13 +50,17 @@ def abs(x: ArrayLike) -> jax.Array:
         if not jnp.iscomplexobj(x):
             return jnp.sign(x)
         # JAX gives `sign` no derivative, though a complex number's direction turns as the number moves.
-        at_zero = out == 0
-        return jnp.where(at_zero, 0, x.conj()) / jnp.where(at_zero, 1, out)
+        # It is scaled first, since the magnitude may be infinite.
+        parts = jnp.stack([x.real, -x.imag])
+        parts = jnp.where(jnp.isinf(parts).any(0, keepdims=True), jnp.sign(parts) * jnp.isinf(parts), parts)
+        at_zero, largest = out == 0, jax.lax.stop_gradient(jnp.abs(parts).max(0))
+        scaled = jax.lax.complex(*(jnp.where(at_zero, 1, part) / jnp.where(at_zero, 1, largest) for part in parts))
+        return jnp.where(at_zero, 0, scaled / jnp.abs(scaled))
 
     def backward(direction: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g * direction,)
 
-    return apply(body, jnp.asarray(x), forward=forward, backward=backward)
+    return apply(body, as_array("x", x), forward=forward, backward=backward)
 
 
 @op("tensor_stream:square")
@@ -76,7 +81,7 @@ def square(x: ArrayLike) -> jax.Array:
     def backward(x: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g * (2 * x),)
 
-    return apply(body, jnp.asarray(x), forward=_save_input, backward=backward)
+    return apply(body, as_array("x", x), forward=_save_input, backward=backward)
 
 
 @op("tensor_stream:exp")
@@ -97,7 +102,7 @@ def exp(x: ArrayLike) -> jax.Array:
     def backward(out: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g * out,)
 
-    return apply(body, *promoted(x, inexact=True), forward=_save_output, backward=backward)
+    return apply(body, *promoted(x=x, inexact=True), forward=_save_output, backward=backward)
 
 
 @op("tensor_stream:log")
@@ -118,7 +123,7 @@ def log(x: ArrayLike) -> jax.Array:
     def backward(x: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g / x,)
 
-    return apply(body, *promoted(x, inexact=True), forward=_save_input, backward=backward)
+    return apply(body, *promoted(x=x, inexact=True), forward=_save_input, backward=backward)
 
 
 @op("tensor_stream:sqrt")
@@ -139,7 +144,7 @@ def sqrt(x: ArrayLike) -> jax.Array:
     def backward(out: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g / (2 * out),)
 
-    return apply(body, *promoted(x, inexact=True), forward=_save_output, backward=backward)
+    return apply(body, *promoted(x=x, inexact=True), forward=_save_output, backward=backward)
 
 
 @op("tensor_stream:sin")
@@ -160,7 +165,7 @@ def sin(x: ArrayLike) -> jax.Array:
     def backward(x: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g * jnp.cos(x),)
 
-    return apply(body, *promoted(x, inexact=True), forward=_save_input, backward=backward)
+    return apply(body, *promoted(x=x, inexact=True), forward=_save_input, backward=backward)
 
 
 @op("tensor_stream:cos")
@@ -181,7 +186,7 @@ def cos(x: ArrayLike) -> jax.Array:
     def backward(x: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (-g * jnp.sin(x),)
 
-    return apply(body, *promoted(x, inexact=True), forward=_save_input, backward=backward)
+    return apply(body, *promoted(x=x, inexact=True), forward=_save_input, backward=backward)
 
 
 @op("tensor_stream:tan")
@@ -202,7 +207,7 @@ def tan(x: ArrayLike) -> jax.Array:
     def backward(out: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g * (1 + out * out),)
 
-    return apply(body, *promoted(x, inexact=True), forward=_save_output, backward=backward)
+    return apply(body, *promoted(x=x, inexact=True), forward=_save_output, backward=backward)
 
 
 @op("tensor_stream:tanh")
@@ -223,7 +228,7 @@ def tanh(x: ArrayLike) -> jax.Array:
     def backward(out: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g * ((1 - out) * (1 + out)),)  # the factors are exact near ±1, where the square would round
 
-    return apply(body, *promoted(x, inexact=True), forward=_save_output, backward=backward)
+    return apply(body, *promoted(x=x, inexact=True), forward=_save_output, backward=backward)
 
 
 def _save_input(out: jax.Array, x: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ from gradlib._core import apply, op
 from gradlib._core.arguments import one_of
 from gradlib.sparse.arguments import attention_mask, finite_scale, float_arrays, require_shape
 from gradlib.sparse.pattern import Pattern
+from gradlib.sparse.screening import screened
 from gradlib.sparse.slots import Keys, Slots, dots, mix, softmax, softmax_gradient, spread, widen
 
 _MOST_BANDS = 4
@@ -33,7 +34,8 @@ def fixed_sparse_attention(
     """Attention in which each query sees its own block, and one stripe of keys from every other block.
 
     This is `dsd_matmul` of `matmul_dds`, with each key counted once and no rounding in between. A query that may
-    attend to nothing gives zeros. No S x S array is built. The stripe depends on a head's index in the array given
+    attend to nothing gives zeros, and NaN behind the mask reaches no result or gradient. No S x S array is built.
+    The stripe depends on a head's index in the array given
     here, so under `shard_map` over heads each shard must hold a multiple of `num_patterns`.
 
     Args:
@@ -98,7 +100,8 @@ def fixed_sparse_attention(
             dv.append(spread(p, g[:, :, band.rows]))
         return factor * jnp.concatenate(dq, 2), factor * _joined(dk, pattern), _joined(dv, pattern), None
 
-    return apply(body, widen(q), widen(k), widen(v), mask, forward=forward, backward=backward).astype(v.dtype)
+    q, k, v, lost = screened(pattern, Slots(*pattern.slot_masks(mask, causal)), q, k, v)
+    return apply(body, widen(q), widen(k), widen(v), mask, forward=forward, backward=backward).astype(v.dtype) + lost
 
 
 class _Band(NamedTuple):

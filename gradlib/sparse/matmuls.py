@@ -1,11 +1,13 @@
 """The two halves of block-sparse attention: from queries and keys to probabilities, and from those to the output."""
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
 from gradlib.sparse.arguments import finite_scale, float_arrays, require_shape, slot_mask
 from gradlib.sparse.pattern import Pattern
+from gradlib.sparse.screening import screened
 from gradlib.sparse.slots import Keys, Slots, dots, mix, softmax, softmax_gradient, spread, widen
 
 
@@ -72,8 +74,9 @@ def matmul_dds(
         dk = spread(dz, q)
         return scale * mix(dz, Keys(k, pattern.stripes(k))), scale * (dk.own + pattern.unstripe(dk.stripes)), None
 
+    q, k, lost = screened(pattern, Slots(_is_open(local_mask), _is_open(global_mask)), q, k)
     p = apply(body, widen(q), widen(k), (local_mask, global_mask), forward=forward, backward=backward)
-    return p.local.astype(q.dtype), p.distant.astype(q.dtype)
+    return p.local.astype(q.dtype) + lost, p.distant.astype(q.dtype) + lost
 
 
 @op("mindspore:DSDMatmul", "mindspore:DSDGrad")
@@ -124,3 +127,9 @@ def dsd_matmul(
 
     weights = Slots(widen(local_prob), widen(global_prob))
     return apply(body, weights, widen(v), forward=forward, backward=backward).astype(v.dtype)
+
+
+def _is_open(mask: jax.Array | None) -> jax.Array:
+    if mask is None:
+        return jnp.ones((), bool)
+    return mask if mask.dtype == bool else mask != -jnp.inf

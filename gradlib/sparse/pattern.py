@@ -61,7 +61,7 @@ class Pattern(NamedTuple):
     def unstripe(self, x: jax.Array) -> jax.Array:
         """The transpose of `stripes`: [B, H, G, D] to [B, H, S, D], zero off the stripes."""
         batch, heads, _, depth = x.shape
-        ours = self._head_patterns() == jnp.arange(self.num_patterns)[::-1]
+        ours = self._head_patterns() == jnp.arange(self.num_patterns)[None, None, None, ::-1]
         stripes = x.reshape(batch, heads, self.blocks, self.width, depth)
         copies = jnp.where(ours[..., None, None], stripes[:, :, :, None], 0)
         striped = copies.reshape(batch, heads, self.blocks, self.num_patterns * self.width, depth)
@@ -71,10 +71,10 @@ class Pattern(NamedTuple):
     def slot_masks(self, mask: jax.Array | None, causal: bool) -> tuple[jax.Array, jax.Array]:
         """Which local and global slots are open, given a mask that broadcasts to [B, H, S, S]."""
         query = jnp.arange(self.length).reshape(1, 1, self.length, 1)
-        query_block, key_block = query // self.block_size, jnp.arange(self.global_slots) // self.width
+        query_block, key_block = query // self.block_size, _along_keys(self.global_slots) // self.width
         # The stripe of a query's own block is among its local slots already.
         distant = key_block < query_block if causal else key_block != query_block
-        local = (jnp.arange(self.block_size) <= query % self.block_size) | (not causal)
+        local = (_along_keys(self.block_size) <= query % self.block_size) | (not causal)
         if mask is None:
             return local, distant
         if mask.shape[3] == 1:
@@ -93,4 +93,8 @@ class Pattern(NamedTuple):
         return self.block_size - self.width * (1 + pattern)
 
     def _head_patterns(self) -> jax.Array:
-        return (jnp.arange(self.heads) % self.num_patterns).reshape(self.heads, 1, 1)
+        return (jnp.arange(self.heads) % self.num_patterns).reshape(1, self.heads, 1, 1)
+
+
+def _along_keys(count: int) -> jax.Array:
+    return jnp.arange(count).reshape(1, 1, 1, count)

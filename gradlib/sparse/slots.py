@@ -67,6 +67,7 @@ def softmax_gradient(p: Slots, dp: Slots) -> Slots:
 def _masked(scores: jax.Array, mask: jax.Array | None) -> jax.Array:
     if mask is None:
         return scores
+    mask = jnp.expand_dims(mask, range(scores.ndim - mask.ndim))
     return jnp.where(mask, scores, -jnp.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
 
 

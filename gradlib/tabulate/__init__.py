@@ -8,8 +8,9 @@ from gradlib.tabulate.deepmd_ops import (
     tabulate_fusion_se_t_tebd,
 )
 from gradlib.tabulate.kernels.dispatch import default_implementation
-from gradlib.tabulate.measuring import TableError
 from gradlib.tabulate.ops import contract, lookup
+from gradlib.tabulate.record import TableError
+from gradlib.tabulate.segments import segment_contract
 from gradlib.tabulate.table import Table
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "contract",
     "default_implementation",
     "lookup",
+    "segment_contract",
     "tabulate_fusion_se_a",
     "tabulate_fusion_se_atten",
     "tabulate_fusion_se_r",

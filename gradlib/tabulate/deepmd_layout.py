@@ -13,7 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib.tabulate import quintic
+from gradlib.tabulate import hermite
+
+_TERMS = 6
 
 
 def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
@@ -21,7 +23,7 @@ def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
 
     A traced `table_info` cannot be refused, so a bad one makes every coefficient NaN.
     """
-    if table.ndim != 2 or not table.size or table.shape[1] % quintic.TERMS:
+    if table.ndim != 2 or not table.size or table.shape[1] % _TERMS:
         raise ValueError(f"table must have shape (rows, 6 M), but had shape {table.shape}")
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(table_info))
     info = jax.lax.stop_gradient(jnp.asarray(table_info)) if is_traced else np.asarray(table_info, "float64")
@@ -48,9 +50,9 @@ def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
 
 @jax.jit
 def _coefficients(rows: Array, knots: Array) -> Array:
-    inside = rows.reshape(len(rows), -1, quintic.TERMS).swapaxes(1, 2)
-    upper_end = quintic.derivatives(inside[-1], knots[-1:] - knots[-2:-1], 2)[0]
-    return quintic.with_tangents(inside, inside[0, :2], upper_end)
+    inside = rows.reshape(len(rows), -1, _TERMS).swapaxes(1, 2)
+    upper_end = hermite.derivatives(inside[-1], knots[-1:] - knots[-2:-1], 2)[0]
+    return hermite.with_tangents(inside, inside[0, :2], upper_end)
 
 
 def write(knots: np.ndarray, coefficients: Array) -> tuple[Array, Array]:

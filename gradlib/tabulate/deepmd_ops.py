@@ -13,7 +13,8 @@ from gradlib._core.arguments import static_int
 from gradlib.tabulate import deepmd_layout
 from gradlib.tabulate.kernels.dispatch import Implementation
 from gradlib.tabulate.ops import as_operand, contract, lifted_contract, lookup
-from gradlib.tabulate.table import Table, table_dtype
+from gradlib.tabulate.record import table_dtype
+from gradlib.tabulate.table import Table
 
 
 def _with_gradients(*names: str) -> list[str]:
@@ -106,7 +107,7 @@ def tabulate_fusion_se_t(
     """
     net = _read(table, table_info, last_layer_size, angular=True)
     em = _with_rank("em", em, 3, net)
-    slots = len(em), em.shape[1] * em.shape[2]
+    slots = em.shape[0], em.shape[1] * em.shape[2]
     return contract(net, _shaped("em_x", em_x, slots, net), em.reshape(*slots, 1), implementation=implementation)[:, 0]
 
 

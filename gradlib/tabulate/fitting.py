@@ -4,62 +4,112 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradlib.tabulate import measuring, quintic
+from gradlib.tabulate import hermite, measuring
 from gradlib.tabulate.locating import locate_on_host
+from gradlib.tabulate.measuring import Bounds
+from gradlib.tabulate.sampling import QUANTITIES, Function, Sampler
 
 _FIRST_ROWS = 16
-_SCAN_POINTS = 4096  # an even scan finds narrow features that the probes of a wide row would miss
+_OUTPUTS_TOGETHER = 16  # interpolating takes several times the memory of its result
 _ACCEPT = 0.9  # of the tolerance: the error between the probes may be a little higher
 _AIM = 0.55
+_SHARE_ABOVE_ROUNDING = 1e-3
 _SPREADING_PASSES = 4
 _SPLITTING_PASSES = 40
 
 
-class Fit(NamedTuple):
+class _Attempt(NamedTuple):
     knots: np.ndarray
-    coefficients: np.ndarray
     errors: np.ndarray
-    """`[intervals, 3]`, relative."""
+    """[intervals, derivatives], as `Sizes.relative` gives them."""
+    excess: np.ndarray
+    """[intervals, order + 1], over what is allowed."""
+
+    @property
+    def worst(self) -> float:
+        return float(self.excess.max())
 
 
-def fit(fn: quintic.Function, lower: float, upper: float, tol: float, max_rows: int, reserve: float) -> Fit:
-    """A float64 table of `fn` within `tol - reserve`.
+class Fitter:
+    """Makes float64 tables of `fn` within a `target`: `Bounds`, or a bound on what `Sizes.relative` gives."""
 
-    Knots first move to even out the error. Rows that still fail are then split.
-    """
-    sample = measuring.Sampler(fn, upper - lower)
-    scan = np.linspace(lower, upper, _SCAN_POINTS)
-    scanned = sample(scan)
+    def __init__(self, fn: Function, lower: float, upper: float, order: int, target: float | Bounds) -> None:
+        self._sample, self._order, self._target = Sampler(fn, order), order, target
+        self._scan = np.linspace(lower, upper, measuring.SCAN_POINTS)
+        self._scanned = self._sample(self._scan)
+        self._sizes = measuring.Sizes(self._scanned, upper - lower)
 
-    def attempt(knots: np.ndarray) -> Fit:
-        coefficients = quintic.interpolate(knots, sample(knots))
-        x = measuring.probe_points(knots)
-        errors = abs(measuring.at_probes(knots, coefficients, x) - sample(x)).max(axis=3).max(axis=1)
-        interval = locate_on_host(knots, scan)[0] - 1
-        is_wide = np.bincount(interval)[interval] > len(measuring.PROBES)
-        missed = abs(measuring.at_points(knots, coefficients, scan[is_wide]) - scanned[is_wide]).max(axis=2)
-        np.maximum.at(errors, interval[is_wide], missed)
-        return Fit(knots, coefficients, sample.relative(errors))
+    def fit(self, max_rows: int, asked: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Knots, coefficients and the three errors."""
+        attempts = self._attempts(max_rows)
+        if not isinstance(self._target, Bounds) and _have_stalled(attempts):
+            # A tail that is small by cancellation, like that of 1 - tanh, has the rounding of the large terms.
+            self._sizes = measuring.Sizes(self._scanned, np.ptp(self._scan), _SHARE_ABOVE_ROUNDING)
+            attempts = self._attempts(max_rows)
+        best = attempts[-1] if attempts[-1].worst <= _ACCEPT else min(attempts, key=lambda attempt: attempt.worst)
+        if best.worst > _ACCEPT:
+            raise ValueError(_failure(best, attempts[-1], asked, max_rows))
+        return best.knots, self._rows(best.knots, self._sample(best.knots)), best.errors[:, :3].max(0)
 
-    best = current = attempt(np.linspace(lower, upper, min(_FIRST_ROWS, max_rows) + 1))
-    for step in range(_SPREADING_PASSES + _SPLITTING_PASSES):
-        excess = current.errors.max(axis=1) / (tol - reserve)
-        # The curvature's error, the slowest to fall, goes as the fourth power of a row's width.
-        pieces = np.clip((excess / _AIM) ** 0.25, 0.25, 8)
-        is_spreading = step < _SPREADING_PASSES
-        if excess.max() <= _ACCEPT and (step == 0 or not is_spreading or pieces.mean() > 0.9):
-            return current
-        if is_spreading:
-            knots = _spread(current.knots, pieces, max_rows)
-        else:
-            knots = _split(current.knots, np.where(excess > _ACCEPT, np.ceil(pieces), 1).astype(int))
-        if len(knots) - 1 > max_rows or not (np.diff(knots) > 8 * np.spacing(max(-lower, upper))).all():
-            break
-        current = attempt(knots)
-        best = min(best, current, key=lambda fit: fit.errors.max())
-    if best.errors.max() <= _ACCEPT * (tol - reserve):
-        return best
-    raise ValueError(_failure(best, current, tol, max_rows))
+    def excess_of(self, knots: np.ndarray, coefficients: np.ndarray) -> float:
+        """The largest error of a table of any dtype, over what is allowed."""
+        return self._judged(knots, coefficients, self._sample(knots)).worst
+
+    def _attempts(self, max_rows: int) -> list[_Attempt]:
+        """Knots first move to even out the error. Rows that still fail are then split."""
+        lower, upper = self._scan[[0, -1]]
+        attempts = [self._attempt(np.linspace(lower, upper, min(_FIRST_ROWS, max_rows) + 1))]
+        for step in range(_SPREADING_PASSES + _SPLITTING_PASSES):
+            knots, excess = attempts[-1].knots, attempts[-1].excess.max(axis=1)
+            # The highest derivative's error is the slowest to fall, as this power of a row's width.
+            pieces = np.clip((excess / _AIM) ** (1 / (self._order + 2)), 0.25, 8)
+            is_spreading = step < _SPREADING_PASSES
+            if excess.max() <= _ACCEPT and (step == 0 or not is_spreading or pieces.mean() > 0.9):
+                break
+            if is_spreading:
+                knots = _spread(knots, pieces, max_rows)
+            else:
+                knots = _split(knots, np.where(excess > _ACCEPT, np.ceil(pieces), 1).astype(int))
+            if len(knots) - 1 > max_rows or not (np.diff(knots) > 8 * np.spacing(max(-lower, upper))).all():
+                break
+            attempts.append(self._attempt(knots))
+        return attempts
+
+    def _attempt(self, knots: np.ndarray) -> _Attempt:
+        samples = self._sample(knots)
+        return self._judged(knots, self._rows(knots, samples), samples)
+
+    def _rows(self, knots: np.ndarray, samples: np.ndarray) -> np.ndarray:
+        rows = np.empty((len(knots) + 1, hermite.terms_for(self._order), samples.shape[-1]))
+        for first in range(0, rows.shape[-1], _OUTPUTS_TOGETHER):
+            some = slice(first, first + _OUTPUTS_TOGETHER)
+            rows[..., some] = hermite.interpolate(knots, samples[:, : self._order + 1, some])
+        return rows
+
+    def _judged(self, knots: np.ndarray, coefficients: np.ndarray, at_knots: np.ndarray) -> _Attempt:
+        def judge(errors: np.ndarray, exact: np.ndarray, ends: np.ndarray) -> np.ndarray:
+            relative = self._sizes.relative(errors, exact).max(1)
+            if isinstance(self._target, Bounds):
+                return np.stack([relative, self._target.excess(errors, exact, ends)], 1)
+            return np.stack([relative, relative / self._target], 1)
+
+        def ends_of(rows: slice) -> np.ndarray:
+            return np.stack([at_knots[rows][:-1], at_knots[rows][1:]], axis=1)
+
+        found = measuring.by_row(knots, coefficients, self._sample, lambda *a: judge(*a[:2], ends_of(a[2])))
+        interval = locate_on_host(knots, self._scan)[0] - 1
+        is_wide = np.bincount(interval)[interval] > len(measuring.probes(self._order))
+        exact = self._scanned[is_wide, None]
+        missed = abs(measuring.at_points(knots, coefficients, self._scan[is_wide], exact.shape[2])[:, None] - exact)
+        np.maximum.at(found, interval[is_wide], judge(missed, exact, exact))
+        return _Attempt(knots, found[:, 0], found[:, 1, : self._order + 1])
+
+
+def _have_stalled(attempts: list[_Attempt]) -> bool:
+    """Whether all failed, and doubling the rows did not help as it does a smooth function."""
+    last = attempts[-1]
+    coarser = [attempt.worst for attempt in attempts if 2 * len(attempt.knots) <= len(last.knots)]
+    return all(attempt.worst > _ACCEPT for attempt in attempts) and min(coarser, default=np.inf) < 4 * last.worst
 
 
 def _spread(knots: np.ndarray, pieces: np.ndarray, max_rows: int) -> np.ndarray:
@@ -73,12 +123,12 @@ def _split(knots: np.ndarray, pieces: np.ndarray) -> np.ndarray:
     return np.interp(np.arange(total[-1] + 1), total, knots)
 
 
-def _failure(best: Fit, last: Fit, tol: float, max_rows: int) -> str:
-    worst = np.argmax(last.errors.max(axis=1))
-    quantity = measuring.TableError._fields[np.argmax(best.errors.max(axis=0))]
+def _failure(best: _Attempt, last: _Attempt, asked: str, max_rows: int) -> str:
+    worst = np.argmax(last.excess.max(axis=1))
+    quantity = QUANTITIES[np.argmax(best.excess.max(axis=0))]
     return (
-        f"cannot meet tol={tol:.3g} within max_rows={max_rows}: the best table had a {quantity} error of "
-        f"{best.errors.max():.2g} with {len(best.errors)} rows, and the trouble is worst near "
-        f"x = {last.knots[worst : worst + 2].mean():.6g}. Raise tol or max_rows. No table can follow a kink (as in "
-        "relu) or a pole, and rounding puts a floor under tol: about 1e-9, if fn computes in float64"
+        f"cannot meet {asked} within max_rows={max_rows}: the best table had a {quantity} error of "
+        f"{best.worst:.2g} times that with {len(best.errors)} rows, and the trouble is worst near "
+        f"x = {last.knots[worst : worst + 2].mean():.6g}. Raise the tolerance or max_rows. No table can follow a kink "
+        "(as in relu) or a pole, and rounding puts a floor under tol: about 1e-9, if fn computes in float64"
     )

@@ -15,16 +15,16 @@ from jaxtyping import Float
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import one_of, static_int
-from gradlib.tabulate import primitives, quintic
+from gradlib.tabulate import primitives
 from gradlib.tabulate.kernels.dispatch import IMPLEMENTATIONS, Implementation
 from gradlib.tabulate.locating import locate
 from gradlib.tabulate.primitives import Slots
-from gradlib.tabulate.table import Table
+from gradlib.tabulate.record import TableRecord, table_dtype
 
 
 @op()
 def lookup(
-    table: Table,
+    table: TableRecord,
     x: ArrayLike,
     *,
     order: int = 0,
@@ -34,7 +34,8 @@ def lookup(
     """Evaluates a table `G`, or one of its derivatives, at each `x`.
 
     It is differentiable to any order and in both modes, in `x` and in the table. The gradient for `x` is the lookup of
-    the next order, summed against `g`. From order 3 the result jumps at knots. NaN in gives NaN out.
+    the next order, summed against `g`. Above the table's own order the result jumps at knots.
+    NaN in gives NaN out.
 
     >>> import gradlib, jax.numpy as jnp
     >>> cube = gradlib.Table.from_function(lambda x: x[None] ** 3, jnp.linspace(0, 2, 5))
@@ -53,7 +54,7 @@ def lookup(
     Returns:
         Shape `[..., M]`.
     """
-    which = _members(table, which)
+    which = checked_members(table, which)
     x = as_operand("x", x, table.dtype)
     _broadcast(x=x.shape, which=_shape(which))
     order = static_int("order", order, minimum=0)
@@ -62,7 +63,7 @@ def lookup(
 
 @op()
 def contract(
-    table: Table,
+    table: TableRecord,
     x: ArrayLike,
     weights: ArrayLike,
     *,
@@ -96,7 +97,7 @@ def contract(
 
 
 def lifted_contract(
-    table: Table,
+    table: TableRecord,
     x: ArrayLike,
     weights: ArrayLike,
     gate: ArrayLike | None,
@@ -106,7 +107,7 @@ def lifted_contract(
     lift: int,
 ) -> Array:
     """`contract` with the factors `gate + lift`, which it does not store."""
-    which = _members(table, which)
+    which = checked_members(table, which)
     x, weights = as_operand("x", x, table.dtype), as_operand("weights", weights, table.dtype)
     if x.ndim < 1 or weights.ndim < 2 or weights.shape[-2] != x.shape[-1]:
         raise ValueError(
@@ -124,7 +125,7 @@ def lifted_contract(
 
 
 def _fused(table: Array, slots: Slots, weights: Array, order: int) -> Array:
-    """`[N, C, M]`, from rows `[rows, 6, M]`, `[N, K]` slots and weights `[N, K, C]`."""
+    """`[N, C, M]`, from rows `[rows, T, M]`, `[N, K]` slots and weights `[N, K, C]`."""
     fixed = slots.implementation, slots.lift
 
     @jax.custom_vjp
@@ -139,7 +140,7 @@ def _fused(table: Array, slots: Slots, weights: Array, order: int) -> Array:
         slots = Slots(row, offset, gate, *fixed)
         for_weights, for_offset = primitives.pull(slots, table, weights, g, order)
         return (
-            primitives.deposit(slots, g, {order: weights}, len(table)),
+            primitives.deposit(slots, g, {order: weights}, *table.shape[:2]),
             None,
             for_offset,
             None if gate is None else primitives.spread(slots, table, g, {order: weights}),
@@ -147,15 +148,17 @@ def _fused(table: Array, slots: Slots, weights: Array, order: int) -> Array:
         )
 
     arguments = table, slots.row, slots.offset, slots.gate, weights
-    return apply(body, *arguments, forward=forward, backward=backward, both_modes=True)
+    return apply(body, *arguments, forward=forward, backward=backward)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _lookup(table: Table, x: Array, which: Array | None, order: int, implementation: str | None) -> Array:
-    def local(table: Table, x: Array, which: Array | None) -> Array:
-        row, offset = (a.reshape(-1, 1) for a in locate(table.knots, x, which))
-        weights = jnp.full_like(offset, order <= quintic.DEGREE)[..., None]
-        out = _fused(_rows(table), Slots(row, offset, None, implementation), weights, min(order, quintic.DEGREE))
+def _lookup(table: TableRecord, x: Array, which: Array | None, order: int, implementation: str | None) -> Array:
+    degree = table.coefficients.shape[-2] - 1
+
+    def local(table: TableRecord, x: Array, which: Array | None) -> Array:
+        row, offset = (a.reshape(x.size, 1) for a in locate(table.knots, x, which))
+        weights = jnp.full_like(offset, order <= degree)[..., None]
+        out = _fused(_rows(table), Slots(row, offset, None, implementation), weights, min(order, degree))
         return out.reshape(*x.shape, table.width)
 
     shape = jnp.broadcast_shapes(x.shape, _shape(which))
@@ -164,7 +167,7 @@ def _lookup(table: Table, x: Array, which: Array | None, order: int, implementat
 
 @functools.partial(jax.jit, static_argnums=(5, 6))
 def _contract(
-    table: Table,
+    table: TableRecord,
     x: Array,
     weights: Array,
     gate: Array | None,
@@ -179,7 +182,7 @@ def _contract(
     elif gate is not None and gate.shape[-2:-1] in ((), (1,)):
         after, gate = gate + lift, None
 
-    def local(table: Table, x: Array, weights: Array, gate: Array | None, which: Array | None) -> Array:
+    def local(table: TableRecord, x: Array, weights: Array, gate: Array | None, which: Array | None) -> Array:
         leading = x.shape[:-1]
 
         def by_atom(array: Any) -> Any:
@@ -196,9 +199,9 @@ def _contract(
     return out if after is None else out * _stretch(after, (1,) * (out.ndim - after.ndim) + after.shape)
 
 
-def _on_each_shard(local: Callable[..., Array], leading: int, table: Table, *arrays: Any) -> Array:
+def _on_each_shard(local: Callable[..., Array], leading: int, table: TableRecord, *arrays: Any) -> Array:
     """Calls `local`. Under explicit mesh axes, each device gets the whole table and its share of the leading axes."""
-    table = Table(table.knots, table.coefficients)
+    table = TableRecord(table.knots, table.coefficients, None)  # type: ignore[arg-type]
     shardings = [jax.typeof(array).sharding for array in jax.tree.leaves((arrays, table))]
     sharded = [sharding for sharding in shardings if any(sharding.spec)]
     if not sharded:
@@ -214,8 +217,8 @@ def _on_each_shard(local: Callable[..., Array], leading: int, table: Table, *arr
     )
 
 
-def _rows(table: Table) -> Array:
-    return _with_straight_ends(table.coefficients).reshape(-1, quintic.TERMS, table.width)
+def _rows(table: TableRecord) -> Array:
+    return _with_straight_ends(table.coefficients).reshape(-1, *table.coefficients.shape[-2:])
 
 
 @jax.custom_jvp
@@ -249,9 +252,11 @@ def as_operand(name: str, value: Any, dtype: np.dtype) -> Array:
     return array.astype(dtype)
 
 
-def _members(table: Table, which: Any) -> Array | None:
-    if not isinstance(table, Table):
+def checked_members(table: TableRecord, which: Any) -> Array | None:
+    if not isinstance(table, TableRecord):
         raise TypeError(f"table must be a gradlib.Table, but was {type(table).__name__}")
+    for array in table.knots, table.coefficients:
+        table_dtype(array.dtype)
     if table.knots.ndim > 2:
         raise ValueError(f"table must be one table or one stack, but its stack had shape {table.knots.shape[:-1]}")
     if (which is None) != (table.knots.ndim == 1):
@@ -269,6 +274,6 @@ def _members(table: Table, which: Any) -> Array | None:
 
 def _broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
     try:
-        return np.broadcast_shapes(*shapes.values())
-    except ValueError:
+        return jnp.broadcast_shapes(*shapes.values())
+    except (TypeError, ValueError):
         raise ValueError(f"the arguments must broadcast against the axes of x, but those axes were {shapes}") from None

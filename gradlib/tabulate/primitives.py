@@ -24,7 +24,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradlib._core.rules import vary_alike
-from gradlib.tabulate import quintic
 from gradlib.tabulate.kernels import dispatch
 from gradlib.tabulate.kernels.gating import Gate
 from gradlib.tabulate.kernels.xla_flat import total_of
@@ -49,19 +48,19 @@ class Slots(NamedTuple):
 
 
 def contract(slots: Slots, table: Array, weights: Weights) -> Array:
-    """`[N, C, M]`, from a table `[rows, 6, M]` and weights `[N, K, C]`."""
+    """`[N, C, M]`, from a table `[rows, T, M]` and weights `[N, K, C]`."""
     return _bind(contract_p, slots, table, *weights.values(), orders=tuple(weights))[0]
 
 
 def expand(slots: Slots, table: Array, y: Array, orders: Iterable[int]) -> Weights:
-    """`[N, K, C]` for each of `orders`, from a table and `y = [N, C, M]`. Orders above 5 vanish and are left out."""
-    orders = tuple(order for order in sorted(set(orders)) if order <= quintic.DEGREE)
+    """`[N, K, C]` for each of `orders`, from a table and `y = [N, C, M]`. Orders that vanish are left out."""
+    orders = tuple(order for order in sorted(set(orders)) if order < table.shape[1])
     return dict(zip(orders, _bind(expand_p, slots, table, y, orders=orders)))
 
 
-def deposit(slots: Slots, y: Array, weights: Weights, rows: int) -> Array:
-    """`[rows, 6, M]`: the gradient for the table."""
-    return _bind(deposit_p, slots, y, *weights.values(), orders=tuple(weights), rows=rows)[0]
+def deposit(slots: Slots, y: Array, weights: Weights, rows: int, terms: int) -> Array:
+    """`[rows, terms, M]`: the gradient for the table."""
+    return _bind(deposit_p, slots, y, *weights.values(), orders=tuple(weights), rows=rows, terms=terms)[0]
 
 
 def spread(slots: Slots, table: Array, y: Array, weights: Weights) -> Array:
@@ -71,7 +70,7 @@ def spread(slots: Slots, table: Array, y: Array, weights: Weights) -> Array:
 
 def pull(slots: Slots, table: Array, weights: Array, y: Array, order: int) -> list[Any]:
     """The gradients of `contract` with weights of one `order`: for those weights, and for the offset."""
-    if order == quintic.DEGREE:
+    if order == table.shape[1] - 1:
         return [expand(slots, table, y, [order])[order], None]
     return _bind(pull_p, slots, table, weights, y, orders=(order, order + 1))
 
@@ -149,7 +148,7 @@ def _primitive(name: str, shapes: Callable[..., list[tuple[int, ...]]], *, weigh
 
 contract_p = _primitive("contract", lambda n, k, table, w, *_, orders: [(n, w[2], table[2])], weights_from=1)
 expand_p = _primitive("expand", lambda n, k, table, y, orders: [(n, k, y[1])] * len(orders), weights_from=None)
-deposit_p = _primitive("deposit", lambda n, k, y, *_, orders, rows: [(rows, quintic.TERMS, y[2])], weights_from=1)
+deposit_p = _primitive("deposit", lambda n, k, y, *_, orders, rows, terms: [(rows, terms, y[2])], weights_from=1)
 spread_p = _primitive("spread", lambda n, k, table, *_, orders: [(n, k, table[2])], weights_from=2)
 push_p = _primitive("push", lambda n, k, table, w, *_, orders: [(n, w[2], table[2])], weights_from=None)
 pull_p = _primitive("pull", lambda n, k, table, w, y, orders: [w, (n, k)], weights_from=None)
@@ -192,7 +191,8 @@ def _weighted_jvp(
     # The terms in the offset and in the weights share one pass over the table.
     changes = [(order, dot) for order, dot in zip(orders, dots[len(factors) :]) if dot is not None]
     if moved.offset is not None:
-        changes += [(d + 1, part * moved.offset[..., None]) for d, part in weights.items() if d < quintic.DEGREE]
+        degree = (params.get("terms") or factors[0].shape[1]) - 1
+        changes += [(d + 1, part * moved.offset[..., None]) for d, part in weights.items() if d < degree]
     merged = {d: total_of(part for order, part in changes if order == d) for d in sorted(dict(changes))}
     terms = [function(slots, *factors, merged, **params)] if merged else []
     for i, dot in enumerate(dots[: len(factors)]):
@@ -244,7 +244,7 @@ def _transpose(
     lift: int | None,
     implementation: str | None,
     orders: tuple[int, ...],
-    rows: int | None = None,
+    **table_shape: int,
 ) -> list[Any]:
     """The cotangent completes F. The answer is F without whichever operand is undefined."""
     given = {d: g for d, g in zip(orders, cotangents) if type(g) is not ad.Zero}
@@ -262,7 +262,7 @@ def _transpose(
 
     found: list[tuple[Any, Array]]
     if ad.is_undefined_primal(table):
-        found = [(table, deposit(slots, y, weights, table.aval.shape[0]))]
+        found = [(table, deposit(slots, y, weights, *table.aval.shape[:2]))]
     elif ad.is_undefined_primal(y):
         found = [(y, contract(slots, table, weights))]
     elif ad.is_undefined_primal(slots.gate):

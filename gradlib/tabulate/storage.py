@@ -9,17 +9,18 @@ from typing import IO
 import numpy as np
 
 from gradlib._core.files import atomic_write
-from gradlib.tabulate import quintic
+from gradlib.tabulate import hermite
 
 FORMAT = "gradlib.Table"
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = 1, 2
+"""Version 1 has only tables of order 2, and is still written for those, so that older releases read them."""
 MAX_UNPACKED_BYTES = 2**31
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
 def save(path: str | os.PathLike[str], knots: np.ndarray, coefficients: np.ndarray, error: np.ndarray | None) -> None:
-    arrays = {"format": np.array(FORMAT), "format_version": np.array(FORMAT_VERSION)}
+    arrays = {"format": np.array(FORMAT), "format_version": np.array(1 if coefficients.shape[-2] == 6 else 2)}
     arrays |= {"knots": knots, "coefficients": coefficients} | ({} if error is None else {"error": error})
     try:
         _check_size(sum(array.nbytes + 1024 for array in arrays.values()))
@@ -45,8 +46,8 @@ def _read(file: IO[bytes]) -> Arrays:
     if str(arrays.get("format")) != FORMAT:
         raise ValueError("it was not written by Table.save")
     version = arrays.get("format_version", np.array(None)).tolist()
-    if version != FORMAT_VERSION:
-        raise ValueError(f"its format version is {version}, and this gradlib reads {FORMAT_VERSION}; upgrade gradlib")
+    if version not in FORMAT_VERSIONS:
+        raise ValueError(f"its format version is {version}, and this gradlib reads 1 and 2; upgrade gradlib")
     # Under NumPy 2.0 and 2.1, files of version 1 could get an entry "allow_pickle".
     if set(arrays) - {"error", "allow_pickle"} != {"format", "format_version", "knots", "coefficients"}:
         raise ValueError(f"it must hold knots and coefficients, but holds {sorted(arrays)}")
@@ -76,7 +77,8 @@ def _check(knots: np.ndarray, coefficients: np.ndarray, error: np.ndarray | None
     if knots.dtype not in ("float32", "float64") or coefficients.dtype != knots.dtype:
         raise ValueError(f"its dtypes are {knots.dtype} and {coefficients.dtype}, not both float32 or both float64")
     stack, count = knots.shape[:-1], knots.shape[-1] if knots.ndim else 0
-    if count < 2 or not coefficients.size or coefficients.shape[:-1] != (*stack, count + 1, quintic.TERMS):
+    shapes = [(*stack, count + 1, hermite.terms_for(order)) for order in hermite.ORDERS]
+    if count < 2 or not coefficients.size or coefficients.shape[:-1] not in shapes:
         raise ValueError(f"knots of shape {knots.shape} do not go with coefficients of shape {coefficients.shape}")
     if error is not None and (error.shape != (*stack, 3) or error.dtype.kind != "f"):
         raise ValueError(f"its error must be floats of shape {(*stack, 3)}, but is {error.dtype}{error.shape}")

@@ -1,4 +1,4 @@
-"""The `Table`: a piecewise quintic from one scalar to a vector."""
+"""The `Table`: a piecewise polynomial from one scalar to a vector."""
 
 import dataclasses
 import os
@@ -13,59 +13,69 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float
 
-from gradlib._core.arguments import static, static_int
-from gradlib.tabulate import deepmd_layout, fitting, measuring, quintic, storage
-from gradlib.tabulate.measuring import TableError
+from gradlib._core.arguments import is_traced, one_of, static, static_int
+from gradlib.tabulate import building, deepmd_layout, hermite, measuring, ops, storage
+from gradlib.tabulate.record import TableRecord, table_dtype, with_error
+from gradlib.tabulate.sampling import Function
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Table:
-    """A piecewise quintic `G` from one scalar to `M` values. A pytree; build it with one of the class methods.
+class Table(TableRecord):
+    """A piecewise polynomial `G` from one scalar to `M` values. A pytree; build it with one of the class methods.
 
-    It matches a function's value, slope and curvature at each knot. Both end knots are inside it, and beyond them it
-    continues along the tangent. From order 3 its derivatives jump at the knots. A stacked table has one more leading
-    axis on every array, and `table[i]` is a member.
+    It matches a function's value and first `order` derivatives at each knot, in pieces of degree `2 order + 1`. Higher
+    derivatives jump there. Both end knots are inside it, and beyond them it continues along the tangent. A stacked
+    table has one more leading axis on every array, and `table[i]` is a member.
+
+    An optimiser's step on a table itself tears it at the knots. Learn the arguments of `from_values` instead.
 
     >>> import gradlib, jax.numpy as jnp
     >>> table = gradlib.Table.fit(lambda x: jnp.stack([jnp.sin(x), jnp.exp(x)]), 0.0, 2.0, tol=1e-6)
-    >>> gradlib.tabulate.lookup(table, 1.0, order=2).round(5).tolist()
-    [-0.84147, 2.71828]
+    >>> table(1.0).round(5).tolist()
+    [0.84147, 2.71828]
 
     Attributes:
         knots: the ends of the rows. They get no gradient. A padded table repeats its first knot.
         coefficients: entry `[1 + i, p]` multiplies `(x - knots[i]) ** p`. The first and last rows are the tangents.
-        error: the errors measured between the knots, or None if they never were.
     """
 
-    knots: Float[Array, "*stack rows+1"]
-    coefficients: Float[Array, "*stack rows+2 6 M"]
-    error: TableError | None = None
-
     @classmethod
-    def from_function(cls, fn: quintic.Function, knots: ArrayLike | Sequence[float]) -> "Table":
-        """The table of `fn`, a function from a scalar to shape `(M,)`, on any increasing `knots`.
+    def from_function(cls, fn: Function, knots: ArrayLike | Sequence[float], *, order: int = 2) -> "Table":
+        """The table of `fn`, a function from a scalar to a scalar or to shape `(M,)`, on any increasing `knots`.
 
         It works under `jit` and `grad`, so gradients reach whatever `fn` closes over. The table has the dtype of
-        `fn`'s result. Rows built in float32 have coarse third derivatives; `fit` avoids that.
+        `fn`'s result. In rows built in float32, derivatives above `order` are coarse; `fit` avoids that.
         """
-        leaves = jax.tree.leaves(knots)
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            _require_increasing(np.asarray(knots, "float64"))
-        points = jnp.asarray(knots)
-        if points.ndim != 1 or len(points) < 2:
-            raise ValueError(f"knots must be a vector of 2 or more points, but had shape {points.shape}")
-        points = jax.lax.stop_gradient(points if jnp.issubdtype(points.dtype, jnp.floating) else points.astype(float))
-        return cls._through(fn, points, jnp.diff(points) > 0)
+        return cls(*building.from_function(fn, building.checked_knots(knots), _checked_order(order)))
+
+    @classmethod
+    def from_values(
+        cls,
+        knots: ArrayLike | Sequence[float],
+        values: ArrayLike,
+        slopes: ArrayLike | None = None,
+        curvatures: ArrayLike | None = None,
+    ) -> "Table":
+        """The table of order 2 through `values`, of shape `[len(knots), M]` or `[len(knots)]`.
+
+        It has two continuous derivatives whatever the values, and is pure and linear in them: the way to learn a table.
+        `slopes` and `curvatures` have the same shape. By default they are those of the quartic through the nearest
+        five knots, so that each value moves only the rows around it.
+        """
+        return cls(*building.from_values(building.checked_knots(knots), values, slopes, curvatures))
 
     @classmethod
     def fit(
         cls,
-        fn: quintic.Function,
+        fn: Function,
         lower: float,
         upper: float,
         *,
         tol: float = 1e-7,
+        rtol: float | None = None,
+        atol: float | None = None,
+        order: int = 2,
         max_rows: int = 8192,
         dtype: DTypeLike | None = None,
     ) -> "Table":
@@ -74,27 +84,26 @@ class Table:
         The fit runs in float64, even when x64 is off, and is then cast; `error` includes what the cast adds.
 
         Args:
-            fn: a smooth function from a scalar to shape `(M,)`. `jax.tree_util.Partial`s that differ only in their
-                arrays share one compilation.
+            fn: a smooth function from a scalar to a scalar or to shape `(M,)`. `jax.tree_util.Partial`s that differ
+                only in their arrays share one compilation.
             lower: the first knot.
             upper: the last knot.
-            tol: bounds the error of value, slope and curvature, each relative to its largest magnitude over the
-                range and the outputs. Rounding puts a floor under it, at about 1e-9.
+            tol: bounds the error of the value and of `order` derivatives, each relative to its largest magnitude over
+                the range and the outputs; or, away from a steep wall, to 16 times its magnitude nearby. Rounding puts
+                a floor under it, at about 1e-9.
+            rtol: with this or `atol`, in place of `tol`, each output and derivative is held to
+                `atol + rtol * |its value there|`. The one that is not given is 0.
+            atol: see `rtol`.
+            order: from 1 to 4, the number of derivatives that are matched, continuous, and held to the tolerance.
             max_rows: the most rows allowed.
             dtype: float32 or float64. The default is JAX's.
 
         Raises:
-            ValueError: if `fn` is not finite somewhere, or `tol` cannot be met. Both name the place.
+            ValueError: if `fn` is not finite somewhere, or the tolerance cannot be met. Both name the place.
         """
-        lower, upper, tol = (float(static(*pair)) for pair in [("lower", lower), ("upper", upper), ("tol", tol)])
-        if not -np.inf < lower < upper < np.inf:
-            raise ValueError(f"lower and upper must be finite with lower < upper, but were {lower} and {upper}")
-        if not 0 < tol < np.inf:
-            raise ValueError(f"tol must be a positive number, but was {tol}")
+        order, max_rows = _checked_order(order), static_int("max_rows", max_rows, minimum=1)
         dtype = table_dtype(float if dtype is None else dtype)
-        room_for_cast = 0 if dtype == np.float64 else min(tol / 2, 4 * float(np.finfo(dtype).eps))
-        found = fitting.fit(fn, lower, upper, tol, static_int("max_rows", max_rows, minimum=1), room_for_cast)
-        return cls._from_host(found.knots, found.coefficients, found.errors.max(axis=0), dtype)
+        return cls._from_host(*building.fitted(fn, lower, upper, (tol, rtol, atol), order, max_rows, dtype), dtype)
 
     @classmethod
     def from_deepmd(
@@ -121,8 +130,8 @@ class Table:
             raise TypeError(f"tables must have one dtype, but had {sorted(dtypes)}")
         if len(shapes := {(*table.knots.shape[:-1], table.width) for table in tables}) > 1:
             raise ValueError(f"tables must have one width and one stack shape, but had {sorted(shapes)}")
-        if any(table.error is None for table in tables):
-            tables = [dataclasses.replace(table, error=None) for table in tables]
+        if len(orders := {table.order for table in tables}) > 1:
+            raise ValueError(f"tables must have one order, but had {sorted(orders)}")
         rows = max(table.rows for table in tables)
         return jax.tree.map(lambda *parts: jnp.stack(parts), *(table.padded(rows) for table in tables))
 
@@ -135,20 +144,9 @@ class Table:
             warnings.warn(f"{path} holds a float64 table, read as float32 because jax_enable_x64 is off", stacklevel=2)
         return cls._from_host(knots, coefficients, error, dtype)
 
-    @property
-    def rows(self) -> int:
-        """The number of intervals between knots, padding included."""
-        return self.knots.shape[-1] - 1
-
-    @property
-    def width(self) -> int:
-        """`M`, the number of outputs."""
-        return self.coefficients.shape[-1]
-
-    @property
-    def dtype(self) -> np.dtype:
-        """float32 or float64."""
-        return self.coefficients.dtype
+    def __call__(self, x: ArrayLike, *, which: ArrayLike | None = None) -> Float[Array, "... M"]:
+        """`lookup(table, x, which=which)`."""
+        return ops.lookup(self, x, which=which)
 
     def covers(self, x: ArrayLike, *, which: ArrayLike | None = None) -> Bool[Array, "..."]:
         """Whether each `x` lies between the end knots: of member `which`, or else of every member."""
@@ -161,10 +159,9 @@ class Table:
     def astype(self, dtype: DTypeLike) -> "Table":
         """The table in float32 or float64. `error` grows by what a cast adds, or is dropped if that is traced."""
         dtype = table_dtype(dtype)
-        if dtype.itemsize >= self.dtype.itemsize:
-            return jax.tree.map(lambda array: jnp.asarray(array, dtype), self)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self)):
-            return Table(self.knots.astype(dtype), self.coefficients.astype(dtype))
+        if dtype.itemsize >= self.dtype.itemsize or is_traced(self):
+            cast = Table(jnp.asarray(self.knots, dtype), jnp.asarray(self.coefficients, dtype))
+            return with_error(cast, self.error if dtype.itemsize >= self.dtype.itemsize else None)
         return self._from_host(*self._to_host(), dtype)
 
     def padded(self, rows: int) -> "Table":
@@ -172,16 +169,17 @@ class Table:
         extra = static_int("rows", rows, minimum=self.rows) - self.rows
         if not extra:
             return self
-        leading = [(0, 0)] * (self.knots.ndim - 1)
-        knots = jnp.pad(self.knots, [*leading, (extra, 0)], mode="edge")
-        return Table(knots, jnp.pad(self.coefficients, [*leading, (extra, 0), (0, 0), (0, 0)], mode="edge"), self.error)
+        leading, xp = [(0, 0)] * (self.knots.ndim - 1), hermite.namespace(self.knots, self.coefficients)
+        knots = xp.pad(self.knots, [*leading, (extra, 0)], mode="edge")
+        coefficients = xp.pad(self.coefficients, [*leading, (extra, 0), (0, 0), (0, 0)], mode="edge")
+        return with_error(Table(knots, coefficients), self.error)
 
-    def with_function(self, fn: quintic.Function) -> "Table":
-        """The table of `fn` on these knots, with no `error`. It works under `jit`, `grad` and `vmap`."""
+    def with_function(self, fn: Function) -> "Table":
+        """The table of `fn` on these knots, of this order, with no `error`. It works under `jit`, `grad` and `vmap`."""
         self._require_single("with_function")
-        return self._through(fn, jax.lax.stop_gradient(self.knots), True)
+        return Table(*building.from_function(fn, jax.lax.stop_gradient(self.knots), self.order, is_padded=True))
 
-    def measure(self, fn: quintic.Function) -> "Table":
+    def measure(self, fn: Function) -> "Table":
         """The same table, with `error` measured against `fn`."""
         self._require_single("measure")
         knots, coefficients, _ = self._to_host()
@@ -194,6 +192,8 @@ class Table:
     def to_deepmd(self) -> tuple[Array, Array]:
         """`(table, table_info)` in DeePMD-kit's layout, which allows only even knots in up to three parts."""
         self._require_single("to_deepmd")
+        if self.order != 2:
+            raise ValueError(f"the table must have order 2 for DeePMD's layout, but had order {self.order}")
         knots = np.asarray(static("knots", self.knots))
         padding = int(np.sum(knots[1:] == knots[0]))
         return deepmd_layout.write(knots[padding:], self.coefficients[padding:])
@@ -207,22 +207,9 @@ class Table:
 
     def __repr__(self) -> str:
         if not all(hasattr(array, "shape") and array.ndim for array in (self.knots, self.coefficients)):
-            return f"Table({self.knots!r}, {self.coefficients!r}, {self.error!r})"  # a tree of axes or the like
+            return f"Table({self.knots!r}, {self.coefficients!r}, {self.seal!r})"  # a tree of axes or the like
         stack = f"stack={self.knots.shape[:-1]}, " if self.knots.ndim > 1 else ""
         return f"Table({stack}rows={self.rows}, width={self.width}, dtype={self.dtype})"
-
-    @classmethod
-    def _through(cls, fn: quintic.Function, knots: Array, increases: ArrayLike) -> "Table":
-        samples = quintic.value_slope_curvature(fn, knots)
-        rounded = knots.astype(table_dtype(samples.dtype))
-        if rounded.dtype.itemsize < knots.dtype.itemsize:
-            return cls._through(fn, rounded, jnp.diff(rounded) > 0)
-        if not any(isinstance(a, jax.core.Tracer) for a in (knots, samples, increases)):
-            measuring.require_finite(np.asarray(knots), np.asarray(samples))
-            if not np.all(increases):
-                _require_increasing(np.asarray(knots))
-        # Traced knots cannot be refused.
-        return cls(rounded, _interpolate(rounded, samples * jnp.where(jnp.all(increases), 1.0, jnp.nan)))
 
     @classmethod
     def _from_host(cls, knots: np.ndarray, coefficients: np.ndarray, error: np.ndarray | None, dtype: Any) -> "Table":
@@ -231,34 +218,17 @@ class Table:
             shapes = knots.shape, coefficients.shape, (*knots.shape[:-1], 3)
             knots, coefficients, added = (np.reshape(part, shape) for part, shape in zip(zip(*members), shapes))
             error = None if error is None else error + added
-        errors = None if error is None else TableError(*np.moveaxis(error.astype(dtype), -1, 0))
-        return jax.device_put(cls(knots, coefficients, errors))  # type: ignore[arg-type]
+        errors = None if error is None else list(np.moveaxis(error, -1, 0))
+        return jax.device_put(with_error(cls(knots, coefficients), errors))  # type: ignore[arg-type]
 
     def _to_host(self) -> storage.Arrays:
-        error = None if static("the table", self).error is None else np.stack(jax.device_get(self.error), axis=-1)
-        return np.asarray(self.knots), np.asarray(self.coefficients), error
+        error = static("the table", self).error
+        return np.asarray(self.knots), np.asarray(self.coefficients), None if error is None else np.stack(error, -1)
 
     def _require_single(self, method: str) -> None:
         if self.knots.ndim != 1:
             raise ValueError(f"{method} needs a single table, but this one is stacked; take a member with table[i]")
 
 
-_interpolate = jax.jit(quintic.interpolate)
-
-
-def table_dtype(dtype: DTypeLike) -> np.dtype:
-    """`dtype` as JAX will store it, which must be float32 or float64."""
-    stored = jax.dtypes.canonicalize_dtype(dtype)
-    if stored not in (np.float32, np.float64):
-        raise TypeError(f"a table must be float32 or float64, but was {stored}")
-    return stored
-
-
-def _require_increasing(knots: np.ndarray) -> None:
-    if knots.ndim != 1:
-        return
-    is_bad = ~np.isfinite(knots) | np.concatenate([[False], ~(knots[1:] > knots[:-1])])[: len(knots)]
-    if is_bad.any():
-        i = int(np.argmax(is_bad))
-        after = f", after {knots[i - 1]}" if i else ""
-        raise ValueError(f"knots must be finite and strictly increasing, but knot {i} was {knots[i]}{after}")
+def _checked_order(order: Any) -> int:
+    return one_of("order", static_int("order", order), hermite.ORDERS)

@@ -100,7 +100,7 @@ def test_gather(data, shape, outer):
                 out[lead + place] = x[(*lead, i)]
         return out
 
-    check_linear(lambda x, i: array.gather(x, i, axis - len(shape), batch), oracle, [values(*shape)], indices)
+    check_linear(lambda x, i: array.gather(x, i, axis - len(shape), batch, "IGNORE"), oracle, [values(*shape)], indices)
 
 
 @given(st.data(), shapes(), shapes(0, 1))
@@ -117,7 +117,7 @@ def test_gather_nd(data, shape, outer):
                 out[row] = x[place]
         return out
 
-    check_linear(lambda x, i: array.gather_nd(x, i, batch), oracle, [values(*shape)], indices)
+    check_linear(lambda x, i: array.gather_nd(x, i, batch, "IGNORE"), oracle, [values(*shape)], indices)
 
 
 @st.composite
@@ -142,7 +142,8 @@ def test_linear_scatters(arguments):
     ops = array.tensor_scatter_update, array.tensor_scatter_add, array.tensor_scatter_sub
 
     def ours(x, updates, indices):
-        return array.stack([*(op(x, indices, updates) for op in ops), array.scatter_nd(indices, updates, x.shape)])
+        found = [op(x, indices, updates, "IGNORE") for op in ops]
+        return array.stack([*found, array.scatter_nd(indices, updates, x.shape, "IGNORE")])
 
     def oracle(x, updates, indices):
         steps = [(lambda old, new: new, x), (np.add, x), (np.subtract, x), (np.add, 0 * x)]
@@ -164,7 +165,7 @@ def test_ties_in_extreme_scatters_share_equally(arguments, pair):
         winners = [(i, at) for i, at in rivals if (x, updates)[i][at] == want[place]]
         for i, at in winners:
             gradients[i][at] = cotangent[place] / len(winners)
-    check(lambda x, u, i: op(x, i, u), [x, updates], [indices], cotangent, want, gradients)
+    check(lambda x, u, i: op(x, i, u, "IGNORE"), [x, updates], [indices], cotangent, want, gradients)
 
 
 @given(st.data(), shapes(2, 3, min_side=1), st.sampled_from(["LEFT", "RIGHT"]), st.sampled_from(["LEFT", "RIGHT"]))

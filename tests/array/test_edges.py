@@ -65,10 +65,10 @@ def test_no_index_wraps_into_range(indices):
     x = np.arange(1.0, 301)
 
     def results(i):
-        return array.gather(x, i), array.scatter_nd(i[:, None], x[:3], [300]).sum(), array.one_hot(i, 300).sum(1)
+        written = [array.scatter_nd(i[:, None], x[:3], [300], policy).sum() for policy in ("IGNORE", "")]
+        return array.gather(x, i), written, array.one_hot(i, 300).sum(1)
 
-    read, written, hot = quick_jit(results)(indices)
-    assert (read.tolist(), written, hot.tolist()) == ([2, 0, 0], 1, [1, 0, 0])
+    np.testing.assert_equal(jax.device_get(quick_jit(results)(indices)), ([2, np.nan, np.nan], [1, np.nan], [1, 0, 0]))
     with jax.enable_x64(False):
         assert quick_jit(lambda: array.gather_nd(x, indices[:, None], 0, "IGNORE"))().tolist() == [2, 0, 0]
 
@@ -167,9 +167,35 @@ def test_without_x64_nothing_warns_or_wraps():
             array.identity(np.array([2**40]))
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("update", "float32"), ("add", "complex64"), ("sub", "float32"), ("max", "float32"), ("min", "int32")],
+)
+def test_a_traced_write_out_of_range_makes_floats_and_their_gradient_nan(name, dtype):
+    op, x = getattr(array, f"tensor_scatter_{name}"), np.arange(3).astype(dtype)
+
+    def in_lanes(x):
+        return jax.vmap(lambda i: op(x, i, x[:1]))(jnp.array([[[0]], [[3]], [[-1]]]))
+
+    good, *bad = quick_jit(in_lanes)(x)
+    np.testing.assert_array_equal(good, x)
+    np.testing.assert_array_equal(bad, [x if dtype == "int32" else [np.nan] * 3] * 2)
+    if dtype == "float32":
+        assert np.isnan(quick_jit(jax.grad(lambda x: in_lanes(x)[1].sum()))(x)).all()
+
+
+def test_a_traced_read_out_of_range_is_nan_in_its_own_place():
+    def reads(i):
+        x = np.array([[1.0, 2.0]])
+        return array.gather_nd(x, i), array.gather(x[0, :0], i[0, :1]), array.gather_nd(x.astype(int), i)
+
+    found = jax.device_get(quick_jit(reads)(np.array([[0, 1], [0, 2], [1, 0]])))
+    np.testing.assert_equal(found, ([2, np.nan, np.nan], [np.nan], [2, 0, 0]))
+
+
 def test_each_lane_and_each_shard_has_its_own_indices():
     def read(x, i):
-        return array.gather(array.tensor_scatter_update(x, i[:1, None], [0.0]), i[1:])
+        return array.gather(array.tensor_scatter_update(x, i[:1, None], [0.0], "IGNORE"), i[1:])
 
     sharded = jax.shard_map(read, mesh=Mesh(jax.devices()[:2], "i"), in_specs=(P(), P("i")), out_specs=P("i"))
     x, indices = np.array([1.0, 2.0, 3.0]), np.array([[0, 0, 1], [5, 1, 2]])
@@ -199,7 +225,7 @@ def test_linear_ops_save_no_float_array():
         return array.gather(array.pad(array.tile(array.matrix_diag(x), [2, 1]), [[1, 1], [0, 0]], "REFLECT"), [0, 1])
 
     saved = jax.eval_shape(lambda x: jax.tree.leaves(jax.vjp(f, x)[1]), np.ones(5))
-    assert [leaf.dtype for leaf in saved] == [np.int32]
+    assert {leaf.dtype.name for leaf in saved} == {"int32"}
 
 
 def test_the_catalogue_holds_every_function_and_all_of_tensorflows_names():

@@ -86,7 +86,7 @@ def test_the_kernels_give_the_oracles_energies_and_forces(name):
 
 def part_of(model, width, axes, dtype):
     part = model.parts[0]
-    table = gradlib.Table(part.table.knots, jnp.zeros((2, 1, 6, width)))
+    table = gradlib.Table(part.table.knots, jnp.zeros((2, 1, 4 + 2 * (width % 4), width)))
     return jax.tree.map(lambda array: array.astype(dtype), dataclasses.replace(part, table=table, axis_neuron=axes))
 
 

@@ -60,11 +60,32 @@ def test_float32_keeps_the_offsets_exact_and_says_its_precision():
     assert written["model_def_script"]["fitting_net"]["precision"] == "float32"
 
 
+def test_tables_of_order_3_are_saved_as_version_2_and_give_the_networks_third_derivatives(tmp_path):
+    model = atomistic.load(VERSION_1.with_name("potential_v2.dp"))
+    model.with_parameters(model.parameters).tabulated(1e-6).save(tmp_path / "again.yaml")
+    assert formats.read_model(tmp_path / "again.yaml")["gradlib"]["format_version"] == 2
+    assert {table.order for table in atomistic.load(tmp_path / "again.yaml").tables.values()} == {3}
+    positions, types, cell = random_structure(3, types=1)
+    neighbors = model.neighbors(positions, types, cell)
+
+    @jax.jit
+    def third(model):
+        return jax.jacfwd(jax.jacfwd(jax.jacfwd(lambda t: model.energy(positions + t * np.eye(3), cell, neighbors))))(
+            0.0
+        )
+
+    np.testing.assert_allclose(third(model), third(model.dense()), rtol=1e-6)
+
+
 def test_tables_come_back_from_their_knots_and_version_1_stays_readable(tmp_path):
     tree = model_tree(type_one_side=True)
     fast = from_tree(tree).tabulated(1e-5, 0.6)
     fast.save(tmp_path / "fast.dp")
-    assert_same_leaves(atomistic.load(tmp_path / "fast.dp").tables, fast.tables, 1e-6)
+    loaded, first = (
+        [(table.knots, table.coefficients, table.error) for table in model.tables.values()]
+        for model in (atomistic.load(tmp_path / "fast.dp"), fast)
+    )
+    assert_same_leaves(loaded, first, 1e-6)
 
     old = atomistic.load(VERSION_1)
     assert float(old.min_distance) == 0.6

@@ -11,7 +11,7 @@ import gradlib
 from gradlib._core import apply
 
 
-def larger(x, y, both_modes=False):
+def larger(x, y):
     """A tie goes to x, where JAX's own rule would share it."""
 
     @jax.custom_vjp
@@ -24,7 +24,7 @@ def larger(x, y, both_modes=False):
     def backward(x_won, g):
         return jnp.where(x_won, g, 0), jnp.where(x_won, 0, g)
 
-    return apply(body, x, y, forward=forward, backward=backward, both_modes=both_modes)
+    return apply(body, x, y, forward=forward, backward=backward)
 
 
 @jax.custom_vjp
@@ -45,12 +45,7 @@ def test_every_order_follows_the_rule_at_a_kink(modes):
     def f(x):
         return larger(x, 2.0) ** 4
 
-    f = f if modes[0] is jax.jacrev else gradlib.forward_mode(f)
     assert jax.jit(nest(modes, f))(2.0) == 48
-
-
-def test_both_modes_needs_no_wrapper():
-    assert jax.jvp(functools.partial(larger, both_modes=True), (1.0, 1.0), (3.0, 5.0))[1] == 3
 
 
 def test_gradients_are_summed_over_broadcast_axes_and_keep_their_dtype():

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from PIL import Image
+from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.plugins.text import text_plugin
 from tensorboard.util.tensor_util import make_ndarray
 
 from gradlib import debug
@@ -122,7 +124,8 @@ def test_every_kind_under_vmap_with_x64_off(log):
         gradient = jax.jit(jax.vmap(jax.grad(f)))(jnp.ones((2, 1, 1, 2, 2)))
     np.testing.assert_array_equal(gradient, np.zeros((2, 1, 1, 2, 2), "float32"), strict=True)
     tags = log.read().Tags()
-    assert [tags[kind] for kind in ("images", "tensors", "histograms")] == [[f"{t}/0", f"{t}/1"] for t in "ith"]
+    assert [tags[kind] for kind in ("images", "histograms")] == [[f"{t}/0", f"{t}/1"] for t in "ih"]
+    assert tags["tensors"] == ["t/0", "t/0/text", "t/1", "t/1/text"]
 
 
 @pytest.mark.parametrize(
@@ -148,3 +151,16 @@ def test_every_kind_under_vmap_with_x64_off(log):
 def test_bad_arguments_are_refused_while_tracing(call, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(call)
+
+
+def test_the_text_dashboard_shows_a_tensor(log):
+    debug.tensor_summary("weights", np.array([[1.5, -2.25]]))
+    reader = plugin_event_accumulator.EventAccumulator(str(log.read().path)).Reload()
+    [tag] = reader.PluginTagToContent("text")
+    assert "-2.25" in text_plugin.text_array_to_html(make_ndarray(reader.Tensors(tag)[0].tensor_proto), True)
+    assert "weights" in reader.PluginTagToContent("tensors")
+
+
+def test_an_image_that_overshoots_a_little_keeps_its_brightness(log):
+    debug.image_summary("i", np.array([-0.01, 0.5, 1.000001]).reshape(1, 1, 1, 3))
+    assert picture(log, "i")[0, :, 0].tolist() == [0, 127, 255]

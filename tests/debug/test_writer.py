@@ -1,9 +1,11 @@
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from gradlib.debug import SummaryWriter, scalar_summary
 from tests.debug.conftest import read_events
@@ -93,3 +95,36 @@ jax.effects_barrier()
 assert not {"PIL", "tensorboardX", "tensorboard"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
+
+
+def test_writers_on_one_folder_lose_nothing_in_turn_or_nested(tmp_path):
+    reader = EventAccumulator(str(tmp_path))
+
+    def write(step):
+        scalar_summary("loss", 1.0, step=step)
+        jax.effects_barrier()
+        reader.Reload()
+
+    for step in range(0, 12, 3):
+        with SummaryWriter(tmp_path):
+            write(step)
+            with SummaryWriter(tmp_path):
+                write(step + 1)
+            write(step + 2)
+    assert [event.step for event in reader.Scalars("loss")] == list(range(12))
+
+
+def test_summaries_go_to_the_writer_that_was_entered(tmp_path):
+    for value, writer in enumerate([SummaryWriter(tmp_path / name) for name in "ab"]):
+        with writer:
+            scalar_summary("loss", value)
+    assert [[event.value for event in read_events(tmp_path / name).Scalars("loss")] for name in "ab"] == [[0], [1]]
+
+
+def test_a_second_thread_cannot_take_the_summaries_of_the_first(tmp_path):
+    spare = SummaryWriter(tmp_path / "spare")
+    with SummaryWriter(tmp_path / "main"), ThreadPoolExecutor(1) as pool:
+        for attempt in spare.__enter__, lambda: SummaryWriter(tmp_path / "other"):
+            with pytest.raises(RuntimeError, match="MainThread has a writer open"):
+                pool.submit(attempt).result()
+    spare.close()

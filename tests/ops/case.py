@@ -11,7 +11,7 @@ Each file in cases/ exports `CASES`, a list with at least one `Case` for each ca
         dtypes=ALL,
     )
 
-The first call is checked against the oracle in value and at orders 1 to 3, in `forward_mode`, eagerly, under `jit`,
+The first call is checked against the oracle in value and at orders 1 to 3, in forward mode, eagerly, under `jit`,
 `vmap` and `shard_map`, and in each of `dtypes`. The oracle is JAX's own derivative of the op's body: the op, traced
 with `apply` replaced by a plain call. An op that does not go through `apply`, or whose gradient is by definition not
 its body's, gives a `reference`. Among its calls each op needs one with an empty array and, if it has a parameter
@@ -84,8 +84,8 @@ class Case:
     """
     order: int = 3
     """The highest order to check. Lower it only where higher ones are undefined, and say why in a comment."""
-    forward_mode: bool = True
-    """False only if the backward pass is by definition not linear or not transposable."""
+    is_hook: bool = False
+    """True for an op that acts on the backward pass alone, so that forward mode needs `forward_mode`."""
     backward_raises: type[Exception] | None = None
     """For an op that refuses to be differentiated. Its values are checked, and that `jax.grad` raises this."""
     never_empty: str = ""

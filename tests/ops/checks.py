@@ -14,7 +14,8 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import Mesh, PartitionSpec
 
 import gradlib
-from gradlib._core import rules, versions
+from gradlib._core import linearity, rules, tangents, versions
+from gradlib._core.tangents import is_inexact
 from tests.ops.case import Diff, Held
 from tests.quick import quick_jit
 
@@ -79,7 +80,7 @@ class Subject:
     def loss(self, f, arrays):
         """A scalar whose cotangent depends on the result, so that even a linear op has three derivatives."""
         partial, floats = self.of_floats(f, arrays)
-        return lambda xs: sum(jnp.sum(jax.lax.sin(y)) for y in partial(xs) if rules.is_inexact(y)), floats
+        return lambda xs: sum(jnp.sum(jax.lax.sin(y)) for y in partial(xs) if is_inexact(y)), floats
 
     def _call(self, function, arrays):
         given = iter(arrays)
@@ -112,7 +113,7 @@ def check_case(case, function):
         # The draws are exact in every real dtype, so float64 is the truth for those.
         want = want or jax.tree.map(lambda y, like: y.astype(like.dtype), plain, got)
         failures += _compare(dtype, got, want, max(TOLERANCE[dtype], _tolerance(plain)))
-        kept = {str(y.dtype) for y in got["value"] if rules.is_inexact(y)} <= {dtype}
+        kept = {str(y.dtype) for y in got["value"] if is_inexact(y)} <= {dtype}
         if case.keeps_dtype and not kept:
             failures.append(f"{dtype}: the result has dtypes {[str(y.dtype) for y in got['value']]}")
 
@@ -128,16 +129,43 @@ def check_case(case, function):
     assert not failures, "\n".join([f"{case.op} fails:", *failures])
 
 
+def check_strictly(case, function):
+    """Traces every call under JAX's strict settings, with each rule checked for linearity. It compiles nothing."""
+    for call in case.calls:
+        subject = Subject(case, function, call)
+        ours, floats = subject.of_floats(subject.ours, subject.draw(0))
+
+        def in_every_mode(floats, ours=ours):
+            if case.backward_raises or not floats:
+                return ours(floats)
+            value, pull = jax.vjp(ours, floats)
+            gradient = pull([_pattern(y) for y in value])
+            return gradient if case.is_hook else (gradient, jax.linearize(ours, floats)[1](floats))
+
+        def with_check(body, _):
+            return tangents.in_both_modes(body, functools.partial(linearity.require_linear, case.op))
+
+        with (
+            jax.checking_leaks(),
+            jax.numpy_rank_promotion("raise"),
+            mock.patch.object(rules, "in_both_modes", with_check),
+        ):
+            jax.make_jaxpr(in_every_mode)(floats)
+
+
 def _program(main, variants, x, lanes, narrow, variant_arrays):
     case = main.case
     plain = main.first_order(main.ours, x)
     pairs = {"order 1": (plain, main.first_order(main.oracle, x))}
     if main.moves and case.order > 1:
         pairs |= _higher_orders(main, x)
-    if main.floats and case.forward_mode and not case.backward_raises:
+    if main.floats and not case.backward_raises:
         ours, floats = main.of_floats(main.ours, x)
         oracle, _ = main.of_floats(main.oracle, x)
-        pairs["forward_mode"] = _along(gradlib.forward_mode(ours))(floats), _along(oracle)(floats)
+        pairs["forward_mode"] = (
+            _along(gradlib.forward_mode(ours) if case.is_hook else ours)(floats),
+            _along(oracle)(floats),
+        )
     for i, (variant, arrays) in enumerate(zip(variants, variant_arrays), 1):
         pairs[f"call {i}"] = variant.first_order(variant.ours, arrays), variant.first_order(variant.oracle, arrays)
     in_dtype = {
@@ -190,7 +218,7 @@ def _stacked(*trees):
 
 def _pattern(like):
     """A fixed, uneven cotangent or direction, the same in every real dtype."""
-    if not rules.is_inexact(like):
+    if not is_inexact(like):
         return np.zeros(like.shape, jax.dtypes.float0)
     real, imaginary = np.random.default_rng(like.size).choice(np.r_[-64:-15, 16:65] / 32, (2, *like.shape))
     return np.asarray(real + 1j * imaginary if jnp.iscomplexobj(like) else real).astype(like.dtype)
@@ -225,7 +253,7 @@ def _compare(name, got, want, tolerance=None):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             failures.append(f"{where}: got {a.dtype}{list(a.shape)}, expected {b.dtype}{list(b.shape)}")
         elif a.dtype != jax.dtypes.float0:
-            relative = _tolerance(b) if tolerance is None or not rules.is_inexact(b) else tolerance
+            relative = _tolerance(b) if tolerance is None or not is_inexact(b) else tolerance
             a, b = a.astype(np.complex128), b.astype(np.complex128)
             scale = np.abs(b[np.isfinite(b)]).max(initial=1.0)
             try:

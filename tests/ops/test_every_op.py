@@ -11,7 +11,7 @@ from jax.tree import leaves
 import gradlib
 from tests.ops import cases
 from tests.ops.case import Diff, Held
-from tests.ops.checks import check_case
+from tests.ops.checks import check_case, check_strictly
 
 CATALOGUE = gradlib.catalogue()
 CASES = [
@@ -24,6 +24,11 @@ CASES = [
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 def test_op(case):
     check_case(case, CATALOGUE[case.op].function)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+def test_op_under_strict_settings(case):
+    check_strictly(case, CATALOGUE[case.op].function)
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

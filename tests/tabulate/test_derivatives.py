@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 import itertools
 
@@ -7,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import gradlib
 from gradlib import Table
 from gradlib.tabulate import contract, lookup, primitives
 from gradlib.tabulate.locating import locate
@@ -134,9 +132,9 @@ def test_the_gradient_in_x_transposes_in_whatever_it_is_linear_in(free):
 
 def test_knots_and_error_get_no_gradient():
     table = random_table(np.random.default_rng(3), 2)
-    table = dataclasses.replace(table, error=gradlib.tabulate.TableError(*jnp.ones(3)))
+    table = table.measure(lambda x: x * jnp.ones(2))
     gradient = jax.grad(lambda table: lookup(table, jnp.array([0.5, 3.0])).sum())(table)
-    assert not gradient.knots.any() and not any(gradient.error) and gradient.coefficients.any()
+    assert not gradient.knots.any() and gradient.error is None and gradient.coefficients.any()
 
 
 def test_far_along_the_tangent_float32_stays_finite_at_second_order():

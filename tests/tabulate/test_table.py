@@ -79,7 +79,7 @@ def test_tables_with_other_errors_share_a_compilation():
         (lambda: Table.from_function(wave, [0.0, 1.0, 1.0]), ValueError, "knot 2 was 1.0, after 1.0"),
         (lambda: Table.from_function(wave, [0.0, np.inf]), ValueError, "knot 1 was inf"),
         (lambda: Table.from_function(wave, [0.0]), ValueError, "2 or more"),
-        (lambda: Table.from_function(jnp.sin, KNOTS), ValueError, r"shape \(M,\)"),
+        (lambda: Table.from_function(lambda x: x[None, None], KNOTS), ValueError, "a scalar or a vector"),
         (lambda: Table.from_function(lambda x: 1j * x[None], KNOTS), TypeError, "real floats"),
         (lambda: Table.from_function(lambda x: 1 / x[None], KNOTS), ValueError, "value is inf at x = 0 "),
         (lambda: Table.from_function(wave, KNOTS).astype("bfloat16"), TypeError, "float32 or float64"),
@@ -109,7 +109,16 @@ def test_save_and_load(tmp_path, kind):
 def test_a_file_of_format_version_1_opens():
     table = Table.load(DATA / "table_v1.npz")
     assert_close(lookup(table, KNOTS, order=1), wave_derivative(KNOTS, 1))
-    assert_close(table.error, table.measure(wave).error, 1e-6)
+    np.testing.assert_array_equal(table.error, np.load(DATA / "table_v1.npz")["error"])
+
+
+def test_a_file_of_format_version_2_opens_and_is_written_only_for_other_orders(tmp_path):
+    table = Table.load(DATA / "table_v2.npz")
+    assert table.order == 3 and table.error is not None
+    assert_close(lookup(table, KNOTS, order=3), wave_derivative(KNOTS, 3))
+    for version, each in (2, table), (1, Table.from_function(wave, KNOTS)):
+        each.save(tmp_path / "table")
+        assert np.load(tmp_path / "table")["format_version"] == version
 
 
 def test_a_file_with_the_stray_entry_of_numpy_2_0_opens(tmp_path):
@@ -127,7 +136,7 @@ def test_a_float64_file_with_x64_off_warns():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "format version is 2"),
+        ({"format_version": 3}, "format version is 3"),
         ({"format": "other"}, "not written by Table.save"),
         ({"knots": KNOTS[::-1]}, "do not increase"),
         ({"knots": KNOTS[1:]}, "do not go with"),

@@ -5,9 +5,12 @@ from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.narrowing import narrowed
 
 
-def forms(model: Model) -> list[Model]:
-    """Narrow tables, whole tables, networks: as far as `model` has them, each slower and good for closer atoms."""
-    tabulated = [narrowed(model), model] if model.is_tabulated and not tables.is_worn(model) else []
+def forms(model: Model, order: int = 1) -> list[Model]:
+    """Narrow tables, whole tables, networks: as far as `model` has them, each slower and good for closer atoms.
+
+    Tables serve only if they match the `order` of derivative that is wanted.
+    """
+    tabulated = [narrowed(model), model] if (model.table_order or 0) >= order and not tables.is_worn(model) else []
     return [*dict.fromkeys(tabulated), model.dense()]
 
 

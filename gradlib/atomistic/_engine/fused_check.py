@@ -11,7 +11,7 @@ import numpy as np
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._tracing import broadcasting
-from gradlib.tabulate import quintic
+from gradlib.tabulate import hermite
 from gradlib.tabulate.kernels import dispatch, self_check
 from gradlib.tabulate.table import Table
 
@@ -53,7 +53,9 @@ def _sample(part: Descriptor, atoms: int) -> tuple[Descriptor, Slots, Any, Any]:
     assert part.table is not None
     rng, settings, dtype = np.random.default_rng(0), part.settings, part.mean.dtype
     knots = np.linspace(0, 1, 5)
-    rows = [quintic.interpolate(knots, rng.normal(size=(5, 3, part.width))) for _ in part.table.knots]
+    rows = [
+        hermite.interpolate(knots, rng.normal(size=(5, part.table.order + 1, part.width))) for _ in part.table.knots
+    ]
     table = Table(jnp.asarray([knots] * len(rows), dtype), jnp.asarray(rows, dtype))
     mean, deviation = (
         jnp.asarray(rng.uniform(0.5, 1, a.shape) / settings.rcut, dtype) for a in (part.mean, part.deviation)

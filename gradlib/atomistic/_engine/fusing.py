@@ -12,9 +12,10 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import mlir
 
 from gradlib._core.rules import vary_alike
+from gradlib._core.tangents import stand_for
 from gradlib.atomistic._engine.fused_check import kernels_work
 from gradlib.atomistic._engine.sites import Sites, site_gradients
 from gradlib.atomistic._model.model import Model
@@ -64,19 +65,6 @@ def _types(*leaves: Any, structure: Any, layout: Layout) -> list[Any]:
     return [sites.types.update(dtype=sites.vectors.dtype), sites.vectors]
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-
-    def of_moving(values: dict[int, Array]) -> list[Array]:
-        return _of_leaves(*(values.get(i, leaf) for i, leaf in enumerate(primals)), **params)
-
-    return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
-
-
-def _batch(leaves: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[list[Array], list[int]]:
-    return jax.vmap(functools.partial(_of_leaves, **params), tuple(axes))(*leaves), [0, 0]
-
-
 def _lower(platform: str, ctx: Any, *values: Any, structure: Any, layout: Layout) -> Any:
     model = jax.tree.unflatten(structure, ctx.avals_in)[0]
     may_fuse = dispatch.may_use_gpu_kernels(platform, ctx, model.dtype)
@@ -86,10 +74,7 @@ def _lower(platform: str, ctx: Any, *values: Any, structure: Any, layout: Layout
 
 
 _gradients_p = Primitive("site_gradients")
-_gradients_p.multiple_results = True
-_gradients_p.def_impl(_of_leaves)
+stand_for(_gradients_p, _of_leaves)
 _gradients_p.def_abstract_eval(_types)
-ad.primitive_jvps[_gradients_p] = _jvp
-batching.primitive_batchers[_gradients_p] = _batch
 mlir.register_lowering(_gradients_p, functools.partial(_lower, "other"))
 mlir.register_lowering(_gradients_p, functools.partial(_lower, "cuda"), platform="cuda")

@@ -44,7 +44,7 @@ def force_constants(
     survey.warn_if_crowded(model, needed, crowded)
     closest = search.closest(survey.ignored_pairs(model))
     with jax.enable_x64(True):
-        model = next(form for form in forms(model) if not survey.beyond_tables(form, closest, np))
+        model = next(form for form in forms(model, 2) if not survey.beyond_tables(form, closest, np))
     neighbors = building.for_host(search, 0.0, pooled=can_pool(model, crowded))
     blocks, displaced = _affected_blocks(neighbors, wanted)
     tasks = list(zip(by_block.each_alone(blocks, tuning().hessian_block), displaced))

@@ -49,9 +49,14 @@ class Model:
         """Whether tables stand in for the embedding networks."""
         return self.min_distance is not None
 
+    @property
+    def table_order(self) -> int | None:
+        """The number of derivatives that the tables match, or None if there are none."""
+        return None if self.parts[0].table is None else self.parts[0].table.order
+
     def dense(self) -> Self:
         """The same model on its networks, without tables."""
-        parts = tuple(dataclasses.replace(part, table=None, table_errors=None) for part in self.parts)
+        parts = tuple(dataclasses.replace(part, table=None) for part in self.parts)
         return dataclasses.replace(self, parts=parts, min_distance=None, table_tolerance=None)
 
 

@@ -13,7 +13,7 @@ from gradlib.atomistic._model.descriptors.base import Descriptor, Fold
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._neighbors.slots import spans
-from gradlib.tabulate import quintic
+from gradlib.tabulate import hermite
 from gradlib.tabulate.table import Table
 
 _SHARE_OF_TOLERANCE = 0.25
@@ -67,9 +67,10 @@ def _narrowed_part(part: Descriptor, distance: float, tolerance: float) -> tuple
 
 
 def _samples(knots: np.ndarray, rows: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """[samples, M]: value, slope and curvature along the rows in range, each relative to its table's largest."""
+    """[samples, M]: the matched derivatives along the rows in range, each relative to its table's largest."""
+    count = hermite.order_of(rows) + 1
     is_in_range = (knots[:, 1:] >= lower[:, None]) & (knots[:, :-1] <= upper[:, None])
-    found = np.moveaxis(quintic.derivatives(rows[:, 1:-1], np.diff(knots)[..., None] * [0, 0.5], 3), 3, 1)
+    found = np.moveaxis(hermite.derivatives(rows[:, 1:-1], np.diff(knots)[..., None] * [0, 0.5], count), 3, 1)
     found = found * is_in_range[:, None, :, None, None]
     largest = np.abs(found).max((2, 3, 4), keepdims=True)
     samples = (found / np.where(largest > 0, largest, 1)).reshape(-1, rows.shape[-1])

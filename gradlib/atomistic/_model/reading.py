@@ -15,6 +15,7 @@ from gradlib.atomistic._model.source import FORMAT_VERSION, Source
 from gradlib.atomistic._warning import warn
 from gradlib.atomistic.formats.tree import Tree
 from gradlib.atomistic.formats.typed_nodes import Node, is_integer
+from gradlib.tabulate import hermite
 
 MAX_TABLE_ROWS = 2**16
 MAX_TABLE_BYTES = 2**31
@@ -170,18 +171,20 @@ def _with_saved_tables(model: Model, ours: Node) -> Model:
         return model
     if not 0 < (min_distance := ours.number("min_distance")) < min(part.settings.rcut for part in model.parts):
         ours.fail("min_distance", "between 0 and rcut")
-    parts = []
+    if (order := ours.integer("order", 2)) not in hermite.ORDERS:
+        ours.fail("order", "from 1 to 4")
+    parts, row_bytes = [], 8 * hermite.terms_for(order)
     for i, part in enumerate(model.parts):
         key = f"knots_{i}"
         knots = variables.array(key, (part.embedding.count, -1)).astype(model.dtype)
-        if knots.shape[1] > MAX_TABLE_ROWS or knots.size * part.embedding.outputs * 48 > MAX_TABLE_BYTES:
+        if knots.shape[1] > MAX_TABLE_ROWS or knots.size * part.embedding.outputs * row_bytes > MAX_TABLE_BYTES:
             variables.fail(key, f"within the limits of {MAX_TABLE_ROWS} rows and {MAX_TABLE_BYTES >> 30} GiB of tables")
         if not ((np.diff(knots) > 0) | (knots[:, 1:] == knots[:, :1])).all() or (knots[:, 0] == knots[:, -1]).any():
             variables.fail(key, f"increasing in {model.dtype}")
         with jax.enable_x64(True):
-            part = tables.on_knots(part, knots)
+            part = tables.on_knots(part, knots, order)
         if not tables.covers(part, np.array(min_distance, model.dtype)):
             variables.fail(key, f"knots that cover distances from {min_distance}")
         parts.append(tables.measured(part))
-    tolerance = ours.number("tol", max(np.asarray(part.table_errors).max() for part in parts))
+    tolerance = ours.number("tol", max(map(tables.worst_error, parts)))
     return tables.with_tables(model, parts, min_distance, tolerance)

@@ -9,8 +9,8 @@ import numpy as np
 
 from gradlib.atomistic.formats.tree import Tree
 
-FORMAT_VERSION = 1
-"""Of the entries under a file's top-level key "gradlib"."""
+FORMAT_VERSION = 2
+"""Of the entries under a file's top-level key "gradlib". It adds the tables' `order`, and is written only with that."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Tables for a model's embedding networks: how they are built, and whether they still stand for the networks."""
 
 import dataclasses
+import functools
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -13,9 +15,9 @@ from jax.tree_util import Partial
 
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.model import Model
-from gradlib.atomistic._model.network import at_scalar
-from gradlib.tabulate import measuring
-from gradlib.tabulate.measuring import TableError
+from gradlib.atomistic._model.network import Networks, at_scalar
+from gradlib.tabulate import building, measuring
+from gradlib.tabulate.record import TableError, with_error
 from gradlib.tabulate.table import Table
 
 M = TypeVar("M", bound=Model)
@@ -30,7 +32,9 @@ _HARMLESS_WEAR = {"float64": 1e-5, "float32": 1e-4}  # it shows in the curvature
 _WORST_ERRORS: "weakref.WeakKeyDictionary[Descriptor, float]" = weakref.WeakKeyDictionary()
 
 
-def fitted(model: M, tol: float | None, min_distance: float | None, progress: Callable[[int, int], None] | None) -> M:
+def fitted(
+    model: M, tol: float | None, min_distance: float | None, order: int, progress: Callable[[int, int], None] | None
+) -> M:
     """`model` on tables whose knots are placed by measured error. By default it keeps the range that it has."""
     rcut = min(part.settings.rcut for part in model.parts)
     tol = DEFAULT_TOLERANCE[model.dtype.name] if tol is None else tol
@@ -45,14 +49,13 @@ def fitted(model: M, tol: float | None, min_distance: float | None, progress: Ca
         on_host = jax.tree.map(lambda array: np.asarray(array, np.float64), dataclasses.replace(part, table=None))
         members = []
         for index, (name, *ends) in enumerate(zip(part_names, *on_host.table_ranges(min_distance, np))):
-            members.append(_fit_network(part, index, name, tol, *ends))
+            members.append(_fit_network(part, index, name, tol, order, *ends))
             done += 1
             if progress is not None:
                 progress(done, sum(map(len, names)))
         # The rows are rounded up, so that models of one architecture often share a compilation.
         rows = -(-max(table.rows for table in members) // 32) * 32
-        table = Table.stack([dataclasses.replace(member, error=None).padded(rows) for member in members])
-        parts.append(_with_errors(dataclasses.replace(part, table=table), members))
+        parts.append(dataclasses.replace(part, table=_stacked(members, rows)))
     return with_tables(model, parts, min_distance, tol)
 
 
@@ -72,7 +75,7 @@ def reusing_knots(model: M, like: Model) -> M:
         jnp.asarray(x, model.dtype) for x in jax.lax.stop_gradient((like.min_distance, like.table_tolerance))
     )
     parts = tuple(
-        on_knots(part, other.table.knots)
+        on_knots(part, other.table.knots, other.table.order)
         for part, other in zip(model.dense().parts, like.parts)
         if other.table is not None
     )
@@ -93,16 +96,16 @@ def by_name(model: Model) -> dict[str, Table]:
     }
 
 
-@jax.jit
-def on_knots(part: Descriptor, knots: Array) -> Descriptor:
+@functools.partial(jax.jit, static_argnums=2)
+def on_knots(part: Descriptor, knots: Array, order: int) -> Descriptor:
     """`part` with tables of its present networks on `knots` [networks, rows + 1]. Pure and differentiable."""
     dtype = part.mean.dtype
     networks, knots = jax.tree.map(lambda array: array.astype(float), (part.embedding, knots))  # float64 if it is on
-    table = jax.vmap(lambda network, knots: Table(knots, knots).with_function(Partial(at_scalar, network)))(
-        networks, knots
-    )
-    table = Table(table.knots.astype(dtype), table.coefficients.astype(dtype))
-    return dataclasses.replace(part, table=table, table_errors=jnp.full((len(knots), 3), -1, dtype))
+
+    def rows(network: Networks, knots: Array) -> Array:
+        return building.from_function(Partial(at_scalar, network), knots, order, is_padded=True)[1]
+
+    return dataclasses.replace(part, table=Table(knots.astype(dtype), jax.vmap(rows)(networks, knots).astype(dtype)))
 
 
 @jax.jit
@@ -115,7 +118,9 @@ def covers(part: Descriptor, min_distance: Array) -> Array:
 
 def measured(part: Descriptor) -> Descriptor:
     """`part` with the error of its tables measured against its networks."""
-    return _with_errors(part, [_member(part, i).measure(_function(part, i)) for i in range(part.embedding.count)])
+    members = [_member(part, i).measure(_function(part, i)) for i in range(part.embedding.count)]
+    errors = TableError(*np.transpose([member.error or [np.nan] * 3 for member in members]))
+    return dataclasses.replace(part, table=with_error(part.table, errors))
 
 
 def is_worn(model: Model) -> bool:
@@ -124,10 +129,16 @@ def is_worn(model: Model) -> bool:
         return False
     for part in model.parts:
         if part not in _WORST_ERRORS:
-            errors = np.asarray(part.table_errors)
-            _WORST_ERRORS[part] = np.max(errors if errors.min() >= 0 else np.asarray(measured(part).table_errors))
+            _WORST_ERRORS[part] = worst_error(part)
     bound = max(2 * float(model.table_tolerance), _HARMLESS_WEAR[model.dtype.name])  # no two measurements are alike
     return any(_WORST_ERRORS[part] > bound for part in model.parts)
+
+
+def worst_error(part: Descriptor) -> float:
+    """Of the derivatives that its tables match. They are measured if they have changed since they last were."""
+    assert part.table is not None
+    errors = part.table.error or measured(part).table.error  # type: ignore[union-attr]
+    return math.inf if errors is None else float(np.max(errors[: part.table.order + 1]))
 
 
 def follows_networks(part: Descriptor) -> bool:
@@ -136,9 +147,9 @@ def follows_networks(part: Descriptor) -> bool:
     if not (np.diff(part.table.knots) >= 0).all():
         return False
     with jax.enable_x64(True):
-        rebuilt = jax.device_get(on_knots(part, part.table.knots).table)
+        rebuilt = jax.device_get(on_knots(part, part.table.knots, part.table.order).table)
     for knots, *both in zip(rebuilt.knots, np.asarray(part.table.coefficients), rebuilt.coefficients):
-        x = measuring.probe_points(knots)
+        x = measuring.probe_points(knots, part.table.order)
         ours, theirs = (measuring.at_probes(knots, rows.astype(np.float64), x)[:, :, 0] for rows in both)
         if not np.abs(ours - theirs).max() <= 128 * np.finfo(knots.dtype).eps * np.abs(theirs).max():
             return False
@@ -155,31 +166,33 @@ def _network_names(model: Model) -> list[list[str]]:
     ]
 
 
-def _fit_network(part: Descriptor, index: int, name: str, tol: float, lower: float, upper: float) -> Table:
+def _fit_network(part: Descriptor, index: int, name: str, tol: float, order: int, lower: float, upper: float) -> Table:
     margin = _MARGIN * (upper - lower)
     if part.mean.dtype == np.float64:
         # A crystal has few distinct distances, so errors add up in its virial instead of averaging out.
         tol = min(tol, max(tol / 4, _EASY_TOLERANCE))
     try:
-        return Table.fit(_function(part, index), lower - margin, upper + margin, tol=tol, dtype=part.mean.dtype)
+        return Table.fit(
+            _function(part, index), lower - margin, upper + margin, tol=tol, order=order, dtype=part.mean.dtype
+        )
     except ValueError as error:
         kinked = {layer.activation for layer in part.embedding.layers} & {"relu", "relu6"}
         cause = f", whose activation {kinked.pop()} is not smooth" if kinked else ""
         raise ValueError(f"cannot tabulate the network {name}{cause}: {error}") from None
 
 
-def _with_errors(part: Descriptor, members: Sequence[Table]) -> Descriptor:
-    errors = np.array(jax.device_get([member.error for member in members]), part.mean.dtype)
-    return dataclasses.replace(part, table_errors=jax.device_put(errors))
+def _stacked(members: Sequence[Table], rows: int) -> Table:
+    """`Table.stack`, on the host, where it compiles nothing."""
+    padded = (member.padded(rows) for member in jax.device_get(members))
+    return jax.device_put(jax.tree.map(lambda *arrays: np.stack(arrays), *padded))
 
 
 def _member(part: Descriptor, index: int) -> Table:
     """One network's table, as it was before it was stacked."""
-    assert part.table is not None
-    knots, rows, errors = (np.asarray(a)[index] for a in (part.table.knots, part.table.coefficients, part.table_errors))
-    padding = int((knots[1:] == knots[0]).sum())
-    rows = np.delete(rows, slice(1, 1 + padding), axis=0)  # row 0 is the tangent
-    return jax.device_put(Table(knots[padding:], rows, TableError(*errors) if errors.min() >= 0 else None))
+    member = jax.tree.map(lambda array: np.asarray(array)[index], part.table)
+    padding = int((member.knots[1:] == member.knots[0]).sum())
+    rows = np.delete(member.coefficients, slice(1, 1 + padding), axis=0)  # row 0 is the tangent
+    return jax.device_put(with_error(Table(member.knots[padding:], rows), member.error))
 
 
 def _function(part: Descriptor, index: int) -> Partial:

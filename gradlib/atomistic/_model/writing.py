@@ -45,7 +45,7 @@ def _our_entries(model: Model) -> Tree:
     """What goes under the key "gradlib". It raises if the file would not be this model."""
     if not all(np.isfinite(array).all() for array in jax.tree.leaves((model.dense().parts, model.fitting))):
         raise ValueError("cannot save the model: its weights must be finite, but held NaN or infinity")
-    ours: Tree = {"format_version": FORMAT_VERSION}
+    ours: Tree = {"format_version": 1}
     if any(part.settings.tensorflow_rules for part in model.parts):
         if any(part.excludes_unlike_graph() for part in model.parts):
             raise ValueError(
@@ -60,6 +60,8 @@ def _our_entries(model: Model) -> Tree:
             "cannot save the model: a file holds networks and knots, and its tables are not those of its networks. "
             "Change the weights through model.with_parameters, or save model.dense() for the networks alone"
         )
+    if model.table_order != 2:
+        ours |= {"format_version": FORMAT_VERSION, "order": model.table_order}
     knots = {f"knots_{i}": part.table.knots for i, part in enumerate(model.parts) if part.table is not None}
     return ours | {"min_distance": float(model.min_distance), "tol": float(model.table_tolerance), "@variables": knots}
 

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gradlib._core.rules import is_inexact, vary_alike
+from gradlib._core.rules import vary_alike
+from gradlib._core.tangents import is_inexact
 from gradlib.atomistic._neighbors.record import ListRecord
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradlib.tabulate.kernels.gating import Gate
-from gradlib.tabulate.kernels.xla_flat import mixed, total_of
+from gradlib.tabulate.kernels.xla_flat import are_few, mixed, total_of
 
 _MOST_UNROLLED = 8  # a CPU's reduction over so short an axis is several times slower than additions
 
@@ -52,7 +52,10 @@ def pull(
 ) -> list[Array]:
     values, slopes = expand(row, offset, gate, table, y, orders=orders)
     terms = slopes * weights
-    return [values, total_of(jnp.unstack(terms, axis=-1)) if terms.shape[-1] <= _MOST_UNROLLED else terms.sum(-1)]
+    return [
+        values,
+        total_of(jnp.unstack(terms, axis=-1)) if are_few(terms.shape[-1], _MOST_UNROLLED) else terms.sum(-1),
+    ]
 
 
 def spread(

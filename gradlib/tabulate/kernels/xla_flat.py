@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib.tabulate import quintic
+from gradlib.tabulate import hermite
 from gradlib.tabulate.kernels import runs
 from gradlib.tabulate.kernels.gating import Gate, read_gate
 from gradlib.tabulate.kernels.horner import taylor_terms, times_factorial
@@ -69,6 +69,7 @@ def deposit(
     *,
     orders: tuple[int, ...],
     rows: int,
+    terms: int,
 ) -> Array:
     (_, components, width), slots = y.shape, row.shape[1]
     if gate is None and slots != 1:
@@ -78,15 +79,15 @@ def deposit(
         row = jnp.where(runs.slot_numbers(row) <= start[:, None], row, rows)
 
     def add_tile(total: Array, tile: _Tile) -> Array:
-        terms = []
+        updates = []
         for order, part in zip(orders, weights):
             values = jnp.einsum("nkc,ncm->nkm", tile.of(part), y, precision="highest")
             values = values if gate is None else values * read_gate(gate, tile.of)
-            terms.append(jnp.stack(quintic.powers(tile.of(offset), order), -1)[..., None] * values[:, :, None])
-        return total.at[tile.only_new(tile.of(row), rows)].add(total_of(terms), mode="drop")
+            updates.append(jnp.stack(hermite.powers(tile.of(offset), order, terms), -1)[..., None] * values[:, :, None])
+        return total.at[tile.only_new(tile.of(row), rows)].add(total_of(updates), mode="drop")
 
-    zeros = jnp.zeros((rows, quintic.TERMS, width), y.dtype)
-    return _over_tiles(add_tile, zeros, slots, components, width, arrays=quintic.TERMS)
+    zeros = jnp.zeros((rows, terms, width), y.dtype)
+    return _over_tiles(add_tile, zeros, slots, components, width, arrays=terms)
 
 
 class _Tile:
@@ -120,9 +121,9 @@ def _over_tiles(
 def gated_values(row: Array, offset: Array, gate: Array | None, table: Array, orders: tuple[int, ...]) -> list[Array]:
     """`[N, T, M]` for each order, as expressions that XLA fuses into whatever uses them."""
     # A gather for each power, which XLA does not store. Clamped once, their addresses differ by constants.
-    first = quintic.TERMS * jax.lax.clamp(np.int32(0), row, jnp.int32(table.shape[0] - 1))
+    first = table.shape[1] * jax.lax.clamp(np.int32(0), row, jnp.int32(table.shape[0] - 1))
     lines = jax.lax.collapse(table, 0, 2)
-    coefficients = [lines.at[first + power].get(**IN_BOUNDS) for power in range(min(orders), quintic.TERMS)]
+    coefficients = [lines.at[first + power].get(**IN_BOUNDS) for power in range(min(orders), table.shape[1])]
     offset = offset[..., None]
     terms = taylor_terms(coefficients, offset, jnp.where(jnp.isinf(offset), 0, offset), orders)
     values = list(map(times_factorial, terms, orders))
@@ -132,9 +133,14 @@ def gated_values(row: Array, offset: Array, gate: Array | None, table: Array, or
 def mixed(weights: Array, y: Array) -> Array:
     """`[N, K, M]`, the product of `weights` and `y`. A few components are written out, so that it fuses."""
     components = y.shape[1]
-    if jax.export.is_symbolic_dim(components) or components > _MOST_UNROLLED:
+    if not are_few(components, _MOST_UNROLLED):
         return jnp.einsum("nkc,ncm->nkm", weights, y, precision="highest")
     return total_of(weights[..., c, None] * y[:, None, c] for c in range(components))
+
+
+def are_few(count: int, most: int) -> bool:
+    """Whether `count` terms can be written out. A symbolic number of them cannot."""
+    return not jax.export.is_symbolic_dim(count) and count <= most
 
 
 def total_of(terms: Iterable[Array]) -> Array:

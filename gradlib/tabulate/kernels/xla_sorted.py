@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradlib.tabulate import quintic
+from gradlib.tabulate import hermite
 from gradlib.tabulate.kernels import runs, xla_flat
 from gradlib.tabulate.kernels.gating import Gate, read_gate
 
@@ -29,17 +29,18 @@ def deposit(
     *,
     orders: tuple[int, ...],
     rows: int,
+    terms: int,
 ) -> Array:
     (_, components, width), slots, count = y.shape, row.shape[1], row.size
     if count > _MOST_SLOTS:
-        return xla_flat.deposit(row, offset, gate, y, weights, orders=orders, rows=rows)
+        return xla_flat.deposit(row, offset, gate, y, weights, orders=orders, rows=rows, terms=terms)
     if gate is None and slots > 1:
         start = runs.last_run_start(row, offset, gate)
         weights = [runs.fold_last_run(part, start) for part in weights]
         row = jnp.where(runs.slot_numbers(row) <= start[:, None], row, rows)  # sorts to the end, and is never reached
 
     length = min(_LONGEST_CHUNK, 1 << (max(count // (2 * rows), 1).bit_length() - 1))
-    per_chunk = width * (length * (components + len(orders)) + quintic.TERMS)
+    per_chunk = width * (length * (components + len(orders)) + terms)
     tile = max(1, min(_TILE_ELEMENTS // per_chunk, count // length + min(rows, count)))
 
     sorted_rows, sorted_slots = jax.lax.sort((row.ravel(), jnp.arange(count, dtype="int32")), num_keys=1)
@@ -61,13 +62,13 @@ def deposit(
             values = (_take(part.reshape(count, components), slot)[..., None] * ys).sum(-2)
             if gate is not None:
                 values *= read_gate(gate, lambda array: _take(array.reshape(count, width), slot))
-            basis = jnp.stack(quintic.powers(offsets, order), -1)
+            basis = jnp.stack(hermite.powers(offsets, order, terms), -1)
             sums.append(jnp.einsum("tjp,tjm->tpm", basis, jnp.where(is_real, values, 0), precision="highest"))
         target = jnp.where(chunk < chunks_end[-1], target, rows)
         return total.at[target].add(xla_flat.total_of(sums), mode="drop", indices_are_sorted=True)
 
     tiles = (chunks_end[-1] + (tile - 1)) // tile
-    return jax.lax.fori_loop(jnp.int32(0), tiles, add_tile, jnp.zeros((rows, quintic.TERMS, width), y.dtype))
+    return jax.lax.fori_loop(jnp.int32(0), tiles, add_tile, jnp.zeros((rows, terms, width), y.dtype))
 
 
 def _take(array: Array, index: Array) -> Array:

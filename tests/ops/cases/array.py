@@ -23,7 +23,7 @@ ONES = [1, 1, 1, 1]
 FLOATS, NO_FLOATS = Held([[0.5, -1.5, 2.0]]), Held(np.zeros((0, 2)))
 INPUTS = Held([[-1.5, 0.25], [0.5, 1.75]])
 ROWS = Held([[2], [0], [2], [-1], [3]])  # a duplicate, and one beyond each end
-SCATTERS = Call(Diff(3, 2), ROWS, Diff(5, 2), "IGNORE"), Call(Diff(0, 2), Held([[0]]), Diff(1, 2))
+SCATTERS = Call(Diff(3, 2), ROWS, Diff(5, 2), "IGNORE"), Call(Diff(0, 2), Held([[0]]), Diff(1, 2), "IGNORE")
 
 CASES = [
     case("stack", Call([Diff(3), Diff(3)], axis=-1), Call([Diff(0)])),
@@ -46,7 +46,11 @@ CASES = [
     case("matrix_diag_part", Call(Diff(2, 3), (-1, 1), Diff()), Call(Diff(0, 2))),
     case("matrix_set_diag", Call(Diff(3, 2), Diff(2, 2), (0, 1)), Call(Diff(2, 0), Diff(0))),
     case("matrix_band_part", Call(Diff(3, 3), 1, 0), Call(Diff(0, 2), -1, 1)),
-    case("gather", Call(Diff(2, 3), Held([[2, 2], [1, 0]]), -1, 1), Call(Diff(0, 2), Held([0]))),
+    case(
+        "gather",
+        Call(Diff(2, 3), Held([[2, 2], [1, 0]]), -1, 1),
+        Call(Diff(0, 2), Held([0]), bad_indices_policy="IGNORE"),
+    ),
     case("gather_nd", Call(Diff(3, 2), ROWS, 0, "IGNORE"), Call(Diff(2), nothing(2, 0))),
     case("scatter_nd", Call(ROWS, Diff(5, 2), [3, 2], "IGNORE"), Call(nothing(0, 1), Diff(0), [2])),
     case("tensor_scatter_update", *SCATTERS),

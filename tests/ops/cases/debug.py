@@ -27,6 +27,7 @@ CASES = [
         [Call(lambda g, one: g * one, Diff(3), Held(1)), Call(lambda g: None, {"a": Diff(0), "b": Diff(2)})],
         dtypes=ALL,
         reference=lambda f, x, *args: x,
+        is_hook=True,
     ),
     summary("scalar_summary", (1,), never_empty="takes one element"),
     summary("tensor_summary", (2, 3), empty=(0, 3)),

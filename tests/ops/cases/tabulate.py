@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -35,7 +36,19 @@ def fusion(name, info, shapes, reference):
     return tabulated(f"tabulate_fusion_{name}", [Held(info)], shapes, lambda rows, _, *args: reference(rows, *args))
 
 
+def by_segment(t, x, weights):
+    return jax.ops.segment_sum(weights[..., None] * radial(t, x)[:, None], np.arange(len(x)) * 2 % 3, 2)
+
+
 CASES = [
+    Case(
+        "tabulate.segment_contract",
+        [Call(Diff(3, 6), Diff(n), Diff(n, 2)) for n in (4, 0)],
+        dtypes=("float32",),
+        order=1,
+        reference=by_segment,
+        adapter=lambda op, t, x, w: op(Table.from_deepmd(t, RADIAL_INFO), x, w, jnp.arange(x.shape[0]) * 2 % 3, 2),
+    ),
     on_a_table("lookup", [(2,)], radial),
     on_a_table("contract", [(2,), (2, 2)], lambda t, x, weights: summed(weights, radial(t, x))),
     fusion("se_a", RADIAL_INFO, [(2,), (2, 2)], lambda t, x, em: summed(em, radial(t, x))),

@@ -79,14 +79,14 @@ def compile_potentials():
         assert text.count('custom_call_target="mosaic_gpu') == 2
 
 
-def compile_for(devices, function, atoms, slots, components, width, *, rows, dtype="float32", gated=False):
+def compile_for(devices, function, atoms, slots, components, width, *, rows, dtype="float32", gated=False, terms=6):
     """Compiles `function(table, x, weights, gate)`. Several devices share the atoms through `shard_map`."""
     mesh = Mesh(np.array(devices), ("atoms",))
 
     def array(*shape, split=None):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, P(split)))
 
-    table = Table(array(rows - 1), array(rows, 6, width))
+    table = Table(array(rows - 1), array(rows, terms, width))
     x, weights, gate = (array(atoms, slots, *last, split="atoms") for last in ((), (components,), (width,)))
     print(
         f"{len(devices)} x {devices[0].device_kind}: {dtype} {atoms=} {slots=} {components=} {width=} {rows=} {gated=}"
@@ -116,6 +116,7 @@ def compile_for_tpus():
             compile_for(one, second, 24, 92, 4, 128, rows=2048),  # the largest table that stays in VMEM
             compile_for(one, jax.grad(loss, (1, 2)), 9, 130, 33, 129, rows=1024, gated=True),  # and the largest blocks
             compile_for(one, jax.grad(loss, (1, 2)), 3, 7, 1, 1030, rows=8192),  # 288 MiB when packed
+            compile_for(one, jax.grad(loss, (1, 2)), 9, 130, 4, 128, rows=1024, terms=10),  # two registers for a row
             compile_for(one, second_of_lookup, 5, 33, 1, 7, rows=2048),
             compile_for(devices, jax.grad(on_each_shard(loss, devices), (0, 1)), 8, 9, 4, 16, rows=5),
         ]
@@ -139,6 +140,7 @@ def compile_for_h100():
         compile_for(one, jax.grad(loss, (0, 1, 2)), 61440, 92, 4, 128, rows=1360, dtype="float64")
         compile_for(one, jax.grad(loss, (1, 2)), 200_000, 92, 9, 129, rows=500, gated=True)  # over 2**31 elements
         compile_for(one, jax.grad(loss, (1, 2, 3)), 61440, 92, 4, 128, rows=1360, dtype="float64", gated=True)
+        compile_for(one, jax.grad(loss, (1, 2)), 61440, 92, 4, 128, rows=300, dtype="float64", terms=10)
         compile_for(one, tangent, 61440, 92, 4, 128, rows=1360, dtype="float64")
         compile_for(one, second_of_lookup, 100, 33, 1, 7, rows=500, dtype="float64")
         compile_potentials()

@@ -19,7 +19,7 @@ class Case(NamedTuple):
     orders: tuple
 
 
-def make_case(live, slots, components, width, orders, gated, dtype, rows=5, seed=0):
+def make_case(live, slots, components, width, orders, gated, dtype, rows=5, seed=0, terms=6):
     """An atom for each of `live`. Its other slots share a row and an offset, but have weights of their own."""
     rng = np.random.default_rng(seed)
     shape = len(live), slots
@@ -40,7 +40,9 @@ def make_case(live, slots, components, width, orders, gated, dtype, rows=5, seed
 
     gate = Gate(normal(*shape, width), lift=width % 2) if gated else None
     weights = [normal(*shape, components) for _ in orders]
-    return Case(row, offset, gate, normal(rows, 6, width), weights, normal(len(live), components, width), tuple(orders))
+    return Case(
+        row, offset, gate, normal(rows, terms, width), weights, normal(len(live), components, width), tuple(orders)
+    )
 
 
 def values(case, order):
@@ -61,7 +63,7 @@ def expand(case):
 def deposit(case):
     """`contract` is linear in the table, so a table of one power gives that power's gradient."""
     result = np.zeros(case.table.shape)
-    for power in range(6):
+    for power in range(case.table.shape[1]):
         monomial = np.zeros(case.table.shape)
         monomial[:, power] = 1
         for order, part in zip(case.orders, case.weights):
@@ -106,7 +108,14 @@ def run_expand(kernels, case):
 
 def run_deposit(kernels, case):
     return kernels.deposit(
-        case.row, case.offset, case.gate, case.y, case.weights, orders=case.orders, rows=len(case.table)
+        case.row,
+        case.offset,
+        case.gate,
+        case.y,
+        case.weights,
+        orders=case.orders,
+        rows=len(case.table),
+        terms=case.table.shape[1],
     )
 
 

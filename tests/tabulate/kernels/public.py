@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradlib.tabulate import Table, contract, lookup, quintic
+from gradlib.tabulate import Table, contract, hermite, lookup
 
 
 def make_arguments(atoms, slots, components, width, dtype, gated=False):
     """`(table, x, weights, gate)`. Some `x` lie beyond the table, and each list ends in a run of two."""
     rng = np.random.default_rng(0)
     knots = np.linspace(0, 1, 5)
-    coefficients = quintic.interpolate(knots, rng.normal(size=(len(knots), 3, width)) * [[0.05], [0.3], [1]])
+    coefficients = hermite.interpolate(knots, rng.normal(size=(len(knots), 3, width)) * [[0.05], [0.3], [1]])
     table = Table(jnp.asarray(knots, dtype), jnp.asarray(coefficients, dtype))
     x = rng.uniform(-0.2, 1.2, (atoms, slots)).astype(dtype)
     x[:, -2:] = x[:, -1:]

@@ -1,6 +1,7 @@
 """What every backend must do. A subclass gives `contract` and `expand`, which take a case and return NumPy arrays."""
 
 import numpy as np
+import pytest
 
 from tests.tabulate.kernels import oracle
 
@@ -40,6 +41,10 @@ class KernelSuite:
         assert (out[2] == np.inf).all() and not np.isfinite(value[2, 0])
         assert (slope[1:3, 0] == 0.75).all() and (fifth[1:3, 0] == 0).all()
         assert np.isfinite(out[3]).all() and np.isfinite(value[:, 1:]).all()
+
+    @pytest.mark.parametrize("terms", [4, 10])
+    def test_tables_of_other_orders(self, terms):
+        self.check(oracle.make_case([0, 7], 9, 2, 3, (1, terms - 1), False, "float32", terms=terms))
 
     def test_extreme_offsets_in_a_list(self):
         self.check_extreme_offsets(slots=3)

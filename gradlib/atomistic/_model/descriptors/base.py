@@ -46,8 +46,6 @@ class Descriptor:
     """[types, 4], `dstd`."""
     table: Table | None = None
     """Stacked like `embedding`, which it stands in for."""
-    table_errors: Array | None = None
-    """[networks, 3], or -1 if not measured. They are not in `table`, so that measuring keeps the pytree's structure."""
     settings: Settings = dataclasses.field(metadata=STATIC)
 
     def features(self, slots: Environment, centres: Array) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gradlib._core.machine import core_count
-from gradlib.tabulate import quintic
+from gradlib.tabulate import hermite
 from gradlib.tabulate.kernels.cpu.tiles import Tile, Walk, even_part
 from gradlib.tabulate.kernels.gating import Gate, read_gate
 from gradlib.tabulate.kernels.xla_flat import IN_BOUNDS, total_of
@@ -72,9 +72,10 @@ def deposit(
     *,
     orders: tuple[int, ...],
     rows: int,
+    terms: int,
 ) -> Array:
     _, components, width = y.shape
-    walk = _walk(row, offset, gate, values_per_slot=quintic.TERMS * width, values_per_atom=components * width)
+    walk = _walk(row, offset, gate, values_per_slot=terms * width, values_per_atom=components * width)
 
     def one_block(first: Tile, out: Array) -> Array:
         weights_of, block = walk.merging_padding(first, weights), first.atoms_of(y)
@@ -85,14 +86,14 @@ def deposit(
             values = values.reshape(-1, len(orders), 1, width)
             if gate is not None:
                 values *= read_gate(gate, tile.of).reshape(-1, 1, 1, width)
-            bases = [jnp.stack(quintic.powers(tile.of(offset).reshape(-1), order), -1) for order in orders]
+            bases = [jnp.stack(hermite.powers(tile.of(offset).reshape(-1), order, terms), -1) for order in orders]
             updates = total_of([basis[..., None] * values[:, i] for i, basis in enumerate(bases)])
             targets = jnp.where(is_new[:, None], tile.of(row), rows).reshape(-1)
             return out.at[targets].add(updates, mode="drop", wrap_negative_indices=False)
 
         return walk.over_slots(first, one_tile, out)
 
-    return walk.over_atoms(one_block, jnp.zeros((rows, quintic.TERMS, width), y.dtype))
+    return walk.over_atoms(one_block, jnp.zeros((rows, terms, width), y.dtype))
 
 
 def _walk(row: Array, offset: Array, gate: Gate | None, *, values_per_slot: int, values_per_atom: int) -> Walk:
@@ -109,14 +110,14 @@ def _values(row: Array, offset: Array, gate: Array | None, table: Array, orders:
 
     The order is an axis of the gather: if two expressions shared a gathered array, XLA would write it to memory.
     """
-    width = table.shape[2]
+    _, terms, width = table.shape
     shape = (row.size,) if len(orders) == 1 else (row.size, len(orders))  # an axis of length 1 can hinder fusion
 
     def for_each_order(array: Array) -> Array:
         return lax.broadcast_in_dim(array.reshape(-1), shape, (0,))
 
-    first = for_each_order(quintic.TERMS * row)
-    bases = [quintic.powers(for_each_order(offset), order) for order in orders]
+    first = for_each_order(terms * row)
+    bases = [hermite.powers(for_each_order(offset), order, terms) for order in orders]
 
     def term(p: int) -> Array:
         factor = bases[0][p]
@@ -124,7 +125,7 @@ def _values(row: Array, offset: Array, gate: Array | None, table: Array, orders:
             factor = jnp.where(lax.broadcasted_iota("int32", shape, 1) == i, basis[p], factor)
         return factor[..., None] * table.reshape(-1, width).at[first + p].get(**IN_BOUNDS)
 
-    values = total_of([term(p) for p in range(min(orders), quintic.TERMS)])
+    values = total_of([term(p) for p in range(min(orders), terms)])
     if gate is not None:
         values *= lax.broadcast_in_dim(gate.reshape(-1, width), values.shape, (0, len(shape)))
     return values.reshape(len(row), -1, width)

@@ -12,7 +12,6 @@ from gradlib.tabulate.kernels.gpu import warps
 from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, ceil_div
 from gradlib.tabulate.kernels.horner import times_factorial
 from gradlib.tabulate.kernels.runs import last_run_start
-from gradlib.tabulate.quintic import TERMS
 
 _MOST_COMPONENTS = 9  # summed in one pass over the slots
 _MOST_WEIGHTS = 18  # staged for one slot. Shared memory is taken from the L1 cache that holds the table
@@ -30,12 +29,13 @@ class _Plan(NamedTuple):
         return ceil_div(self.group, self.staged_vector) * self.staged_vector
 
 
-def _plan(width: int, components: int, itemsize: int, orders: Sequence[int], is_gated: bool, is_scaled: bool) -> _Plan:
+def _plan(table: Array, components: int, orders: Sequence[int], is_gated: bool, is_scaled: bool) -> _Plan:
+    (_, terms, width), itemsize = table.shape, table.dtype.itemsize
     words, wide = itemsize // 4, warps.VECTOR_BYTES // itemsize
     most = min(_MOST_COMPONENTS, _MOST_WEIGHTS // len(orders))
     group = components if components <= most else 1 << (most.bit_length() - 1)
     channels = Channels.deal(width, itemsize, 4 if len(orders) == 1 else wide)
-    held = channels.per_lane * (group + TERMS + 2 * is_gated + max(len(orders) - 2, 0))
+    held = channels.per_lane * (group + terms + 2 * is_gated + max(len(orders) - 2, 0))
     staged = group * (len(orders) - 1) + is_scaled
     addresses = 24 + 4 * max(channels.vectors - words, 0)
     warpgroups = warps.warpgroups_for(words * (held + staged) + addresses)
@@ -53,7 +53,7 @@ def contract(
 ) -> Array:
     """If `scale = [N, K]` is given, it multiplies the weights of the last order."""
     (atoms, slots, components), (rows, _, width), dtype = weights[0].shape, table.shape, table.dtype
-    plan = _plan(width, components, dtype.itemsize, orders, gate is not None, scale is not None)
+    plan = _plan(table, components, orders, gate is not None, scale is not None)
     channels, group = plan.channels, plan.group
 
     def table_contract(

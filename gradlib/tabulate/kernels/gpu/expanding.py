@@ -11,7 +11,6 @@ from gradlib.tabulate.kernels.gpu import warps
 from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, ceil_div, log2
 from gradlib.tabulate.kernels.horner import times_factorial
 from gradlib.tabulate.kernels.runs import last_run_start
-from gradlib.tabulate.quintic import TERMS
 
 MOST_COMPONENTS = 4  # in one pass over the slots
 
@@ -23,11 +22,12 @@ class _Plan(NamedTuple):
     warpgroups: int
 
 
-def _plan(width: int, slots: int, components: int, itemsize: int, orders: Sequence[int], is_gated: bool) -> _Plan:
+def _plan(table: Array, slots: int, components: int, orders: Sequence[int], is_gated: bool) -> _Plan:
+    (_, terms, width), itemsize = table.shape, table.dtype.itemsize
     words, channels = itemsize // 4, Channels.deal(width, itemsize, 4)
     group = min(MOST_COMPONENTS, 1 << log2(components))
     batch = min(8 if len(orders) <= 2 else 4, 1 << log2(slots))
-    held = channels.per_lane * (group + TERMS + 2 * is_gated)
+    held = channels.per_lane * (group + terms + 2 * is_gated)
     addresses = 32 + 4 * max(channels.vectors - words, 0) + 8 * (channels.slices > 1)
     return _Plan(channels, group, batch, warps.warpgroups_for(words * (held + 4 * len(orders)) + addresses))
 
@@ -42,8 +42,8 @@ def expand(
     along: Array | None = None,
 ) -> list[Array]:
     """If `along = [N, K, C]` is given, the last order's result is summed against it. C must then fit one pass."""
-    (atoms, components, width), slots, rows, dtype = y.shape, row.shape[1], len(table), table.dtype
-    channels, group, batch, warpgroups = _plan(width, slots, components, dtype.itemsize, orders, gate is not None)
+    (atoms, components, _), slots, rows, dtype = y.shape, row.shape[1], len(table), table.dtype
+    channels, group, batch, warpgroups = _plan(table, slots, components, orders, gate is not None)
 
     def table_expand(
         row_ref: Any,
@@ -114,7 +114,7 @@ def expand(
                 return ahead, held, sums
 
             batches = (run_start >> log2(batch)) + 1
-            no_row = warps.no_row(channels, orders, zero)
+            no_row = warps.no_row(table.shape[1], channels, orders, zero)
             *_, sums = pt.loop(batches, one_batch, (read_batch(0), no_row, [zero] * len(orders)))
 
             if gate_ref is None:

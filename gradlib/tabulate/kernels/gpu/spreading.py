@@ -9,7 +9,6 @@ from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.gpu import warps
 from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, ceil_div
 from gradlib.tabulate.kernels.horner import times_factorial
-from gradlib.tabulate.quintic import TERMS
 
 MOST_WEIGHTS = 9  # of one slot, over all orders
 
@@ -19,7 +18,7 @@ def spread(
 ) -> Array:
     (atoms, components, width), slots, rows, dtype = y.shape, row.shape[1], len(table), table.dtype
     channels = Channels.deal(width, dtype.itemsize, 4)
-    held = channels.per_lane * (components + TERMS + len(orders)) + 2 * components * len(orders)
+    held = channels.per_lane * (components + table.shape[1] + len(orders)) + 2 * components * len(orders)
     warpgroups = warps.warpgroups_for(dtype.itemsize // 4 * held + 32 + 4 * channels.vectors)
 
     def table_spread(
@@ -54,7 +53,7 @@ def spread(
 
                 return pt.loop(pt.minimum(slots - chunk * LANES, LANES), one_slot, held)
 
-            pt.loop(ceil_div(slots, LANES), one_chunk, warps.no_row(channels, orders, zero))
+            pt.loop(ceil_div(slots, LANES), one_chunk, warps.no_row(table.shape[1], channels, orders, zero))
 
         warps.for_each_atom(one_atom, atoms, warpgroups)
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from gradlib.tabulate.kernels.gating import Gate, read_gate
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.horner import taylor_terms
-from gradlib.tabulate.quintic import TERMS
 
 LANES = 32
 MULTIPROCESSORS = 132  # of an H100 SXM or an H200
@@ -106,7 +105,7 @@ def read_row(table_ref: Any, row: Any, channels: Channels, starts: Sequence[Any]
     """For each of this lane's channels, the coefficients that `orders` need."""
     by_channel: list[Any] = []
     for start in map(channels.clamp, starts):
-        powers = range(min(orders), TERMS)
+        powers = range(min(orders), table_ref.shape[1])
         by_channel += zip(*[pt.load(table_ref, row, start, channels.vector, skip=p * channels.width) for p in powers])
     return by_channel
 
@@ -116,9 +115,9 @@ def hold_row(read: Callable[[Any], list[Any]], row: Any, held: tuple[Any, list[A
     return row, pt.update_if(row != held[0], lambda: read(row), held[1])
 
 
-def no_row(channels: Channels, orders: Sequence[int], zero: Any) -> tuple[Any, list[Any]]:
+def no_row(terms: int, channels: Channels, orders: Sequence[int], zero: Any) -> tuple[Any, list[Any]]:
     """What a lane holds before its first row."""
-    return pt.constant(-1, "int32"), [(zero,) * (TERMS - min(orders))] * channels.per_lane
+    return pt.constant(-1, "int32"), [(zero,) * (terms - min(orders))] * channels.per_lane
 
 
 def without_infinity(offset: Any) -> Any:

@@ -152,7 +152,7 @@ class _Call:
             self.gate,  # too large to copy for the sake of padding
             table,
         )
-        whole_table = self._block(pltpu.VMEM, rows=len(table), terms=SUBLANES, channels=LANES)
+        whole_table = self._block(pltpu.VMEM, rows=len(table), terms=table.shape[1], channels=LANES)
         specs = tiles.Refs(
             self._block(pltpu.SMEM, atoms=_BLOCK_ATOMS, whole=1),
             self._block(pltpu.SMEM, atoms=_BLOCK_ATOMS, tile=self.tile),
@@ -160,7 +160,7 @@ class _Call:
             jax.tree.map(lambda _: self.by_both, self.gate),
             whole_table if is_resident else pl.BlockSpec(memory_space=pl.ANY),
         )
-        scratch: list[Any] = [pltpu.VMEM((self.tile * SUBLANES, LANES), jnp.float32)]
+        scratch: list[Any] = [pltpu.VMEM((self.tile * table.shape[1], LANES), jnp.float32)]
         outs = pl.pallas_call(
             kernel,
             out_shape=[_padded_type(shape, spec) for shape, spec in outputs],

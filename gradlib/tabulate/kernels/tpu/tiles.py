@@ -1,7 +1,7 @@
 """How a TPU kernel evaluates the table for a tile: up to 128 slots of one atom, by 128 channels.
 
-A row's six coefficients for 128 channels fill one 8 x 128 vector register. The scalar unit reads row numbers and copies
-those registers, slot after slot, into a scratch buffer. Read with a stride of 8, the buffer gives one coefficient for
+A row's coefficients for 128 channels fill one or two 8 x 128 registers. The scalar unit reads row numbers and copies
+those registers, slot after slot, into a scratch buffer. Read with a stride, the buffer gives one coefficient for
 all slots, so that Horner's rule runs on full registers.
 """
 
@@ -17,7 +17,6 @@ from jax.experimental.pallas import tpu as pltpu
 
 from gradlib.tabulate.kernels.gating import read_gate
 from gradlib.tabulate.kernels.horner import taylor_terms, times_factorial
-from gradlib.tabulate.quintic import TERMS
 
 LANES, SUBLANES = 128, 8
 
@@ -29,15 +28,16 @@ class Refs(NamedTuple):
     row: Any  # [atoms, tile] in SMEM
     offset: Any  # [atoms, 1, 128]
     gate: Any  # [atoms, tile, 128], or None
-    table: Any  # [slices * rows, 8, 128], in VMEM or left in HBM
-    gathered: Any = None  # [tile * 8, 128]
+    table: Any  # [slices * rows, lines, 128], in VMEM or left in HBM
+    gathered: Any = None  # [tile * lines, 128]
     semaphore: Any = None  # for copies from HBM, or None
 
 
 def pack_table(table: Array) -> Array:
-    """`[slices * rows, 8, 128]`."""
+    """`[slices * rows, lines, 128]`, with the terms padded to 8 or 16 lines."""
     padded = pad(table, 1, SUBLANES, LANES)
-    return padded.reshape(len(table), SUBLANES, -1, LANES).transpose(2, 0, 1, 3).reshape(-1, SUBLANES, LANES)
+    rows, lines, _ = padded.shape
+    return padded.reshape(rows, lines, -1, LANES).transpose(2, 0, 1, 3).reshape(-1, lines, LANES)
 
 
 def pad(array: Array, *multiples: int) -> Array:
@@ -53,7 +53,7 @@ def for_each_atom(
     orders: Sequence[int],
 ) -> None:
     """Calls `body(atom, values)` for atoms with slots in this tile. Each order's `[tile, 128]` is 0 where unused."""
-    (atoms, tile), (rows, _, width) = refs.row.shape, table_shape
+    (atoms, tile), (rows, powers, width), lines = refs.row.shape, table_shape, refs.table.shape[1]
 
     def one_atom(atom: Any) -> None:
         count = jnp.minimum(refs.count[atom, 0] - tile_index * tile, tile)
@@ -61,7 +61,7 @@ def for_each_atom(
         @pl.when(count > 0)
         def _() -> None:
             _gather(refs, atom, count, slice_index * rows, rows)
-            coefficients = [refs.gathered[pl.ds(p, tile, stride=SUBLANES), :] for p in range(min(orders), TERMS)]
+            coefficients = [refs.gathered[pl.ds(p, tile, stride=lines), :] for p in range(min(orders), powers)]
             offset = jnp.broadcast_to(refs.offset[atom], (LANES, LANES)).T[:tile]
             terms = taylor_terms(coefficients, offset, jnp.where(abs(offset) == math.inf, 0, offset), orders)
             terms = list(map(times_factorial, terms, orders))
@@ -81,7 +81,8 @@ def _gather(refs: Refs, atom: Any, count: Any, first_row: Any, rows: int) -> Non
         return first_row + jnp.clip(refs.row[atom, slot], 0, rows - 1)
 
     def place(slot: Any) -> Any:
-        return pl.ds(pl.multiple_of(slot * SUBLANES, SUBLANES), SUBLANES)
+        lines = refs.table.shape[1]
+        return pl.ds(pl.multiple_of(slot * lines, lines), lines)
 
     def copy_eight(group: Any) -> None:
         for slot in (group * SUBLANES + j for j in range(SUBLANES)):

@@ -16,8 +16,8 @@ from gradlib.tabulate.kernels.gpu.warps import LANES, ceil_div, dot
 def describe(settings: Settings, axes: int, operands: Operands, padded: Array) -> list[Array]:
     """The features [atoms, axes, M] and the moments [atoms, 4, M], given the numbers of `padded` slots by type."""
     (atoms, slots), kinds, dtype = operands.types.shape, padded.shape[1], operands.rows.dtype
-    channels, words = operands.channels, dtype.itemsize // 4
-    warpgroups = warps.warpgroups_for(words * (10 * channels.per_lane + 16) + 16)
+    channels, terms, words = operands.channels, operands.rows.shape[1], dtype.itemsize // 4
+    warpgroups = warps.warpgroups_for(words * ((terms + 4) * channels.per_lane + 16) + 16)
 
     def describe_se_e2_a(refs: Operands, padded_ref: Any, out_refs: Sequence[Any], staged: Staged) -> None:
         thread, zero = pt.thread_index(), pt.constant(0, dtype)
@@ -42,7 +42,7 @@ def describe(settings: Settings, axes: int, operands: Operands, padded: Array) -
                     weights=[pt.select(is_padding, s * repeats.astype(dtype), s), *slot.weights[1:]],
                 )
                 count, _ = staging.stage(settings, refs, staged, thread, centre, slot, s)
-                return pt.loop(count, add_slot, (totals, warps.no_row(channels, (0,), zero)))[0]
+                return pt.loop(count, add_slot, (totals, warps.no_row(terms, channels, (0,), zero)))[0]
 
             def write_axis(axis: Any, _: None) -> None:
                 factors = staging.read_four(staged, first_item + axis)

@@ -18,8 +18,8 @@ _TOGETHER = 4  # slots whose sums over the lanes are finished together
 def pull(settings: Settings, operands: Operands, moments: Array, by_feature: Array) -> Array:
     """The slopes in the vectors [atoms, slots, 3], from those in the features [atoms, axes, M]."""
     (atoms, slots), axes, dtype = operands.types.shape, by_feature.shape[1], operands.rows.dtype
-    channels, words = operands.channels, dtype.itemsize // 4
-    warpgroups = warps.warpgroups_for(words * (12 * channels.per_lane + 36) - 4)
+    channels, terms, words = operands.channels, operands.rows.shape[1], dtype.itemsize // 4
+    warpgroups = warps.warpgroups_for(words * ((terms + 6) * channels.per_lane + 36) - 4)
 
     def pull_se_e2_a(refs: Operands, moments_ref: Any, g_ref: Any, out_refs: Sequence[Any], staged: Staged) -> None:
         thread, zero = pt.thread_index(), pt.constant(0, dtype)
@@ -76,7 +76,7 @@ def pull(settings: Settings, operands: Operands, moments: Array, by_feature: Arr
                 number = chunk * LANES + lane
                 slot = staging.read_slot(settings, refs, atom, centre, number)
                 count, item = staging.stage(settings, refs, staged, thread, centre, slot, slot.weights[0])
-                pt.loop(ceil_div(count, _TOGETHER), some_slots, warps.no_row(channels, (0, 1), zero))
+                pt.loop(ceil_div(count, _TOGETHER), some_slots, warps.no_row(terms, channels, (0, 1), zero))
                 slot = staging.read_slot(settings, refs, atom, centre, number)  # again, which spares registers
                 by_s, *by_weight = staging.read_four(staged, item)
                 by_direction = [scale * slope for scale, slope in zip(slot.scales, by_weight)]

@@ -24,7 +24,7 @@ class Operands(NamedTuple):
     """[types, 5]: the mean, and the inverse of each column's deviation."""
     knots: Any
     rows: Any
-    """[rows, 6, M], of all tables end to end."""
+    """[rows, T, M], of all tables end to end."""
 
     @property
     def channels(self) -> Channels:
