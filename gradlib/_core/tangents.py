@@ -55,7 +55,8 @@ def in_both_modes(function: jax.custom_vjp, check: Callable[..., None] | None = 
     def tangent_rule(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
         out, saved = function.fwd(*args)  # type: ignore[misc]
         (results, complete), directions = inexact_leaves(out), moving_leaves(args, tangents)
-        structure, reached = jax.tree.structure(args), []
+        structure = jax.tree.structure(args)
+        reached: list[int] = []
 
         def pull(saved: Any, cotangents: list[Any]) -> list[Any]:
             gradients = structure.flatten_up_to(function.bwd(saved, complete(cotangents)))  # type: ignore[misc]

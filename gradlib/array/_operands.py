@@ -66,7 +66,7 @@ def as_lengths(name: str, value: Operand, shape: Shape, limit: int) -> jax.Array
         raise ValueError(f"{name} must have shape {shape}, but had {lengths.shape}")
     if isinstance(lengths, np.ndarray) and (bad := lengths[(lengths < 0) | (lengths > limit)]).size:
         raise ValueError(f"{name} must lie in [0, {limit}], but held {bad[0]}")
-    most = limit if jax.export.is_symbolic_dim(limit) else min(limit, jnp.iinfo(lengths.dtype).max)
+    most: Any = limit if jax.export.is_symbolic_dim(limit) else min(limit, jnp.iinfo(lengths.dtype).max)
     return jnp.clip(lengths, 0, most).astype(jnp.int32)
 
 

@@ -93,10 +93,10 @@ class Fitter:
                 return np.stack([relative, self._target.excess(errors, exact, ends)], 1)
             return np.stack([relative, relative / self._target], 1)
 
-        def ends_of(rows: slice) -> np.ndarray:
-            return np.stack([at_knots[rows][:-1], at_knots[rows][1:]], axis=1)
+        def at_probes(errors: np.ndarray, exact: np.ndarray, rows: slice) -> np.ndarray:
+            return judge(errors, exact, np.stack([at_knots[rows][:-1], at_knots[rows][1:]], axis=1))
 
-        found = measuring.by_row(knots, coefficients, self._sample, lambda *a: judge(*a[:2], ends_of(a[2])))
+        found = measuring.by_row(knots, coefficients, self._sample, at_probes)
         interval = locate_on_host(knots, self._scan)[0] - 1
         is_wide = np.bincount(interval)[interval] > len(measuring.probes(self._order))
         exact = self._scanned[is_wide, None]

@@ -105,7 +105,8 @@ def check_case(case, function):
     for name, (got, want) in pairs.items():
         failures += _compare(name, got, want)
     failures += _compare("vmap", lanes, _stacked(plain, plain_other))
-    eager = main.ours(x)
+    with jax.debug_nans(True):
+        eager = main.ours(x)
     assert all(isinstance(y, jax.Array) for y in eager), "an eager call on NumPy arrays must return JAX arrays"
     failures += _compare("eager against jit", eager, plain["value"])
 
@@ -151,6 +152,15 @@ def check_strictly(case, function):
             mock.patch.object(rules, "in_both_modes", with_check),
         ):
             jax.make_jaxpr(in_every_mode)(floats)
+
+
+def check_for_nan_on_the_way(case, function):
+    """Runs both modes step by step, since `jax_debug_nans` sees only the results of compiled code."""
+    main = Subject(case, function, case.calls[0])
+    if main.moves:
+        loss, floats = main.loss(main.ours, main.draw(0))
+        with jax.debug_nans(True):
+            _along(jax.grad(loss))(floats)
 
 
 def _program(main, variants, x, lanes, narrow, variant_arrays):

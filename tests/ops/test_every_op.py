@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import os
 import pkgutil
 
 import numpy as np
@@ -11,7 +12,7 @@ from jax.tree import leaves
 import gradlib
 from tests.ops import cases
 from tests.ops.case import Diff, Held
-from tests.ops.checks import check_case, check_strictly
+from tests.ops.checks import check_case, check_for_nan_on_the_way, check_strictly
 
 CATALOGUE = gradlib.catalogue()
 CASES = [
@@ -29,6 +30,12 @@ def test_op(case):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 def test_op_under_strict_settings(case):
     check_strictly(case, CATALOGUE[case.op].function)
+
+
+@pytest.mark.skipif(not os.environ.get("GRADLIB_ALL_MODELS"), reason="slow to compile; set GRADLIB_ALL_MODELS=1")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+def test_op_under_debug_nans(case):
+    check_for_nan_on_the_way(case, CATALOGUE[case.op].function)
 
 
 @pytest.mark.parametrize("name", CATALOGUE)

@@ -138,7 +138,7 @@ def worst_error(part: Descriptor) -> float:
     """Of the derivatives that its tables match. They are measured if they have changed since they last were."""
     assert part.table is not None
     errors = part.table.error or measured(part).table.error  # type: ignore[union-attr]
-    return math.inf if errors is None else float(np.max(errors[: part.table.order + 1]))
+    return math.inf if errors is None else float(np.array(errors)[: part.table.order + 1].max())
 
 
 def follows_networks(part: Descriptor) -> bool:
