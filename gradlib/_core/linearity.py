@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from gradlib._core import versions
 from gradlib._core.tangents import transposed_rule
 
 
@@ -73,7 +74,7 @@ def _results(equation: Any, given: list[_Kind]) -> list[_Kind]:
     if name == "cond":
         return list(map(_sum, zip(*(_walk(branch, given[1:]) for branch in inner))))
     if name == "scan":
-        start, count = equation.params["num_consts"], equation.params["num_carry"]
+        start, count = versions.scan_operands(equation)
         while True:
             found, carried = _walk(inner[0], given), given[start : start + count]
             if (joined := list(map(_sum, zip(carried, found)))) == carried:

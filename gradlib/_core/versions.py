@@ -38,6 +38,14 @@ def pruned(traced: Any, leading: list[Any]) -> tuple[Any, list[Any]]:
     return jaxpr, list(itertools.compress(known, is_used))
 
 
+def scan_operands(equation: JaxprEqn) -> tuple[int, int]:
+    """The numbers of a scan's constants and of its carried values."""
+    if "num_consts" in equation.params:
+        return equation.params["num_consts"], equation.params["num_carry"]
+    constants, carried, _ = map(len, equation.params["ft_in"].unpack())
+    return constants, carried
+
+
 def backends_are_running() -> bool:
     """Whether JAX has started its threads. No public function says so without starting them.
 

@@ -59,7 +59,7 @@ def edited(tree, path, value):
         ("se_e2_a", "model.fitting.use_aparam_as_mask", True, "use_aparam_as_mask = True"),
         ("se_e2_a", "model.fitting.dim_case_embd", 2, "dim_case_embd = 2"),
         ("se_e2_a", "model.fitting.numb_fparam", 1, "fparam_avg is missing"),
-        ("se_e2_a", "gradlib", {"format_version": 2}, "format_version = 2.*upgrade"),
+        ("se_e2_a", "gradlib", {"format_version": 3}, "format_version = 3.*upgrade"),
         ("dpa1", "model.descriptor.attn_layer", 2, "attn_layer = 2"),
         ("dpa1", "model.descriptor.tebd_input_mode", "concat", "tebd_input_mode = 'concat'"),
         ("dpa1", "model.descriptor.lmax", 2, "lmax = 2"),

@@ -1,5 +1,6 @@
 """The same checks for every op in the catalogue. tests/ops/case.py says how to add one."""
 
+import gc
 import importlib
 import inspect
 import os
@@ -29,7 +30,11 @@ def test_op(case):
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
 def test_op_under_strict_settings(case):
-    check_strictly(case, CATALOGUE[case.op].function)
+    gc.freeze()  # the leak checker collects garbage after every trace
+    try:
+        check_strictly(case, CATALOGUE[case.op].function)
+    finally:
+        gc.unfreeze()
 
 
 @pytest.mark.skipif(not os.environ.get("GRADLIB_ALL_MODELS"), reason="slow to compile; set GRADLIB_ALL_MODELS=1")
