@@ -1,19 +1,21 @@
 """Places knots by measured error."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from gradlib.tabulate import hermite, measuring
 from gradlib.tabulate.locating import locate_on_host
-from gradlib.tabulate.measuring import Bounds
+from gradlib.tabulate.measuring import Bounds, Sizes
 from gradlib.tabulate.sampling import QUANTITIES, Function, Sampler
 
 _FIRST_ROWS = 16
 _OUTPUTS_TOGETHER = 16  # interpolating takes several times the memory of its result
 _ACCEPT = 0.9  # of the tolerance: the error between the probes may be a little higher
 _AIM = 0.55
-_SHARE_ABOVE_ROUNDING = 1e-3
+_SHARE_IN_NARROW_ROWS = 1e-3
+_NARROW = 1 / 2048  # of the range
 _SPREADING_PASSES = 4
 _SPLITTING_PASSES = 40
 
@@ -37,14 +39,15 @@ class Fitter:
         self._sample, self._order, self._target = Sampler(fn, order), order, target
         self._scan = np.linspace(lower, upper, measuring.SCAN_POINTS)
         self._scanned = self._sample(self._scan)
-        self._sizes = measuring.Sizes(self._scanned, upper - lower)
+        self._sizes = Sizes(self._scanned, upper - lower)
+        self._narrow_sizes: Sizes | None = None
 
     def fit(self, max_rows: int, asked: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Knots, coefficients and the three errors."""
         attempts = self._attempts(max_rows)
         if not isinstance(self._target, Bounds) and _have_stalled(attempts):
-            # A tail that is small by cancellation, like that of 1 - tanh, has the rounding of the large terms.
-            self._sizes = measuring.Sizes(self._scanned, np.ptp(self._scan), _SHARE_ABOVE_ROUNDING)
+            # No knots cure a kink far below a wall, or a tail that is all cancellation, like that of 1 - tanh.
+            self._narrow_sizes = Sizes(self._scanned, np.ptp(self._scan), _SHARE_IN_NARROW_ROWS)
             attempts = self._attempts(max_rows)
         best = attempts[-1] if attempts[-1].worst <= _ACCEPT else min(attempts, key=lambda attempt: attempt.worst)
         if best.worst > _ACCEPT:
@@ -53,7 +56,7 @@ class Fitter:
 
     def excess_of(self, knots: np.ndarray, coefficients: np.ndarray) -> float:
         """The largest error of a table of any dtype, over what is allowed."""
-        return self._judged(knots, coefficients, self._sample(knots)).worst
+        return self._judged(knots, coefficients, self._sample(knots), self._sizes).worst
 
     def _attempts(self, max_rows: int) -> list[_Attempt]:
         """Knots first move to even out the error. Rows that still fail are then split."""
@@ -77,7 +80,12 @@ class Fitter:
 
     def _attempt(self, knots: np.ndarray) -> _Attempt:
         samples = self._sample(knots)
-        return self._judged(knots, self._rows(knots, samples), samples)
+        judged = functools.partial(self._judged, knots, self._rows(knots, samples), samples)
+        if self._narrow_sizes is None:
+            return judged(self._sizes)
+        is_narrow = np.diff(knots)[:, None] <= _NARROW * np.ptp(self._scan)
+        pairs = zip(judged(self._narrow_sizes)[1:], judged(self._sizes)[1:])
+        return _Attempt(knots, *(np.where(is_narrow, lenient, strict) for lenient, strict in pairs))
 
     def _rows(self, knots: np.ndarray, samples: np.ndarray) -> np.ndarray:
         rows = np.empty((len(knots) + 1, hermite.terms_for(self._order), samples.shape[-1]))
@@ -86,9 +94,9 @@ class Fitter:
             rows[..., some] = hermite.interpolate(knots, samples[:, : self._order + 1, some])
         return rows
 
-    def _judged(self, knots: np.ndarray, coefficients: np.ndarray, at_knots: np.ndarray) -> _Attempt:
+    def _judged(self, knots: np.ndarray, coefficients: np.ndarray, at_knots: np.ndarray, sizes: Sizes) -> _Attempt:
         def judge(errors: np.ndarray, exact: np.ndarray, ends: np.ndarray) -> np.ndarray:
-            relative = self._sizes.relative(errors, exact).max(1)
+            relative = sizes.relative(errors, exact).max(1)
             if isinstance(self._target, Bounds):
                 return np.stack([relative, self._target.excess(errors, exact, ends)], 1)
             return np.stack([relative, relative / self._target], 1)

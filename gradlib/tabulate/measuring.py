@@ -21,10 +21,10 @@ class Sizes:
     Args:
         scanned: `[points, derivatives, M]`, evenly over the range.
         span: the range's length.
-        least_share: no place counts as less than this much of the largest.
+        least_share: no place counts as less than this much of the largest. The default is well within float32.
     """
 
-    def __init__(self, scanned: np.ndarray, span: float, least_share: float = 1e-100) -> None:
+    def __init__(self, scanned: np.ndarray, span: float, least_share: float = 1e-24) -> None:
         self._least_share = least_share
         sizes = abs(scanned).max(-1)
         self._per_length = float(span) ** -np.arange(sizes.shape[1], dtype=float)

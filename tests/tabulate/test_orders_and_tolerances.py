@@ -61,6 +61,14 @@ def test_too_few_rows_for_wall_and_well_are_refused(max_rows):
         Table.fit(lambda r: 4 * (r**-12.0 - r**-6.0), 0.2, 3, max_rows=max_rows)
 
 
+def test_a_kink_far_below_a_wall_spoils_nothing_around_it():
+    def repulsion(r):
+        return jnp.where(r < 2 ** (1 / 6), 4 * (r**-12.0 - r**-6.0) + 1, 0)
+
+    r = np.linspace(0.95, 1.5, 999)
+    assert_close(by_scipy(Table.fit(repulsion, 0.2, 3))(r)[:, 0], repulsion(r), 2e-6)
+
+
 def test_a_tail_that_is_all_rounding_is_no_reason_to_refuse():
     table, x = Table.fit(lambda x: 1 - jnp.tanh(x), 0, 60), np.linspace(0, 60, 999)
     assert_close(by_scipy(table)(x)[:, 0], 1 - np.tanh(x), 1e-7)
