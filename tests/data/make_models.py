@@ -3,11 +3,12 @@
 Run it in an environment that has DeePMD-kit, once per backend and version:
 
     python make_models.py torch models          DeePMD-kit 3 with PyTorch
+    python make_models.py exportable models     the same, with `dp --pt-expt train`
     python make_models.py tensorflow models     DeePMD-kit 1, 2 or 3 with TensorFlow
 
 Names after the folder pick cases; otherwise those that the tests use are made. Beside each model goes NAME.json, with
-what DeePMD-kit computes from that very file. The files here are from DeePMD-kit 3.2.0, and those named v30_, v2_ and
-v1_ from 3.0.0, 2.2.11 and 1.3.3. The last needs Python 3.7 and TensorFlow 2.4, so this script keeps to 3.7's syntax.
+what DeePMD-kit computes from that very file. The files here are from DeePMD-kit 3.2.0, and those named v30_, v2_, v20_
+and v1_ from 3.0.0, 2.2.11, 2.0.3 and 1.3.3. The last two need Python 3.7, so this script keeps to its syntax.
 """
 
 import copy
@@ -26,6 +27,7 @@ import deepmd
 import numpy as np
 
 MAJOR = int(deepmd.__version__.split(".")[0])
+VERSION = "v20" if deepmd.__version__.startswith("2.0") else f"v{MAJOR}"
 CUTOFFS = {"rcut": 4.1, "rcut_smth": 0.7}  # neither is a float32 number
 SE_A = {"type": "se_e2_a", "sel": [12, 18], "neuron": [2, 4, 4], "axis_neuron": 2, "seed": 1, **CUTOFFS}
 SE_R = {"type": "se_e2_r", "sel": [12, 18], "neuron": [3, 6], "type_one_side": True, "seed": 2, **CUTOFFS}
@@ -34,9 +36,12 @@ MIXED = {"sel": 28, "neuron": [3, 6], "tebd_dim": 4, "seed": 4, **CUTOFFS}
 ATTEN_V2 = {"type": "se_atten_v2", "attn_layer": 0, "axis_neuron": 2, **MIXED}
 ATTEN = {**ATTEN_V2, "type": "se_atten", "tebd_input_mode": "strip", "type_one_side": True}
 TEBD = {"type": "se_e3_tebd", "tebd_input_mode": "strip", **MIXED}
+ATTENTION = {"attn_layer": 2, "attn": 3}
+CONCAT = {**ATTEN_V2, "type": "se_atten"}
+DPA4C = {"type": "dpa4c", "rcut": 4.1, "channels": 8, "n_radial": 4, "precision": "float64", "seed": 6}
 FITTING = {"neuron": [3, 6, 6], "seed": 5}  # a doubling layer, which has a skip everywhere but in TensorFlow
 PARAMETERS = {"numb_fparam": 2, "numb_aparam": 1}
-ZBL = {"use_srtab": "table.txt", "smin_alpha": 0.1, "sw_rmin": 0.8, "sw_rmax": 1.0}
+ZBL = {"use_srtab": "table.txt", "smin_alpha": 0.1, "sw_rmin": 1.5, "sw_rmax": 2.2}
 REPINIT = {"nsel": 28, "neuron": [2], "axis_neuron": 2, **CUTOFFS}
 REPFORMER = {"nsel": 10, "nlayers": 1, "g1_dim": 2, "g2_dim": 2, "axis_neuron": 2, "rcut": 3.0, "rcut_smth": 0.5}
 
@@ -67,9 +72,16 @@ TORCH = {
     "se_atten": case({"use_tebd_bias": True, "concat_output_tebd": False}, base=ATTEN),
     "se_atten_v2": case({"exclude_types": [[0, 0]], "set_davg_zero": True}, PARAMETERS, base=ATTEN_V2),
     "hybrid": case(base={"type": "hybrid", "list": [SE_A, SE_E3]}),
-    "refuse_attention": case({"attn_layer": 1, "attn": 2}, base=ATTEN_V2),
+    "attention": case({**ATTENTION, "temperature": 0.8, "exclude_types": [[0, 0]]}, base=ATTEN_V2),
+    "attention_concat": case({**ATTENTION, "attn_layer": 1, "lmax": 3, "scaling_factor": 2.0}, base=CONCAT),
+    "zbl": case(base=ATTEN_V2, **ZBL),
     "refuse_dpa2": case(base={"type": "dpa2", "repinit": REPINIT, "repformer": REPFORMER}),
-    "refuse_zbl": case(base=ATTEN_V2, **ZBL),
+}
+EXPORTABLE = {
+    "expt_hybrid": case(base={"type": "hybrid", "list": [SE_A, SE_R, SE_E3, TEBD]}),
+    "expt_dpa4c": case({"lmax": 4, "radial_modes": 1}, {"activation_function": "silu"}, base=DPA4C),
+    "expt_attention": case({**ATTENTION, "attn_layer": 1}, base=ATTEN_V2),
+    "expt_zbl": case(base=ATTEN_V2, **ZBL),
 }
 OLDER_TORCH = {
     "v30_se_atten_v2": case({"exclude_types": [[0, 0]], "set_davg_zero": True}, PARAMETERS, base=ATTEN_V2),
@@ -99,19 +111,57 @@ TENSORFLOW = {
     ),
     "shared_layers": case(None, {"layer_name": ["first", "second", "third", "last"]}),
     "empty_block": case({"sel": [12, 18, 0]}, type_map=["O", "H", "D"]),
-    "refuse_compressed": case({"neuron": [2, 4], "type_one_side": True}),
-    "refuse_type_embedding": case({"type_one_side": True}, type_embedding={"neuron": [2]}),
-    "refuse_se_r": case(base=SE_R),
-    "refuse_se_e3": case(base=SE_E3),
-    "refuse_se_atten": case(base={**SE_A, "type": "se_atten", "sel": 28, "attn_layer": 0}),
-    "refuse_hybrid": case(base={"type": "hybrid", "list": [SE_A, {**SE_A, "rcut": 3.0}]}),
+    "se_r": case({"exclude_types": [[0, 1]]}, base=SE_R),
+    "se_r_two_side": case({"exclude_types": [[0, 0]], "type_one_side": False}, base=SE_R),
+    "se_e3": case({"resnet_dt": True}, base=SE_E3),
+    "hybrid": case(None, {"atom_ener": [-1.5, None]}, {"type": "hybrid", "list": [SE_E3, SE_A, SE_R, SE_A]}),
+    "hybrid_atten": case(base={"type": "hybrid", "list": [SE_A, CONCAT]}),
+    "type_embedding": case(
+        {"sel": [12, 18, 4], "exclude_types": [[0, 1]]},
+        {"atom_ener": [-1.5, None, 2.0], **PARAMETERS},
+        type_map=["O", "H", "D"],
+        type_embedding={"neuron": [3, 6], "resnet_dt": True, "seed": 1},
+    ),
+    "type_embedding_one_side": case({"type_one_side": True}, type_embedding={"neuron": [2], "seed": 1}),
+    "atten_concat": case({**ATTENTION, "exclude_types": [[0, 0]], "set_davg_zero": False}, PARAMETERS, base=CONCAT),
+    "atten_smooth": case(
+        {**ATTENTION, "exclude_types": [[0, 0]], "set_davg_zero": False, "smooth_type_embedding": True},
+        base={**CONCAT, "attn_mask": True, "type_one_side": True},
+    ),
+    "atten_strip": case({**ATTENTION, "attn_layer": 1, "attn_dotr": False, "set_davg_zero": False}, base=ATTEN),
+    "atten_v2": case({**ATTENTION, "attn_layer": 1, "ln_eps": 0.01}, base=ATTEN_V2),
+    "atten_float32": case(
+        {**ATTENTION, "attn_layer": 1, "precision": "float32"}, {"precision": "float32"}, base=CONCAT
+    ),
+    "compressed_se_a": case({"neuron": [1, 2], "exclude_types": [[0, 0]]}),
+    "compressed_float32": case(
+        {"neuron": [1, 2], "type_one_side": True, "precision": "float32"}, {"precision": "float32"}
+    ),
+    "compressed_hybrid": case(
+        base={"type": "hybrid", "list": [{**SE_R, "neuron": [1, 2]}, {**SE_E3, "neuron": [1, 2]}]}
+    ),
+    "compressed_atten": case({"neuron": [2, 4], "type_one_side": False, "set_davg_zero": False}, base=ATTEN),
+    "compressed_atten_v2": case({"neuron": [2, 4], "exclude_types": [[0, 0]]}, base=ATTEN_V2),
+    "refuse_stripped_se_a": case({"type": "se_a_ebd_v2"}, type_embedding={"neuron": [2]}),
     "refuse_zbl": case(**ZBL),
     "refuse_silut": activations("silut:3.0", "tanh"),
     "refuse_dipole": case(None, {"type": "dipole", "sel_type": [0]}),
     "refuse_modifier": case(modifier={"type": "dipole_charge", "ewald_beta": 0.4, **DIPOLE_CHARGE}),
 }
 CONVERTED = ["v3_atom_ener", "v3_exclude_one_side", "v3_refuse_modifier"]
-OLDER_TENSORFLOW = {1: ["two_side", "exclude_two_side", "atom_ener"], 2: ["exclude_one_side", "atom_ener", "gelu"]}
+OLDER_TENSORFLOW = {
+    "v1": ["two_side", "exclude_two_side", "atom_ener", "se_r_two_side"],
+    "v20": ["compressed_se_a", "type_embedding_one_side", "hybrid"],
+    "v2": [
+        "exclude_one_side",
+        "atom_ener",
+        "gelu",
+        "atten_smooth",
+        "atten_strip",
+        "atten_float32",
+        "compressed_atten_v2",
+    ],
+}
 
 
 def structure(seed, edge, model):
@@ -138,7 +188,7 @@ def write_training_data(model):
     for name, width in [("energy", 1), ("force", 36), ("atomic_dipole", 12), ("atom_dipole", 12)]:
         np.save(f"data/set.000/{name}.npy", rng.normal(-40 * (name == "energy"), 1, (4, width)))
     distances = np.linspace(0, 4.1, 42)
-    np.savetxt("table.txt", np.column_stack([distances, *[np.maximum(1 - distances, 0) ** 3] * 3]))
+    np.savetxt("table.txt", np.column_stack([distances, *[np.maximum(3 - distances, 0) ** 3] * 3]))
 
 
 def training_input(model):
@@ -149,8 +199,16 @@ def training_input(model):
         loss = {"type": "tensor", "pref": 0.0, "pref_atomic": 1.0}
     data = {"systems": ["data"], "batch_size": 1}
     training = {"seed": 1, "save_freq": 2, "disp_freq": 2}
+    if MAJOR < 3:
+        descriptor = model["descriptor"]
+        if "tebd_dim" in descriptor:
+            model["type_embedding"] = {"neuron": [descriptor.pop("tebd_dim")], "seed": 1}
+        if descriptor.pop("tebd_input_mode", None):
+            descriptor["stripped_type_embedding"] = True
+        if descriptor.pop("smooth_type_embedding", None):
+            descriptor["smooth_type_embdding"] = True
     if MAJOR == 1:
-        model["descriptor"]["type"] = "se_a"
+        model["descriptor"]["type"] = model["descriptor"]["type"].replace("e2_", "")
         training.update(data, stop_batch=2, numb_test=1, set_prefix="set")
     else:
         training.update(training_data=data, numb_steps=2)
@@ -206,7 +264,7 @@ def make_torch(name, model, folder):
     if name == "compressed":
         dp("--pt", "compress", "-i", "model.pth", "-o", "small.pth", "--step", "0.1")
         os.replace("small.pth", "model.pth")
-    elif name not in ("refuse_dpa2", "refuse_zbl"):
+    elif name != "refuse_dpa2":
         repack("model.ckpt.pt", folder / f"{name}.pt")
     repack("model.pth", folder / f"{name}.pth")
     if not name.startswith("refuse"):
@@ -214,14 +272,21 @@ def make_torch(name, model, folder):
             record_values("model.pth", model, folder / f"{name}.json", 4.9)
 
 
+def make_exportable(name, model, folder):
+    dp("--pt-expt", "train", "input.json")
+    repack("model.ckpt.pt", folder / f"{name}.pt")
+    record_values("model.ckpt.pt", model, folder / f"{name}.json", 4.9)
+
+
 def make_tensorflow(name, model, folder):
-    stem = f"v{MAJOR}_{name}"
+    stem = f"{VERSION}_{name}"
     if name == "refuse_modifier":
         Path("dipole.pb").write_bytes(gzip.decompress((folder / f"v{MAJOR}_refuse_dipole.pb.gz").read_bytes()))
     forked(dp, "train", "input.json")
     forked(dp, "freeze", "-o", "model.pb")
-    if name == "refuse_compressed":
-        forked(dp, "compress", "-i", "model.pb", "-o", "small.pb", "--step", "0.1")
+    if name.startswith("compressed"):
+        step, factor = ("0.2", "21") if "hybrid" in name else ("0.1", "2")  # coarse steps that divide the ranges
+        forked(dp, "compress", "-i", "model.pb", "-o", "small.pb", "--step", step, "--extrapolate", factor)
         os.replace("small.pb", "model.pb")
     with gzip.GzipFile(folder / f"{stem}.pb.gz", "wb", mtime=0) as packed, open("model.pb", "rb") as graph:
         shutil.copyfileobj(graph, packed)
@@ -235,12 +300,16 @@ def make_tensorflow(name, model, folder):
 def main(backend, folder, *names):
     folder = Path(folder).resolve()
     torch_cases = OLDER_TORCH if deepmd.__version__.startswith("3.0") else TORCH
-    cases, make = {"torch": (torch_cases, make_torch), "tensorflow": (TENSORFLOW, make_tensorflow)}[backend]
+    cases, make = {
+        "torch": (torch_cases, make_torch),
+        "exportable": (EXPORTABLE, make_exportable),
+        "tensorflow": (TENSORFLOW, make_tensorflow),
+    }[backend]
     if MAJOR > 1:
         __import__("deepmd.infer")
     if MAJOR > 2 and backend == "tensorflow":
         __import__("deepmd.tf")
-    for name in names or OLDER_TENSORFLOW.get(MAJOR, cases):
+    for name in names or OLDER_TENSORFLOW.get(VERSION, cases):
         with tempfile.TemporaryDirectory() as scratch:
             os.chdir(scratch)
             write_training_data(cases[name])

@@ -5,13 +5,14 @@ table is met once for each slot, that wide layer once for each atom, and a direc
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradlib.atomistic._engine.sites import Sites, site_gradients
-from gradlib.atomistic._model.descriptors.radial import Radial
+from gradlib.atomistic._engine.sites import Sites, blended, site_gradients
+from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.environment import taken_slots
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.layout import Layout
@@ -34,11 +35,16 @@ def curvature(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], A
     fparam, aparam = sites.fparam, None if sites.aparam is None else sites.aparam[0]
     every = [layout.slots_of(i, Slots(vectors, filled, types, layout.segments)) for i in range(len(model.parts))]
     features = jnp.concatenate([part(slots, centres) for part, slots in zip(model.parts, every)], axis=-1)
-    by_feature = jax.grad(lambda features: model.fitting(features, centres, fparam, aparam).sum())(features)
+
+    def energy(features: Array, first_change: Any = None, vectors: Array = vectors) -> Array:
+        fitted = model.fitting(features, centres, fparam, aparam, first_change)
+        return blended(model, layout, fitted, (vectors, filled, types), centres).sum()
+
+    by_feature = jax.grad(energy)(features)
     w = model.fitting.networks[centres[0]].layers[0].w
     expansions = [
         _by_moments(part, slots, centres, w[own], by_feature[:, own])
-        if isinstance(part, Radial)
+        if part.is_sum_over_slots
         else _plain(part, slots, centres, w[own])
         for part, slots, own in zip(model.parts, every, spans([part.size for part in model.parts]))
     ]
@@ -46,7 +52,7 @@ def curvature(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], A
     def alike_in_second_order(displacements: Array) -> Array:
         moved = Slots(displacements, filled, types, layout.segments)
         changes, terms = zip(*(expand(layout.slots_of(i, moved).vectors) for i, expand in enumerate(expansions)))
-        return model.fitting(features, centres, fparam, aparam, first_change=sum(changes)).sum() + sum(terms)
+        return energy(features, sum(changes), vectors + displacements) + sum(terms)
 
     return jax.linearize(jax.grad(alike_in_second_order), jnp.zeros_like(vectors))[1]
 
@@ -59,7 +65,7 @@ def _plain(part: Callable[[Slots, Array], Array], slots: Slots, centres: Array, 
     return expand
 
 
-def _by_moments(part: Radial, slots: Slots, centres: Array, w: Array, by_feature: Array) -> Expansion:
+def _by_moments(part: Descriptor, slots: Slots, centres: Array, w: Array, by_feature: Array) -> Expansion:
     moments = part.moments(part.environment(slots, centres), centres)
     features, pull = jax.vjp(part.invariants, moments)
     w, by_feature = w[: features.shape[1]], by_feature[:, : features.shape[1]]  # any others are constant
@@ -80,7 +86,7 @@ def _by_moments(part: Radial, slots: Slots, centres: Array, w: Array, by_feature
     return expand
 
 
-def _slot_derivatives(part: Radial, slots: Slots, centres: Array, by_moment: Array) -> tuple[Array, Array]:
+def _slot_derivatives(part: Descriptor, slots: Slots, centres: Array, by_moment: Array) -> tuple[Array, Array]:
     """The moments' Jacobian [atoms, 3 slots, C M], and each slot's Hessian [atoms, slots, 3, 3] against `by_moment`."""
     taken, atoms = taken_slots(part.settings, slots, centres), len(centres)
 

@@ -22,7 +22,7 @@ _ROUNDINGS = 1000
 def kernels_work(part: Descriptor) -> bool:
     """Whether they agree for a part like this one, whose leaves need only have shapes. If not, this warns, once."""
     leaves, structure = jax.tree.flatten(part)
-    return _kernels_work(dispatch.default_device(), structure, tuple(leaf.shape for leaf in leaves), part.mean.dtype)
+    return _kernels_work(dispatch.default_device(), structure, tuple(leaf.shape for leaf in leaves), part.dtype)
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def compare(part: Descriptor, atoms: int = _ATOMS) -> None:
     self_check.require_agreement(got, expected, _ROUNDINGS)
 
 
-def _sample(part: Descriptor, atoms: int) -> tuple[Descriptor, Slots, Any, Any]:
+def _sample(part: Any, atoms: int) -> tuple[Descriptor, Slots, Any, Any]:
     """Lists of every length, with vectors on both sides of the cutoff, and inputs on both sides of the tables."""
     assert part.table is not None
     rng, settings, dtype = np.random.default_rng(0), part.settings, part.mean.dtype

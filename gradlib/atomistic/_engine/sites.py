@@ -1,5 +1,6 @@
 """The engine's core: from the neighbour vectors of some blocks of atoms to atomic energies and their slopes."""
 
+import functools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -77,7 +78,17 @@ def site_energies(model: Model, layout: Layout, sites: Sites, fused: Collection[
 
         found = [of_type(t, span) for t, span in enumerate(spans(layout.blocks_by_type)) if span.stop > span.start]
         energies = jnp.concatenate(found).reshape(sites.types.shape)
+    if model.short_range is not None:
+        energies = _each_block(functools.partial(blended, model, layout), energies, sites[:3], sites.types)
     return energies + _nan_beyond_tables(model, layout, sites)
+
+
+def blended(model: Model, layout: Layout, energies: Array, slots: tuple[Any, Any, Any], centres: Array) -> Array:
+    """The `energies` of one block from the fitting net, with the model's pair table if it has one."""
+    if model.short_range is None:
+        return energies
+    own = layout.slots_of(0, Slots(*slots, layout.segments))
+    return model.short_range.blended(energies, model.fitting, model.parts[0].settings, own, centres)
 
 
 def site_gradients(model: Model, layout: Layout, sites: Sites, fused: Collection[int] = ()) -> tuple[Array, Array]:
@@ -108,7 +119,7 @@ def _features(model: Model, layout: Layout, sites: Sites, fused: Collection[int]
 
 
 def _nan_beyond_tables(model: Model, layout: Layout, sites: Sites) -> Array:
-    if not model.is_tabulated:
+    if model.table_order is None or not model.has_networks:  # stored tables are the model, tangents included
         return jnp.zeros(sites.types.shape, model.dtype)
     closest = survey.closest_seen(model, jax.lax.stop_gradient(sites).slots(layout), sites.types)
     return jnp.where(survey.beyond_tables(model, closest, jnp), jnp.nan, 0).astype(model.dtype)

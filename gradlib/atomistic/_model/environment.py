@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.slots import Slots, spans, squared_lengths
 from gradlib.atomistic._storing import stored
 from gradlib.atomistic._tracing import when
@@ -33,6 +34,16 @@ class Settings:
     """The model's `pair_exclude_types`: such a neighbour takes no slot."""
     tensorflow_rules: bool = False
     """Follow a frozen TensorFlow graph, in `exclude_types` and where `sel` is too small."""
+    unpadded: int = 0
+    """If no neighbour is dropped and no slot is padded: the number of slots that the model was made with."""
+
+    def without_padding(self) -> "Settings":
+        return dataclasses.replace(self, sel=(MAX_NEIGHBORS,), unpadded=self.slot_count)
+
+    @property
+    def slot_count(self) -> int:
+        """What sums over slots are divided by."""
+        return self.unpadded or sum(self.sel)
 
     @property
     def mixed(self) -> bool:
@@ -64,6 +75,18 @@ class Segment(NamedTuple):
     """[atoms, slots]"""
     taken: Array
     """[atoms, slots], whether a neighbour takes the slot, be it an excluded one."""
+    live: Array
+    """[atoms, slots], whether one takes it that is not excluded."""
+    r: Array
+    """[atoms, slots], the distance of such a neighbour."""
+    vectors: Array
+
+    def compacted(self, width: int) -> "Segment":
+        """Cut to the `width` slots that can be taken at most: worth a sort where the cost is their square."""
+        if self.s.shape[1] <= width:
+            return self
+        chosen = np.arange(len(self.s))[:, None], jnp.argsort(~self.taken, axis=-1)[:, :width]
+        return Segment(*(array[chosen] if np.ndim(array) else array for array in self))
 
 
 class Environment(NamedTuple):
@@ -72,6 +95,11 @@ class Environment(NamedTuple):
     segments: list[Segment]
     padded: Array
     """[atoms, len(sel)], the number of padded slots."""
+
+    def pooled(self) -> Segment:
+        """All segments as one."""
+        typed = (each._replace(type=jnp.broadcast_to(jnp.int32(each.type), each.s.shape)) for each in self.segments)
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays, axis=1), *typed)
 
 
 def switch(settings: Settings, r: Any) -> Any:
@@ -94,16 +122,19 @@ def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots,
     length = w * inverse * inverse
     directions = (length * scale[:, i, None] * axis for i, axis in enumerate((x, y, z), 1))
     rows = jnp.stack([jnp.where(live, column, 0) for column in (s, *directions)], axis=-1)
+    whole = Segment(None, s, rows, w, taken, live, r, slots.vectors)
+    return Environment(in_segments(settings, slots, whole), padded.astype(s.dtype))
 
+
+def in_segments(settings: Settings, slots: Slots, whole: Segment) -> list[Segment]:
+    """The arrays in `whole`, which cover all `slots`, cut like those and given their types."""
     if slots.pooled_types is not None:  # the slots that do not count are made alike, which the kernels then skip
-        segments = [Segment(jnp.where(taken, slots.pooled_types, 0), s, rows, w, taken)]
-    else:
-        segments = [
-            Segment(b, s[:, span], rows[:, span], w[:, span], taken[:, span])
-            for b, span in enumerate(spans(slots.widths))
-            if slots.widths[b] and settings.slots_by_type[b]
-        ]
-    return Environment(segments, padded.astype(s.dtype))
+        return [whole._replace(type=jnp.where(whole.taken, slots.pooled_types, 0))]
+    return [
+        Segment(b, *(array[:, span] for array in whole[1:]))
+        for b, span in enumerate(spans(slots.widths))
+        if slots.widths[b] and settings.slots_by_type[b]
+    ]
 
 
 def occupancy(settings: Settings, slots: Slots, centres: Array) -> tuple[Array, Array, Array]:
@@ -112,11 +143,11 @@ def occupancy(settings: Settings, slots: Slots, centres: Array) -> tuple[Array, 
     counts = (
         taken.sum(-1, jnp.int32, keepdims=True) if settings.mixed else slots.count_by_type(taken, len(settings.sel))
     )
-    padded = jnp.array(settings.sel, np.int32) - counts
+    padded = jnp.zeros_like(counts) if settings.unpadded else jnp.array(settings.sel, np.int32) - counts
     if settings.excluded:
         excluded = settings.pair_matrix(settings.excluded)
         live = taken & ~slots.of_pairs(excluded, centres)
-        if settings.tensorflow_rules:
+        if settings.tensorflow_rules and not settings.mixed:
             taken, padded = live, jnp.where(jnp.asarray(excluded)[centres], 0, padded)
     return taken, live, padded
 
@@ -133,7 +164,7 @@ def taken_slots(settings: Settings, slots: Slots, centres: Array) -> Array:
 
     def nearest() -> Array:
         keys = jnp.where(inside, jnp.where(jnp.isnan(squares), -1, squares), jnp.inf)
-        kept = allowed if settings.tensorflow_rules else allowed & _among_smallest(keys, total)
+        kept = allowed if settings.tensorflow_rules and not settings.mixed else allowed & _among_smallest(keys, total)
         if settings.mixed:
             return kept
         by_type = [_among_smallest(keys[:, span], limit) for span, limit in zip(spans(widths), limits)]

@@ -78,6 +78,11 @@ class Fitting:
         terms = xp.concatenate([biases.reshape(-1, len(last)), last[None]])
         return xp.where(np.array([self.silent]), 0, terms)
 
+    def inner_offsets(self) -> Array:
+        """[types]: all but `out_bias`. They belong to the networks' energy where that is blended with another."""
+        terms = self.offset_terms()
+        return terms[: self.biases.shape[1]].sum(0) + terms[-1]
+
     def offsets(self, dtype: Any, xp: Any = jnp) -> Any:
         """What each type of atom adds to its energy, summed in `dtype` by the array module `xp`."""
         return self.offset_terms(xp).astype(dtype).sum(0)

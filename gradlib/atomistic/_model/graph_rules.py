@@ -40,6 +40,8 @@ def as_in_graph(fitting: Fitting, model: Node) -> Fitting:
 
 def differences(model: Model) -> str:
     """In what a graph converted from `model` would give other numbers, whatever the structure."""
+    if any(part.beyond_deepmd() for part in model.parts):
+        return ""  # DeePMD-kit converts no such file
     found = [
         f"TensorFlow has no skip connection or idt on layer {i} of the fitting net"
         for i in _layers_unlike_graph(model.fitting.networks)

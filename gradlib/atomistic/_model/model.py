@@ -1,7 +1,7 @@
 """The record of a model, which everything below the public `Potential` works on."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -10,9 +10,12 @@ from jax import Array
 from gradlib.atomistic._forks import require_jax
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.fitting import Fitting
+from gradlib.atomistic._model.short_range import ShortRange
 from gradlib.atomistic._model.source import Source
 from gradlib.atomistic._neighbors.layout import Needs
 from gradlib.atomistic._tracing import STATIC
+
+M = TypeVar("M", bound="Model")
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +31,7 @@ class Model:
     """The `tol` that the knots were placed for."""
     source: Source
     type_map: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    short_range: ShortRange | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -41,7 +45,7 @@ class Model:
 
     @property
     def sel(self) -> tuple[int, ...]:
-        """The number of neighbour slots, by type or in all, a hybrid's parts joined."""
+        """The number of neighbour slots, by type or in all, a hybrid's parts joined. 5000 where all count."""
         return sum((part.settings.sel for part in self.parts), ())
 
     @property
@@ -52,12 +56,30 @@ class Model:
     @property
     def table_order(self) -> int | None:
         """The number of derivatives that the tables match, or None if there are none."""
-        return None if self.parts[0].table is None else self.parts[0].table.order
+        return next((part.table.order for part in self.parts if part.table is not None), None)
+
+    @property
+    def has_networks(self) -> bool:
+        """False for a model from a compressed TensorFlow graph, which has only tables for its embedding networks."""
+        return all(part.embedding is not None for part in self.parts)
 
     def dense(self) -> Self:
-        """The same model on its networks, without tables."""
-        parts = tuple(dataclasses.replace(part, table=None) for part in self.parts)
-        return dataclasses.replace(self, parts=parts, min_distance=None, table_tolerance=None)
+        """The same model on its networks, without tables. It raises unless the model `has_networks`."""
+        require_networks(self, "dense")
+        return without_tables(self)
+
+
+def without_tables(model: M) -> M:
+    parts = tuple(dataclasses.replace(part, table=None, pair_table=None) for part in model.parts)
+    return dataclasses.replace(model, parts=parts, min_distance=None, table_tolerance=None)
+
+
+def require_networks(model: Model, action: str) -> None:
+    if not model.has_networks:
+        raise ValueError(
+            f"{action} needs the embedding networks, but this model comes from a compressed TensorFlow graph, which "
+            "holds only their tables. Use it as it is, or load the graph from before `dp compress`"
+        )
 
 
 def is_ensemble(model: Model) -> bool:

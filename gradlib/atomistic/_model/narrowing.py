@@ -50,7 +50,8 @@ def _narrowed(model: Model) -> Model | None:
 
 
 def _narrowed_part(part: Descriptor, distance: float, tolerance: float) -> tuple[Descriptor, Fold] | None:
-    assert part.table is not None
+    if part.table is None or part.settings.mixed:
+        return None
     rows = np.asarray(part.table.coefficients, np.float64)
     step = _VECTOR_BYTES // part.table.dtype.itemsize
     if part.width <= step or distance >= part.settings.rcut or not np.isfinite(rows).all():

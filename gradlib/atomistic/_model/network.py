@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +22,37 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "none": lambda x: x,
 }
 
-Weights = list[dict[str, Array]]
+
+class Trainable:
+    """A dataclass whose arrays are among a model's parameters."""
+
+    @property
+    def weights(self) -> Any:
+        """The arrays, by name."""
+        fields = (field for field in dataclasses.fields(self) if field.metadata != STATIC)  # type: ignore[arg-type]
+        return {field.name: array for field in fields if (array := getattr(self, field.name)) is not None}
+
+    def with_weights(self, weights: Any) -> Self:
+        return dataclasses.replace(self, **weights)  # type: ignore[type-var]
+
+
+class Curves(Protocol):
+    """A pytree of stacked functions. Index it to get one that can be called: [..., 1] -> [..., outputs]."""
+
+    def __getitem__(self, index: Any, /) -> "Curves": ...
+
+    def __call__(self, x: Array, /) -> Array: ...
+
+    @property
+    def count(self) -> int: ...
+
+    @property
+    def outputs(self) -> int: ...
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layer:
+class Layer(Trainable):
     """`activation(x w + b) * idt`, plus `x`, or `x` twice over, if it has a skip connection."""
 
     w: Array
@@ -51,7 +76,7 @@ class Layer:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Networks:
+class Networks(Trainable):
     """Networks of one shape, their weights stacked on a leading axis. Index it to get one that can be called."""
 
     layers: tuple[Layer, ...]
@@ -78,19 +103,17 @@ class Networks:
         return self.layers[-1].w.shape[-1]
 
     @property
-    def weights(self) -> Weights:
-        """The arrays of each layer, by name."""
-        named = ({"w": layer.w, "b": layer.b, "idt": layer.idt} for layer in self.layers)
-        return [{name: array for name, array in arrays.items() if array is not None} for arrays in named]
+    def weights(self) -> list[dict[str, Array]]:
+        return [layer.weights for layer in self.layers]
 
-    def with_weights(self, weights: list[dict[str, Any]]) -> "Networks":
-        return Networks(tuple(dataclasses.replace(layer, **new) for layer, new in zip(self.layers, weights)))
+    def with_weights(self, weights: list[dict[str, Any]]) -> Self:
+        return type(self)(tuple(layer.with_weights(new) for layer, new in zip(self.layers, weights)))
 
 
 def _beside(x: Array, vector: Array) -> Array:
     return jnp.expand_dims(vector, range(x.ndim - 1))
 
 
-def at_scalar(network: Networks, x: Array) -> Array:
+def at_scalar(network: Curves, x: Array) -> Array:
     """An embedding network as a function of its one input: [...] -> [..., M]."""
     return network(jnp.asarray(x)[..., None])

@@ -1,6 +1,7 @@
 """Networks to and from their nodes in DeePMD's tree."""
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ def read_collection(node: Node, keys: Keys, types: int, inputs: int) -> Networks
     if all(entry is None for entry in entries):
         raise ValueError(
             f"{node.name('networks')} is null: the file holds no networks, as happens when a compressed TensorFlow "
-            "graph is converted. Use the uncompressed graph"
+            "graph is converted. Load that graph itself"
         )
     if node.integer("ndim") != ndim:
         node.fail("ndim", f"{ndim} for this model")
@@ -60,6 +61,30 @@ def written(template: Tree, networks: Networks, member: int | None) -> Tree:
         if _can_skip(arrays["w"]):
             entry["resnet"] = layer.skip
     return node
+
+
+def random_layers(options: Node, inputs: int, rng: np.random.Generator) -> list[Tree]:
+    """The hidden layers that a section of a training input asks for, as DeePMD-kit would start them."""
+    activation, timestep = options.text("activation_function"), options.flag("resnet_dt")
+    return [
+        random_layer(before, after, activation, rng, timestep=timestep and after in (before, 2 * before))
+        for before, after in itertools.pairwise([inputs, *options.items("neuron")])
+    ]
+
+
+def random_layer(
+    inputs: int,
+    outputs: int,
+    activation: str,
+    rng: np.random.Generator,
+    *,
+    skip: bool = True,
+    bias: bool = True,
+    timestep: bool = False,
+) -> Tree:
+    w = rng.normal(0, (inputs + outputs) ** -0.5, (inputs, outputs))
+    b = rng.normal(0, 1, outputs) if bias else None
+    return nodes.layer(w, b, rng.normal(0.1, 0.001, outputs) if timestep else None, activation, skip)
 
 
 def _places(keys: Keys, types: int) -> list[int]:

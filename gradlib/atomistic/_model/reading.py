@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from gradlib.atomistic._model import graph_rules, network_nodes, tables
-from gradlib.atomistic._model.descriptors.base import read_descriptor
+from gradlib.atomistic._model import graph_rules, network_nodes, short_range, tables
+from gradlib.atomistic._model.descriptors.base import Context, read_descriptor
 from gradlib.atomistic._model.fitting import Fitting, split_exactly
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.source import FORMAT_VERSION, Source
 from gradlib.atomistic._warning import warn
+from gradlib.atomistic.formats import nodes
 from gradlib.atomistic.formats.tree import Tree
 from gradlib.atomistic.formats.typed_nodes import Node, is_integer
 from gradlib.tabulate import hermite
@@ -54,12 +55,13 @@ def _model(root: Node) -> Model:
     ours = root.child("gradlib", {})
     if ours.entries and ours.integer("format_version", minimum=1) > FORMAT_VERSION:
         ours.refuse("format_version", f"the newest that this gradlib reads is {FORMAT_VERSION}, so upgrade it")
-    if ours.text("rules", "") not in ("", "tensorflow"):
-        ours.refuse("rules", "only 'tensorflow' is known")
-    model = root.child("model")
-    if model.text("type") != "standard":
-        model.refuse("type", "gradlib evaluates standard energy models")
-    model.require_version(2)
+    if ours.text("rules", "") not in ("", "tensorflow", "pt-expt"):
+        ours.refuse("rules", "only 'tensorflow' and 'pt-expt' are known")
+    whole = root.child("model")
+    if (kind := whole.text("type").removesuffix(nodes.ONLY_GRADLIB)) not in ("standard", "zbl"):
+        whole.refuse("type", "gradlib evaluates standard energy models, with or without a pair table (zbl)")
+    whole.require_version(2)
+    model = short_range.inner_model(whole) if kind == "zbl" else whole
     model.refuse_if_set("spin")
     if isinstance(root.get("model_def_script", None), dict) and not ours.entries:
         root.child("model_def_script").refuse_if_set("modifier")  # `dp convert-backend` drops its energy
@@ -73,15 +75,22 @@ def _model(root: Node) -> Model:
 
     types, backend = len(type_map), root.text("backend", "")
     is_converted_graph = backend == "TensorFlow" and not ours.entries
-    rules = model.type_pairs("pair_exclude_types", types), is_converted_graph or bool(ours.text("rules", ""))
-    parts = tuple(read_descriptor(node, types, *rules) for node in _part_nodes(model.child("descriptor")))
+    rules = "tensorflow" if is_converted_graph else ours.text("rules", "")
+    context = Context(types, model.type_pairs("pair_exclude_types", types), rules)
+    parts = tuple(read_descriptor(node, context) for node in _part_nodes(model.child("descriptor")))
+    if kind == "zbl" and len(parts) > 1:
+        model.child("descriptor").refuse("type", "beside a pair table it must be a single descriptor")
+    pairs = short_range.read_short_range(whole, parts[0].settings) if kind == "zbl" else None
     fitting = _fitting(model, types, sum(part.size for part in parts), backend)
     if is_converted_graph:
         parts, fitting = tuple(map(graph_rules.with_graph_cutoffs, parts)), graph_rules.as_in_graph(fitting, model)
 
     holder = next((n for n in (root.child("@variables", {}), root) if n.get("min_nbor_dist", None) is not None), None)
     closest: Any = np.float64(0 if holder is None else holder.number("min_nbor_dist"))
-    return Model(parts, fitting, closest, None, None, Source(), type_map)
+    if len(stored := [part for part in parts if part.embedding is None]) not in (0, len(parts)):
+        raise ValueError("a hybrid with some parts compressed and others not is not supported")
+    reach: Any = np.float64(max(map(tables.reach, stored))) if stored else None
+    return Model(parts, fitting, closest, reach, None, Source(), type_map, pairs)
 
 
 def _part_nodes(node: Node) -> list[Node]:
@@ -142,8 +151,8 @@ def _default_fparam(node: Node, count: int) -> np.ndarray:
 
 
 def _stored_dtype(model: Model) -> np.dtype:
-    networks = [model.fitting.networks, *(part.embedding for part in model.parts)]
-    return np.result_type(np.float32, *(layer.w.dtype for network in networks for layer in network.layers))
+    fitting = (layer.w.dtype for layer in model.fitting.networks.layers)
+    return np.result_type(np.float32, *fitting, *(part.dtype for part in model.parts))
 
 
 def _cast(model: Model, dtype: np.dtype) -> Model:
@@ -160,14 +169,14 @@ def _cast(model: Model, dtype: np.dtype) -> Model:
         }
         model = dataclasses.replace(model, fitting=dataclasses.replace(fitting, **terms))
         model = jax.tree.map(lambda array: np.array(array, dtype, order="C"), model)
-    if not all(np.isfinite(array).all() for array in jax.tree.leaves((model.parts, model.fitting))):
+    if not all(np.isfinite(array).all() for array in jax.tree.leaves(model)):
         raise ValueError(f"some of its numbers are too large for {dtype}")
     return jax.device_put(model)
 
 
 def _with_saved_tables(model: Model, ours: Node) -> Model:
     variables = ours.child("@variables", {})
-    if not variables.entries:
+    if not model.has_networks or (not variables.entries and ours.get("min_distance", None) is None):
         return model
     if not 0 < (min_distance := ours.number("min_distance")) < min(part.settings.rcut for part in model.parts):
         ours.fail("min_distance", "between 0 and rcut")
@@ -175,9 +184,12 @@ def _with_saved_tables(model: Model, ours: Node) -> Model:
         ours.fail("order", "from 1 to 4")
     parts, row_bytes = [], 8 * hermite.terms_for(order)
     for i, part in enumerate(model.parts):
+        if not tables.takes_tables(part):
+            parts.append(part)
+            continue
         key = f"knots_{i}"
-        knots = variables.array(key, (part.embedding.count, -1)).astype(model.dtype)
-        if knots.shape[1] > MAX_TABLE_ROWS or knots.size * part.embedding.outputs * row_bytes > MAX_TABLE_BYTES:
+        knots = variables.array(key, (len(part.curve_keys), -1)).astype(model.dtype)
+        if knots.shape[1] > MAX_TABLE_ROWS or knots.size * part.width * row_bytes > MAX_TABLE_BYTES:
             variables.fail(key, f"within the limits of {MAX_TABLE_ROWS} rows and {MAX_TABLE_BYTES >> 30} GiB of tables")
         if not ((np.diff(knots) > 0) | (knots[:, 1:] == knots[:, :1])).all() or (knots[:, 0] == knots[:, -1]).any():
             variables.fail(key, f"increasing in {model.dtype}")

@@ -9,8 +9,11 @@ import numpy as np
 
 from gradlib.atomistic.formats.tree import Tree
 
-FORMAT_VERSION = 2
-"""Of the entries under a file's top-level key "gradlib". It adds the tables' `order`, and is written only with that."""
+FORMAT_VERSION = 3
+"""Of the entries under a file's top-level key "gradlib". A file states the lowest that holds it.
+
+2 adds the tables' `order`. 3 adds stored tables, parts without knots, the rules "pt-expt", and `only`.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +46,8 @@ def _skeleton(node: Any) -> Any:
     kept = {key: value for key, value in node.items() if key not in ("compress", "gradlib")}
     if isinstance(kept.get("@variables"), dict):
         kept["@variables"] = dict.fromkeys(kept["@variables"])
+    if "stored_tables" in kept:
+        kept["stored_tables"] = None
     if isinstance(kept.get("networks"), list):
         kept["networks"] = kept["networks"][:1]
     return {key: _skeleton(value) for key, value in kept.items()}

@@ -8,7 +8,7 @@ import numpy as np
 
 from gradlib.atomistic._model import network_nodes, tables
 from gradlib.atomistic._model.fitting import Fitting
-from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.model import Model, without_tables
 from gradlib.atomistic._model.source import FORMAT_VERSION
 from gradlib.atomistic.formats import nodes
 from gradlib.atomistic.formats.tree import Tree
@@ -19,7 +19,7 @@ def to_tree(model: Model) -> Tree:
     tree, model = model.source.tree(), jax.tree.map(np.asarray, model)
     ours = _our_entries(model)
     tree = tree or _new_tree(model)
-    node, types = tree["model"], len(model.type_map)
+    node, types = nodes.without_zbl(tree["model"]) | {"type": "standard"}, len(model.type_map)
     for part, part_node in zip(model.parts, _part_nodes(node["descriptor"]), strict=True):
         part.write(part_node)
     own, shared = np.asarray(model.fitting.biases, np.float64).sum(1)
@@ -27,13 +27,15 @@ def to_tree(model: Model) -> Tree:
     # Only DeePMD-kit's TensorFlow backend uses out_std, so any other value than 1 would change a converted graph.
     node["@variables"] |= {"out_bias": shared[None, :, None], "out_std": np.ones((1, types, 1))}
     _write_fitting(node["fitting"], model.fitting, types)
+    _set_precision(node, model.dtype.name)
+    whole = node if model.short_range is None else model.short_range.around(node, model.parts[0].settings)
 
     script = tree.get("model_def_script")
     if not isinstance(script, dict) or not all(isinstance(script.get(k), dict) for k in ("descriptor", "fitting_net")):
-        script = tree["model_def_script"] = nodes.training_input(node)
+        script = tree["model_def_script"] = nodes.training_input(whole)
     script["fitting_net"] |= _fitting_options(model.fitting)
-    for holder in node, script:
-        _set_precision(holder, model.dtype.name)
+    _set_precision(script, model.dtype.name)
+    tree["model"] = whole | {"type": whole["type"] + nodes.ONLY_GRADLIB * ("only" in ours)}
     for key in "min_nbor_dist", "@variables":
         tree.pop(key, None)
     if model.min_nbor_dist > 0:
@@ -43,16 +45,17 @@ def to_tree(model: Model) -> Tree:
 
 def _our_entries(model: Model) -> Tree:
     """What goes under the key "gradlib". It raises if the file would not be this model."""
-    if not all(np.isfinite(array).all() for array in jax.tree.leaves((model.dense().parts, model.fitting))):
+    if not all(
+        np.isfinite(array).all() for array in jax.tree.leaves(without_tables(model) if model.has_networks else model)
+    ):
         raise ValueError("cannot save the model: its weights must be finite, but held NaN or infinity")
     ours: Tree = {"format_version": 1}
     if any(part.settings.tensorflow_rules for part in model.parts):
-        if any(part.excludes_unlike_graph() for part in model.parts):
-            raise ValueError(
-                "cannot save the model: it follows a frozen TensorFlow graph, whose exclude_types also removes padded "
-                "slots, and DeePMD-kit would compute other energies from a .dp file. Keep using the file it came from"
-            )
         ours["rules"] = "tensorflow"
+    if any(part.settings.unpadded for part in model.parts):
+        ours |= {"format_version": FORMAT_VERSION, "rules": "pt-expt"}
+    if cause := next(filter(None, (part.beyond_deepmd() for part in model.parts)), ""):
+        ours |= {"format_version": FORMAT_VERSION, "only": cause}
     if model.min_distance is None or model.table_tolerance is None:
         return ours
     if not all(tables.follows_networks(part) and tables.covers(part, model.min_distance) for part in model.parts):
@@ -60,8 +63,10 @@ def _our_entries(model: Model) -> Tree:
             "cannot save the model: a file holds networks and knots, and its tables are not those of its networks. "
             "Change the weights through model.with_parameters, or save model.dense() for the networks alone"
         )
-    if model.table_order != 2:
-        ours |= {"format_version": FORMAT_VERSION, "order": model.table_order}
+    if model.table_order not in (2, None):
+        ours |= {"format_version": max(ours["format_version"], 2), "order": model.table_order}
+    if any(part.table is None for part in model.parts):
+        ours["format_version"] = FORMAT_VERSION
     knots = {f"knots_{i}": part.table.knots for i, part in enumerate(model.parts) if part.table is not None}
     return ours | {"min_distance": float(model.min_distance), "tol": float(model.table_tolerance), "@variables": knots}
 

@@ -19,10 +19,11 @@ _FITTING |= {"numb_fparam": 0, "numb_aparam": 0}
 _FITTING_UNSUPPORTED = ("dim_case_embd", "use_aparam_as_mask", "layer_name", "tot_ener_zero")
 _MODEL: dict[str, Any] = {"type": "standard", "type_map": None, "descriptor": None, "fitting_net": {}}
 _MODEL |= {"atom_exclude_types": [], "pair_exclude_types": [], "preset_out_bias": None, "data_stat_protect": 0.01}
-_MODEL_UNSUPPORTED = ("use_srtab", "type_embedding", "modifier", "compress", "spin", "finetune_head", "bridging_method")
+_MODEL |= dict.fromkeys(("use_srtab", *nodes.ZBL_OPTIONS))
+_MODEL_UNSUPPORTED = ("type_embedding", "modifier", "compress", "spin", "finetune_head", "bridging_method")
 # These say how much data to sample, where we use all, or they only matter beside an unsupported key.
-_MODEL_IGNORED = """data_stat_nbatch data_bias_nsample srtab_add_bias smin_alpha sw_rmin sw_rmax bridging_r_inner
-    bridging_r_outer model_branch_alias info"""
+_MODEL_IGNORED = """data_stat_nbatch data_bias_nsample srtab_add_bias bridging_r_inner bridging_r_outer
+    model_branch_alias info"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +95,10 @@ def _parts(node: Node) -> list[Part]:
         return [part for member in members for part in _parts(member)]
     if (schema := schemas.named(node.text("type"))) is None:
         node.refuse("type", schemas.supported())
+    if not schema.is_embedded:
+        node = _completed(node, schema.options | schema.input_options)
+        _check_weights(node)
+        return [Part(schema, node, None)]
     defaults = schema.options | _EMBEDDING | schema.input_options
     node = _completed(node, defaults, ("spin",))
     _check_network(node, may_be_empty=False)
@@ -105,8 +110,6 @@ def _parts(node: Node) -> list[Part]:
     for key, value in schema.implied.items():
         if node.get(key) != value:
             node.refuse(key, f"in {schema.input_name} it must be {str(value).lower()}")
-    if node.integer("lmax", 1) != 1:
-        node.refuse("lmax", "it must be 1")
     return [Part(schema, node, _sel_ratio(node))]
 
 
@@ -125,12 +128,16 @@ def _check_network(node: Node, *, may_be_empty: bool) -> None:
         node.fail("neuron", "a list of positive integers")
     if node.text("activation_function").lower() not in (*ACTIVATIONS, "gelu_tf", "linear"):
         node.refuse("activation_function", f"those that are: {', '.join(ACTIVATIONS)}")
+    node.flag("resnet_dt")
+    _check_weights(node)
+
+
+def _check_weights(node: Node) -> None:
     if node.text("precision") not in ("default", "float32", "float64"):
         node.refuse("precision", "only float32 and float64 are")
     trainable = node.get("trainable")
     if not all(flag is True for flag in (trainable if isinstance(trainable, list) else [trainable])):
         node.refuse("trainable", "the optimiser decides which weights move; see optax.selective_transform")
-    node.flag("resnet_dt")
 
 
 def _completed(node: Node, defaults: dict[str, Any], unsupported: tuple[str, ...] = ()) -> Node:

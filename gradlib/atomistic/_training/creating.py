@@ -1,5 +1,7 @@
 """A new model from a DeePMD input and its training data."""
 
+import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,15 +12,18 @@ from jax.typing import DTypeLike
 
 from gradlib._core.arguments import static
 from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._model.descriptors.base import Statistics
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training import statistics
 from gradlib.atomistic._training.config import Config, Part, checked_config
 from gradlib.atomistic._training.frames import Frame, checked_frames, checked_type_map, structure_of
-from gradlib.atomistic._training.initial_tree import FromData, Slots, initial_tree
+from gradlib.atomistic._training.initial_tree import FromData, initial_tree
 from gradlib.atomistic._warning import warn
 from gradlib.atomistic.formats.typed_nodes import is_integer
+
+_SAMPLED_FRAMES = 64
 
 
 def create(config: dict[str, Any], frames: Iterable[Frame], *, key: Array, dtype: DTypeLike | None = None) -> Potential:
@@ -55,11 +60,15 @@ def create(config: dict[str, Any], frames: Iterable[Frame], *, key: Array, dtype
 
     # A model without data is checked like any file, so the frames are surveyed with settings that are known to be good.
     draft = build(_without_data(checked, len(type_map)))
-    return build(_from_frames(checked, draft, frames))
+    model = build(_from_frames(checked, draft, frames))
+    structures = (structure_of(frame, type_map) for frame in frames[:: -(-len(frames) // _SAMPLED_FRAMES)])
+    sample = functools.partial(statistics.sampled_features, structures=list(structures))
+    parts = tuple(part.calibrated(functools.partial(sample, part)) for part in model.parts)
+    return dataclasses.replace(model, parts=parts)
 
 
 def _without_data(config: Config, types: int) -> FromData:
-    slots = [Slots(_given_sel(part, types), np.zeros((types, 4)), np.ones((types, 4))) for part in config.parts]
+    slots = [Statistics(_given_sel(part, types), np.zeros((types, 4)), np.ones((types, 4))) for part in config.parts]
     counts = {name: config.fitting.integer(f"numb_{name}") for name in ("fparam", "aparam")}
     scaling = {f"{name}_{key}": np.ones(n) for name, n in counts.items() if n for key in ("avg", "inv_std")}
     return FromData(slots, np.zeros(types), scaling, None)
@@ -67,7 +76,7 @@ def _without_data(config: Config, types: int) -> FromData:
 
 def _given_sel(part: Part, types: int) -> list[int]:
     """The input's `sel`, or a stand-in for "auto"."""
-    if part.sel_ratio is not None:
+    if part.sel_ratio is not None or not part.schema.is_embedded:
         return [1] * types
     sel = [part.options.get("sel")] if is_integer(part.options.get("sel")) else part.options.items("sel")
     if not all(is_integer(count) and 0 <= count <= MAX_NEIGHBORS for count in sel):
@@ -96,7 +105,7 @@ def _from_frames(config: Config, draft: Potential, frames: list[Frame]) -> FromD
     slots = []
     for part, each in zip(config.parts, sums):
         sel = _chosen_sel(part, each)
-        slots.append(Slots(sel, *each.mean_and_deviation(sum(sel))))
+        slots.append(Statistics(sel, *each.mean_and_deviation(sum(sel))))
     energetic = np.array(counts) * ~np.array(draft.fitting.silent)
     offsets = statistics.energy_offsets(energetic, np.array([frame.energy for frame in frames]), fixed, rcond)
     scaling = {}

@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
+from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.environment import Settings, switch
-from gradlib.atomistic._neighbors.pairs import REACH, Pairs
+from gradlib.atomistic._neighbors.pairs import REACH, Pairs, find_pairs
+from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._neighbors.structure import Structure
+from gradlib.atomistic._tracing import broadcasting
 
 _UNSEEN_DEVIATION = 0.1  # DeePMD-kit's, for a type that the data lacks
 _LEAST_DEVIATION = 0.01  # DeePMD-kit's too, whatever data_stat_protect is
+_SAMPLED_ATOMS = 1024
 
 
 class EnvironmentSums:
@@ -48,6 +53,23 @@ class EnvironmentSums:
         squares = np.stack([self.radial_squares, *[self.angular_squares] * 3], axis=1) / count[:, None]
         deviation = np.sqrt(np.maximum(squares - mean**2, _LEAST_DEVIATION**2))
         return mean, np.where(self.atoms[:, None] > 0, deviation, _UNSEEN_DEVIATION)
+
+
+def sampled_features(part: Descriptor, structures: Sequence[Structure]) -> np.ndarray:
+    """[atoms, size], of some atoms from all over each structure. `part` must mix types."""
+    around, centres = [], []
+    for structure in structures:
+        (positions, types, cell, _), pairs = structure, find_pairs(structure, part.settings.rcut)
+        for atom in range(0, len(types), 1 + len(types) * len(structures) // _SAMPLED_ATOMS):
+            own = slice(pairs.bounds[atom], pairs.bounds[atom + 1])
+            vectors = positions[pairs.second[own]] - positions[atom] + pairs.shifts[own] @ cell
+            around.append(np.column_stack([vectors, 1 + types[pairs.second[own]]]))
+            centres.append(types[atom])
+    width = max(1, *map(len, around))
+    rows = np.array([np.pad(each, ((0, width - len(each)), (0, 0))) for each in around])
+    slots = rows[..., :3].astype(part.dtype), rows[..., 3] > 0, (rows[..., 3] - 1).clip(0).astype(np.int32)
+    describe = jax.jit(broadcasting(lambda part, arrays, centres: part(Slots(*arrays, (width,)), centres)))  # type: ignore[call-arg]
+    return np.asarray(describe(part, slots, np.array(centres, np.int32)), np.float64)
 
 
 def energy_offsets(

@@ -35,6 +35,7 @@ DTYPES: dict[int, tuple[np.dtype, str]] = {
     9: (np.dtype("<i8"), "int64_val"),
     10: (np.dtype("?"), "bool_val"),
 }
+TRANSPARENT = ("Identity", "Reshape", "Cast")
 _MAX_REPEATED = 2**24  # a tensor may list fewer values than it has, and the last then repeats
 
 
@@ -59,7 +60,7 @@ def graph_class() -> Any:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """One operation. Only its first output can be named as an input: no other feeds an energy."""
+    """One operation, standing for its first output. A later output is a node of its own, with no inputs."""
 
     name: str
     op: str
@@ -89,10 +90,13 @@ class Graph:
             )
             for node in self._message.node
         }
+        self._outputs: dict[str, Node] = {}
         self._budget = limits.Budget()
         self._constants: dict[Node, np.ndarray] = {}
 
     def __getitem__(self, name: str) -> Node:
+        if name not in self.nodes and name.rpartition(":")[0] in self.nodes:
+            return self._outputs.setdefault(name, Node(name, "Output", [], None))
         if name not in self.nodes:
             raise ValueError(f"the graph lacks the node {name!r:.200}, so it is damaged or no DeePMD energy model")
         return self.nodes[name]
@@ -113,6 +117,10 @@ class Graph:
         except graphlib.CycleError as error:
             raise ValueError(f"the graph is damaged: {error.args[1][0].name} depends on itself") from None
 
+    def origin(self, node: Node) -> Node:
+        """The node whose values `node` merely passes on."""
+        return self.ancestors(node, lambda n: self.inputs(n)[:1] if n.op in TRANSPARENT else [])[0]
+
     def text(self, name: str) -> str | None:
         """The string constant of this name, if there is one."""
         if name not in self.nodes:
@@ -125,8 +133,7 @@ class Graph:
         return self._constants[node]
 
     def _decode(self, node: Node) -> np.ndarray:
-        tensor = node.attribute("value").tensor
-        if node.op != "Const" or tensor.dtype not in DTYPES:
+        if node.op != "Const" or (tensor := node.attribute("value").tensor).dtype not in DTYPES:
             raise ValueError(f"{node.name} is no constant of float32, float64 or integer type")
         dtype, field = DTYPES[tensor.dtype]
         shape, content, listed = [dim.size for dim in tensor.shape.dim], tensor.content, getattr(tensor, field)

@@ -1,16 +1,16 @@
 """Finding the networks in a graph by how its nodes are joined. The nodes' names play no part."""
 
+import collections
 import dataclasses
 import itertools
 
 import numpy as np
 
 from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.graph_def import Graph, Node
+from gradlib.atomistic.formats.graph_def import TRANSPARENT, Graph, Node
 from gradlib.atomistic.formats.graph_probe import ACTIVATIONS, ADDITIONS, ELEMENTWISE
 from gradlib.atomistic.formats.tree import Tree
 
-_TRANSPARENT = ("Identity", "Reshape", "Cast")
 _MAX_ACTIVATION_NODES = 32  # gelu, written out, has 13
 _SAMPLES = np.linspace(-12, 12, 97)
 
@@ -21,13 +21,13 @@ class Layer:
     input: Node
     output: Node
     w: np.ndarray
-    b: np.ndarray
+    b: np.ndarray | None
     activation: str = "none"
     idt: np.ndarray | None = None
     resnet: bool = False
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        y = ACTIVATIONS[self.activation](x @ self.w + self.b)
+        y = ACTIVATIONS[self.activation](x @ self.w + (0 if self.b is None else self.b))
         y = y if self.idt is None else y * self.idt
         return y + np.tile(x, y.shape[-1] // x.shape[-1]) if self.resnet else y
 
@@ -35,13 +35,59 @@ class Layer:
         return nodes.layer(self.w, self.b, self.idt, self.activation, self.resnet)
 
 
-Network = list[Layer]
+@dataclasses.dataclass(frozen=True, eq=False)
+class Network:
+    layers: tuple[Layer, ...]
 
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        for layer in self.layers:
+            x = layer(x)
+        return x
 
-def apply(network: Network, x: np.ndarray) -> np.ndarray:
-    for layer in network:
-        x = layer(x)
-    return x
+    @property
+    def input(self) -> Node:
+        return self.layers[0].input
+
+    @property
+    def output(self) -> Node:
+        return self.layers[-1].output
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of inputs and outputs."""
+        return self.layers[0].w.shape[0], self.layers[-1].w.shape[1]
+
+    def nodes(self) -> list[Tree]:
+        return [layer.node() for layer in self.layers]
+
+    def equals(self, other: "Network") -> bool:
+        ours, theirs = ([x for layer in each.layers for x in (layer.w, layer.b)] for each in (self, other))
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+
+    def zeroed(self) -> "Network":
+        return Network(
+            tuple(dataclasses.replace(x, w=0 * x.w, b=None if x.b is None else 0 * x.b) for x in self.layers)
+        )
+
+    def given(self, span: slice, values: np.ndarray) -> "Network":
+        """The network of its other inputs, while those in `span` have these `values`."""
+        first, *others = self.layers
+        if first.resnet:  # the inputs go past that layer too, so a layer before it has to supply them
+            w, b = np.delete(np.eye(len(first.w)), span, axis=0), np.zeros(len(first.w))
+            b[span], others, first = (
+                values,
+                [first, *others],
+                Layer(first.product, first.input, first.input, first.w, b),
+            )
+        else:
+            w, b = np.delete(first.w, span, axis=0), values @ first.w[span] + (0 if first.b is None else first.b)
+        return Network((dataclasses.replace(first, w=w.astype(first.w.dtype), b=b.astype(first.w.dtype)), *others))
+
+    def not_understood(self) -> ValueError:
+        return ValueError(
+            f"the layer at {self.layers[0].product.name} is not fed as in any model that gradlib knows: the graph has "
+            "another activation function, skip connection or descriptor"
+        )
 
 
 class _Matcher:
@@ -56,7 +102,7 @@ class _Matcher:
 
     def visit(self, node: Node) -> None:
         inputs = self._inputs(node)
-        if node.op in _TRANSPARENT and inputs:
+        if node.op in TRANSPARENT and inputs:
             self._origins[node] = inputs[0]
         elif layer := (
             self._affine(node, inputs)
@@ -73,13 +119,14 @@ class _Matcher:
         return self._graph.constant(node).ndim if node.op == "Const" else -1
 
     def _affine(self, node: Node, inputs: list[Node]) -> Layer | None:
-        if node.op not in ADDITIONS or [each.op for each in inputs] != ["MatMul", "Const"]:
-            return None
-        x, w = self._inputs(inputs[0])
-        if self._rank(w) != 2:
+        if node.op == "MatMul" and len(inputs) == 2 and self._rank(inputs[1]) == 2:
+            layer = Layer(node, inputs[0], node, self._graph.constant(inputs[1]), None)
+        elif node.op in ADDITIONS and [each.op for each in inputs] == ["MatMul", "Const"] and inputs[0] in self._stages:
+            layer = dataclasses.replace(self._stages[inputs[0]], b=self._graph.constant(inputs[1]).ravel())
+        else:
             return None
         self._formulas[node] = node, []
-        return Layer(inputs[0], x, node, self._graph.constant(w), self._graph.constant(inputs[1]).ravel())
+        return layer
 
     def _activation(self, node: Node, inputs: list[Node]) -> Layer | None:
         """Any formula in x w + b and scalars. It is told by its values, as gelu and silu take several nodes."""
@@ -129,13 +176,13 @@ class _Matcher:
 
 
 def find_networks(graph: Graph, ordered: list[Node]) -> list[Network]:
-    """The longest runs of layers that each feed the next. `ordered` has each node after its inputs."""
+    """The longest runs of layers that each feed the next alone. `ordered` has each node after its inputs."""
     matcher = _Matcher(graph)
     with np.errstate(all="ignore"):
         for node in ordered:
             matcher.visit(node)
-    by_end: dict[Node, Network] = {}
+    by_end: dict[Node, tuple[Layer, ...]] = {}
+    takers = collections.Counter(layer.input for layer in matcher.layers.values())
     for layer in matcher.layers.values():
-        by_end[layer.output] = by_end.pop(layer.input, [])
-        by_end[layer.output].append(layer)
-    return list(by_end.values())
+        by_end[layer.output] = (*(by_end.pop(layer.input, ()) if takers[layer.input] == 1 else ()), layer)
+    return list(map(Network, by_end.values()))

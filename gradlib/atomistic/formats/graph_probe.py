@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from gradlib.atomistic.formats import graph_tables
 from gradlib.atomistic.formats.graph_def import DTYPES, Graph, Node
 
 Values = dict[Node, np.ndarray]
@@ -40,10 +41,25 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Minimum": lambda x, y: np.minimum(x, y),
     "GreaterEqual": lambda x, y: x >= y,
     "Less": lambda x, y: x < y,
-    "Identity": lambda x: x,
+    "Neg": lambda x: -x,
+    "Square": lambda x: x * x,
+    "SquaredDifference": lambda x, y: (x - y) ** 2,
+    "Sqrt": lambda x: np.sqrt(x),
+    "Rsqrt": lambda x: 1 / np.sqrt(x),
+    **dict.fromkeys(("Identity", "StopGradient"), lambda x: x),
     "ZerosLike": lambda x: np.zeros_like(x),
 }
 MATRIX_PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2")
+_EQUATIONS = ("ijm,ikm->ijk", "ijk,ijkm->im")
+
+
+def softmax(x: np.ndarray) -> np.ndarray:
+    terms = np.exp(x - x.max(-1, keepdims=True))
+    return terms / terms.sum(-1, keepdims=True)
+
+
+def standardised(x: np.ndarray, axes: Any, epsilon: float) -> np.ndarray:
+    return (x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + epsilon)
 
 
 def _reshape(x: np.ndarray, shape: list[int]) -> np.ndarray:
@@ -74,9 +90,7 @@ class Probe:
         """The values of `nodes`, which are in order. What does not depend on `given` is taken from `earlier`."""
         values, changed, self._left = {**(earlier or {}), **given}, set(given), self._capacity
         for node in nodes:
-            if node in given or (
-                node in values and not any(self._graph.nodes.get(n) in changed for n in node.input_names)
-            ):
+            if node in given or (node in values and changed.isdisjoint(self._graph.inputs(node))):
                 continue
             changed.add(node)
             try:
@@ -100,6 +114,9 @@ class Probe:
             a, b = (x.swapaxes(-1, -2) if node.attribute(flag).b else x for x, flag in zip(inputs, flags, strict=True))
             self._reserve(*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
             return a @ b
+        if node.op in graph_tables.OPS:
+            self._reserve(inputs[2].size, inputs[0].shape[-1])
+            return graph_tables.result(self._graph, node, *inputs[2:])
         call: tuple[Any, ...] = (node.op, *inputs)
         match call:
             case ("Const",):
@@ -136,6 +153,27 @@ class Probe:
             case "GatherV2", x, indices, axis if axis.item() == 0 and not node.attribute("batch_dims").i:
                 self._reserve(indices.size, *x.shape[1:])
                 return np.take(x, indices, 0)
-            case "Sum", x, axes:
-                return x.sum(tuple(axes.ravel().tolist()), keepdims=node.attribute("keep_dims").b)
-        raise ValueError("no model with a plain se_e2_a descriptor has this operation")
+            case "Sum" | "Mean" | "Prod", x, axes:
+                reduce = {"Sum": np.sum, "Mean": np.mean, "Prod": np.prod}[node.op]
+                return reduce(x, tuple(axes.ravel().tolist()), keepdims=node.attribute("keep_dims").b)  # type: ignore[operator]
+            case "Transpose", x, axes:
+                return x.transpose(axes.tolist())
+            case "Einsum", a, b if (equation := node.attribute("equation").s.decode()) in _EQUATIONS:
+                self._reserve(max(b.size, a.size * a.shape[1]) if b.ndim == 3 else b.size)
+                return np.einsum(equation, a, b)
+            case "OneHot", indices, depth, on, off:
+                self._reserve(indices.size, depth.item())
+                return np.where(indices[..., None] == np.arange(depth.item()), on, off)
+            case "MatrixDiag" | "MatrixDiagV3", diagonal, *_ if diagonal.ndim == 1:
+                self._reserve(diagonal.size, diagonal.size)
+                return np.diag(diagonal)
+            case "Softmax", x:
+                self._reserve(x.size)
+                return softmax(x)
+            case "FusedBatchNormV3", x, scale, shift, *_ if node.attribute("data_format").s == b"NCHW":
+                self._reserve(x.size)  # how Keras normalises a layer in float32
+                return (
+                    standardised(x, (0, 2, 3), node.attribute("epsilon").f) * scale[:, None, None]
+                    + shift[:, None, None]
+                )
+        raise ValueError("no model that gradlib knows has this operation")

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from gradlib._core.files import atomic_write
 from gradlib.atomistic.formats import limits
-from gradlib.atomistic.formats.tree import Tree
+from gradlib.atomistic.formats.tree import Tree, Unsupported
 
 # How a file starts -> the module that decodes it. A graph starts with its first node's length, name and op; YAML
 # could start with the same newlines, but may not hold the byte 0x12.
@@ -30,7 +30,7 @@ def _codec(name: str) -> ModuleType:
 
 def _refusal(path: str | os.PathLike[str], cause: object) -> ValueError:
     name = Path(path).name.removesuffix(".gz")
-    if Path(name).suffix.lower() in (".dp", ".yaml", ".yml"):
+    if isinstance(cause, Unsupported) or Path(name).suffix.lower() in (".dp", ".yaml", ".yml"):
         return ValueError(f"cannot read the model {path}: {cause}")
     source = name if name.lower().endswith(_FOREIGN_SUFFIXES) else "model.pb"
     advice = f"If DeePMD-kit can open it, `dp convert-backend {source} model.dp` may give a file that gradlib reads"
@@ -109,6 +109,8 @@ def write_model(path: str | os.PathLike[str], tree: Tree) -> None:
     """
     name = Path(path).name.lower()
     suffix = Path(name.removesuffix(".gz")).suffix
+    if suffix in _FOREIGN_SUFFIXES and (cause := (tree.get("gradlib") or {}).get("only")):
+        raise ValueError(f"cannot write {path}: DeePMD-kit has no form for this model, since {cause}. Save it as .dp")
     if suffix in _FOREIGN_SUFFIXES:
         raise ValueError(
             f"cannot write {path}: gradlib writes .dp and .yaml. "

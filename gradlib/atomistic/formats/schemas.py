@@ -1,7 +1,7 @@
 """How DeePMD-kit's files and inputs spell a descriptor. Each descriptor declares its own, beside its class."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from gradlib.atomistic.formats.tree import Tree
@@ -40,15 +40,22 @@ class Schema:
     torch_class: str = ""
     torch_block: str = ""
     """The module within that class that holds the networks."""
+    from_tensors: Callable[[Tree, list[str], Callable[[str, bool], Any]], Tree] | None = None
+    """For a kind without embedding networks: its node, from its options, the types, and `tensor(name, may_lack)`."""
 
     @property
     def input_name(self) -> str:
         return (*self.input_names, self.name)[0]
 
     @property
+    def is_embedded(self) -> bool:
+        """Whether it has `sel`, an environment matrix and embedding networks."""
+        return "sel" in self.options
+
+    @property
     def mixed(self) -> bool:
         """Whether all types share one block of slots, and are told apart by a type embedding."""
-        return "tebd_dim" in self.options
+        return "tebd_dim" in self.options or not self.is_embedded
 
     def key_types(self, options: Mapping[str, Any]) -> int:
         """How many types of atom pick an embedding network: DeePMD's `ndim`."""

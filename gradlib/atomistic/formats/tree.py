@@ -11,6 +11,10 @@ from gradlib.atomistic.formats import limits
 Tree = dict[str, Any]
 
 
+class Unsupported(ValueError):
+    """A file that is understood, and holds what gradlib does not evaluate. Converting it would not help."""
+
+
 def too_deep() -> ValueError:
     return ValueError(f"its nesting is past the limit of {limits.MAX_NESTING} levels")
 

@@ -14,7 +14,7 @@ from gradlib.atomistic._model.environment import Environment, Segment, Settings
 def angles(settings: Settings, slots: Environment) -> Iterator[tuple[Any, Any, Array, Array, Array]]:
     """For each pair of segments, over its pairs of slots: the types, q, the weight [..., 1] of q's term, a switch."""
     limits = (sum(settings.sel) if np.ndim(each.type) else settings.slots_by_type[each.type] for each in slots.segments)
-    segments = list(map(_compacted, slots.segments, limits))
+    segments = list(map(Segment.compacted, slots.segments, limits))
     for first, second in itertools.combinations_with_replacement(segments, 2):
         q = sum(first.rows[:, :, None, c] * second.rows[:, None, :, c] for c in (1, 2, 3))
         switches = first.switch[:, :, None] * second.switch[:, None, :]
@@ -35,11 +35,3 @@ def ranges(peak: Any, deviation: Any) -> tuple[Any, Any]:
     """`Descriptor.input_ranges` of q."""
     upper = (peak / deviation[:, 1:].min(1)) ** 2
     return -upper, upper
-
-
-def _compacted(segment: Segment, width: int) -> Segment:
-    """`segment` cut to the `width` slots that can be taken at most: worth a sort where the cost is their square."""
-    if segment.s.shape[1] <= width:
-        return segment
-    chosen = np.arange(len(segment.s))[:, None], jnp.argsort(~segment.taken, axis=-1)[:, :width]
-    return Segment(*(array[chosen] if np.ndim(array) else array for array in segment))

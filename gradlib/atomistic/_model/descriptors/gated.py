@@ -1,19 +1,23 @@
-"""What the descriptors share that have one embedding network, and tell types apart by a gate on its outputs."""
+"""What the descriptors share that have one embedding network, and tell types apart by a type embedding.
+
+In "strip" mode the types' vectors go through a network of their own, which gates the embedding's outputs.
+"""
 
 import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from gradlib import tabulate
 from gradlib.atomistic._model import network_nodes
-from gradlib.atomistic._model.descriptors.base import Descriptor
-from gradlib.atomistic._model.network import Networks, at_scalar
+from gradlib.atomistic._model.descriptors.base import Context, Statistics
+from gradlib.atomistic._model.descriptors.embedded import Embedded
+from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._tracing import STATIC
 from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.schemas import COMMON_OPTIONS
+from gradlib.atomistic.formats.schemas import COMMON_OPTIONS, Schema
 from gradlib.atomistic.formats.tree import Tree
 from gradlib.atomistic.formats.typed_nodes import Node
 
@@ -24,10 +28,12 @@ _MOST_TYPES_IN_SEGMENTS = 3  # a gate for each slot costs more than one for each
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Gated(Descriptor):
+class Gated(Embedded):
     type_embedding: Networks
-    gate: Networks
+    gate: Networks | None = None
     """DeePMD's `embeddings_strip`."""
+    stored_gates: Array | None = None
+    """Its values `by_pair`, which a compressed graph has in its place."""
     smooth: bool = dataclasses.field(metadata=STATIC)
     concat_output_tebd: bool = dataclasses.field(metadata=STATIC)
 
@@ -40,14 +46,15 @@ class Gated(Descriptor):
         return self.type_embedding.outputs * self.concat_output_tebd
 
     @property
+    def is_stripped(self) -> bool:
+        return self.gate is not None or self.stored_gates is not None
+
+    @property
     def takes_pooled_slots(self) -> bool:
         return self.settings.type_count > _MOST_TYPES_IN_SEGMENTS
 
     def type_vectors(self) -> Array:
         return self.type_embedding[0](jnp.eye(self.settings.type_count, dtype=self.mean.dtype))
-
-    def gate_of(self, type_vectors: list[Array]) -> Array:
-        return self.gate[0](jnp.concatenate(type_vectors, axis=-1))
 
     def contract_gated(self, x: Array, weights: Array, switch: Array, gate: Array) -> Array:
         """`contract` with the factor 1 + switch * gate. One gate serves all these slots, so it leaves the sum."""
@@ -59,42 +66,73 @@ class Gated(Descriptor):
 
     def contract_pooled(self, x: Array, weights: Array, switch: Array, gates: Array) -> Array:
         """The same with `gates` [atoms, slots, M]."""
-        factors = 1 + (switch[..., None] * gates if self.smooth else gates)
-        if self.table is None:
-            return jnp.einsum("akc,akm->acm", weights, at_scalar(self.embedding[0], x) * factors, precision="highest")
-        return tabulate.contract(self.table, x, weights, gate=factors, which=0)
+        return self.contract(0, x, weights, self.factors(switch, gates))
+
+    def factors(self, switch: Array, gates: Array) -> Array:
+        return 1 + (switch[..., None] * gates if self.smooth else gates)
 
     @classmethod
-    def refuse_options(cls, node: Node) -> None:
+    def refuse_options(cls, node: Node, context: Context) -> None:
         node.refuse_if_set("use_econf_tebd")
-        if node.text("tebd_input_mode", "strip") != "strip":
-            node.refuse("tebd_input_mode", "only in 'strip' mode is the embedding's input one number")
+        if input_mode(node) not in ("strip", "concat"):
+            node.fail("tebd_input_mode", "'strip' or 'concat'")
 
     @staticmethod
-    def read_gate(node: Node, embedding: Networks, types: int, sides: int) -> dict[str, Any]:
-        """All fields but `smooth`, for a gate that takes the vectors of `sides` types."""
-        own = node.child("type_embedding")
+    def read_gate(node: Node, common: Embedded) -> dict[str, Any]:
+        """All fields but `smooth`."""
+        own, types = node.child("type_embedding"), common.settings.type_count
         own.require_version(2)
         own.refuse_if_set("use_econf_tebd")
-        type_embedding = network_nodes.read_networks([own.child("embedding")], types)
-        gate = network_nodes.read_collection(
-            node.child("embeddings_strip"), [()], types, sides * type_embedding.outputs
-        )
-        if gate.outputs != embedding.outputs:
-            raise ValueError(f"{node.name('embeddings_strip')} must have {embedding.outputs} outputs, like embeddings")
-        appends = node.flag("concat_output_tebd", True)
-        return {"type_embedding": type_embedding, "gate": gate, "concat_output_tebd": appends}
+        vectors = network_nodes.read_networks([own.child("embedding")], types)
+        fields = {"type_embedding": vectors, "concat_output_tebd": node.flag("concat_output_tebd", True)}
+        if input_mode(node) == "concat":
+            if node.integer("tebd_dim") != vectors.outputs:
+                node.fail("tebd_dim", f"the type embedding's width, {vectors.outputs}")
+            return fields
+        stored = node.child("@variables").optional_array("stored_gates", (types, types + 1, common.width))
+        if stored is not None:
+            return fields | {"stored_gates": stored}
+        gate = network_nodes.read_collection(node.child("embeddings_strip"), [()], types, sides(node) * vectors.outputs)
+        if gate.outputs != common.width:
+            raise ValueError(f"{node.name('embeddings_strip')} must have {common.width} outputs, like embeddings")
+        return fields | {"gate": gate}
+
+    @classmethod
+    def random_node(
+        cls, schema: Schema, options: Node, type_map: list[str], data: Statistics, rng: np.random.Generator
+    ) -> Tree:
+        node, width = super().random_node(schema, options, type_map, data, rng), options.integer("tebd_dim", minimum=1)
+        layer = network_nodes.random_layer(len(type_map), width, "Linear", rng, bias=options.flag("use_tebd_bias"))
+        gate = network_nodes.random_layers(options, width * sides(options), rng)
+        nodes.add_type_embedding(node, [layer], gate if input_mode(options) == "strip" else None)
+        return node
 
     def new_node(self, type_map: list[str], **more_options: Any) -> Tree:
-        has_bias = self.type_embedding.layers[0].b is not None
-        own = {"tebd_input_mode": "strip", "tebd_dim": self.type_embedding.outputs, "use_tebd_bias": has_bias}
+        own = {"tebd_input_mode": "strip" if self.is_stripped else "concat", "tebd_dim": self.type_embedding.outputs}
+        own["use_tebd_bias"] = self.type_embedding.layers[0].b is not None
         node = super().new_node(type_map, **own, **more_options)
-        vectors, gate = (nodes.embedding_network(network_nodes.new_layers(n)) for n in (self.type_embedding, self.gate))
-        nodes.add_type_embedding(node, vectors, nodes.collection([gate], 0, len(type_map)))
+        gate = None if self.gate is None else network_nodes.new_layers(self.gate)
+        nodes.add_type_embedding(node, network_nodes.new_layers(self.type_embedding), gate)
         return node
 
     def write(self, node: Tree) -> None:
         super().write(node)
-        network_nodes.write_collection(node["embeddings_strip"], self.gate, [()], self.settings.type_count)
+        if self.gate is not None:
+            network_nodes.write_collection(node["embeddings_strip"], self.gate, [()], self.settings.type_count)
+        if self.stored_gates is not None:
+            node["@variables"]["stored_gates"] = self.stored_gates
         own = node["type_embedding"]
         own["embedding"] = network_nodes.written(own["embedding"], self.type_embedding, 0)
+
+    def beyond_deepmd(self) -> str:
+        is_compressed = self.stored_gates is not None
+        return super().beyond_deepmd() or "it comes from a compressed graph, which lacks a network" * is_compressed
+
+
+def input_mode(node: Node) -> str:
+    return node.text("tebd_input_mode", "strip")
+
+
+def sides(node: Node) -> int:
+    """How many types' vectors a network takes."""
+    return 1 if node.flag("type_one_side", False) else 2

@@ -7,26 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib import tabulate
-from gradlib.atomistic._model.descriptors.base import Descriptor
+from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment, Settings
-from gradlib.atomistic._model.network import Networks, at_scalar
+from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._tuning import tuning
 from gradlib.atomistic.formats.typed_nodes import Node
-
-
-class Radial(Descriptor):
-    """Its features are a function of a sum with one term for each slot. That makes its Hessians cheap."""
-
-    def moments(self, slots: Environment, centres: Array) -> Array:
-        """That sum: [atoms, C, M]."""
-        raise NotImplementedError
-
-    def invariants(self, moments: Array) -> Array:
-        raise NotImplementedError
-
-    def features(self, slots: Environment, centres: Array) -> Array:
-        return self.invariants(self.moments(slots, centres))
 
 
 def network_of(settings: Settings, centre: Any, neighbor: Any) -> Any:
@@ -34,25 +19,18 @@ def network_of(settings: Settings, centre: Any, neighbor: Any) -> Any:
     return (0 * neighbor, neighbor, centre + settings.type_count * neighbor)[settings.key_types]
 
 
-def padding(part: Descriptor, slots: Environment, centres: Array) -> tuple[Array, Array]:
-    """`s` of a padded slot [atoms], and the sum of the network's values over all padded slots [atoms, M]."""
-    settings = part.settings
-    s = jax.lax.stop_gradient(-part.mean * (1 / part.deviation[:, 0]))
-    centre, neighbor = np.indices((settings.type_count, len(settings.sel)), np.int32)
-    which = network_of(settings, centre, neighbor)
-    if part.table is None:
-        values = jax.vmap(jax.vmap(lambda i, x: at_scalar(part.embedding[i], x)))(which, s[centre])
-    else:
-        values = tabulate.lookup(part.table, s[centre], which=which)
-    terms = [slots.padded[:, b, None] * values[centres, b] for b in range(len(settings.sel))]
-    return s[centres], sum(terms[1:], terms[0])
+def padded_input(part: Embedded) -> Array:
+    """[types], `s` of a padded slot."""
+    return jax.lax.stop_gradient(-part.mean * (1 / part.deviation[:, 0]))
 
 
-def mean_over_slots(part: Descriptor, slots: Environment, centres: Array, terms: list[Array]) -> Array:
-    """Adds the padded slots to the sum of `terms` [atoms, 4, M]."""
-    s, values = padding(part, slots, centres)
-    first_row = np.eye(4, 1, dtype=values.dtype)
-    return sum(terms, first_row * (s[:, None] * values)[:, None]) / sum(part.settings.sel)
+def over_blocks(part: Embedded, s: Array, counts: Array, centres: Array) -> Array:
+    """[atoms, M]: the networks' values at `s` [types], summed over `counts` [atoms, types] slots of each block."""
+    centre, neighbor = np.indices((part.settings.type_count,) * 2, np.int32)
+    which = network_of(part.settings, centre, neighbor)
+    values = (part.lookup if part.table is not None else jax.vmap(jax.vmap(part.lookup)))(which, s[centre])
+    terms = [counts[:, b, None] * values[centres, b] for b in range(len(centre))]
+    return sum(terms[1:], terms[0])
 
 
 def with_axes(a: Array, axis_neuron: int) -> Array:
@@ -65,13 +43,13 @@ def with_axes(a: Array, axis_neuron: int) -> Array:
     return products.reshape(len(a), -1)
 
 
-def read_axis_neuron(node: Node, embedding: Networks) -> int:
-    if (count := node.integer("axis_neuron", minimum=1)) > embedding.outputs:
-        node.fail("axis_neuron", f"at most the embedding's width, {embedding.outputs}")
+def read_axis_neuron(node: Node, part: Embedded) -> int:
+    if (count := node.integer("axis_neuron", minimum=1)) > part.width:
+        node.fail("axis_neuron", f"at most the embedding's width, {part.width}")
     return count
 
 
-def excluded_padding_counts(part: Descriptor, by_centre: np.ndarray) -> bool:
+def excluded_padding_counts(part: Embedded, by_centre: np.ndarray) -> bool:
     """Whether an excluded type's padded slots add anything, around the types of centre flagged in `by_centre`."""
     settings = part.settings
     return any(

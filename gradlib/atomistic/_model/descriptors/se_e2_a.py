@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import radial
-from gradlib.atomistic._model.descriptors.base import Fold, register
+from gradlib.atomistic._model.descriptors.base import Context, Fold, register
+from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment
-from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._tracing import STATIC
 from gradlib.atomistic.formats.schemas import COMMON_OPTIONS, Schema
@@ -21,7 +21,7 @@ _MOST_FUSED_AXES = 32  # one for each lane
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class SeE2A(radial.Radial):
+class SeE2A(Embedded):
     name = "se_e2_a"
     schemas = (
         Schema(
@@ -40,10 +40,16 @@ class SeE2A(radial.Radial):
             self.contract(radial.network_of(self.settings, centres[0], segment.type), segment.s, segment.rows)
             for segment in slots.segments
         ]
-        return radial.mean_over_slots(self, slots, centres, terms)
+        s, first_row = radial.padded_input(self), np.eye(4, 1, dtype=self.mean.dtype)
+        padding = s[centres, None] * radial.over_blocks(self, s, slots.padded, centres)
+        return sum(terms, first_row * padding[:, None]) / self.settings.slot_count
 
     def invariants(self, moments: Array) -> Array:
         return radial.with_axes(moments, self.axis_neuron)
+
+    @property
+    def is_sum_over_slots(self) -> bool:
+        return True
 
     @property
     def size(self) -> int:
@@ -81,11 +87,8 @@ class SeE2A(radial.Radial):
         return self.settings.key_types == 2
 
     @classmethod
-    def read_fields(cls, node: Node, embedding: Networks, mean: np.ndarray) -> dict[str, Any]:
-        return {"axis_neuron": radial.read_axis_neuron(node, embedding)}
-
-    def unlike_graph(self) -> str:
-        return ""
+    def read_fields(cls, node: Node, common: Embedded, context: Context) -> dict[str, Any]:
+        return {"axis_neuron": radial.read_axis_neuron(node, common)}
 
     def excludes_unlike_graph(self) -> bool:
         return radial.excluded_padding_counts(self, np.asarray(self.mean) != 0)

@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import angular
-from gradlib.atomistic._model.descriptors.base import Descriptor, Fold, register
+from gradlib.atomistic._model.descriptors.base import Fold, register
+from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment, Settings
 from gradlib.atomistic.formats.schemas import Schema
 
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class SeE3(Descriptor):
+class SeE3(Embedded):
     name = "se_e3"
     schemas = (
         Schema(

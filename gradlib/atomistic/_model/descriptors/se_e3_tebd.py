@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import angular
-from gradlib.atomistic._model.descriptors.base import register
-from gradlib.atomistic._model.descriptors.gated import GATED_OPTIONS, Gated
+from gradlib.atomistic._model.descriptors.base import Context, register
+from gradlib.atomistic._model.descriptors.embedded import Embedded
+from gradlib.atomistic._model.descriptors.gated import GATED_OPTIONS, Gated, input_mode
 from gradlib.atomistic._model.environment import Environment
-from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic.formats.schemas import Schema
 from gradlib.atomistic.formats.typed_nodes import Node
 
@@ -34,10 +34,7 @@ class SeE3Tebd(Gated):
     )
 
     def features(self, slots: Environment, centres: Array) -> Array:
-        types = self.type_vectors()
-        total = jnp.zeros((len(centres), self.embedding.outputs), slots.padded.dtype)
-        gates = self.gate_of(list(jnp.broadcast_arrays(types[:, None], types[None])))
-        gates = (gates + gates.swapaxes(0, 1)) / 2  # q is symmetric
+        total, gates = jnp.zeros((len(centres), self.width), slots.padded.dtype), self.by_pair()
         for a, b, q, weights, switches in angular.angles(self.settings, slots):
             if np.ndim(a):
                 total += self.contract_pooled(q, weights, switches, gates[a, b])[:, 0]
@@ -45,13 +42,27 @@ class SeE3Tebd(Gated):
                 total += (1 if a == b else 2) * self.contract_gated(q, weights, switches, gates[a, b])[:, 0]
         return total / sum(self.settings.sel) ** 2
 
+    def computed_by_pair(self) -> Array:
+        """The gates, by the types of the two neighbours."""
+        assert self.gate is not None
+        types = self.type_vectors()
+        gates = self.gate[0](jnp.concatenate(jnp.broadcast_arrays(types[:, None], types[None]), axis=-1))
+        return (gates + gates.swapaxes(0, 1)) / 2  # q is symmetric
+
     @property
     def size(self) -> int:
-        return self.embedding.outputs + self.appended_size
+        return self.width + self.appended_size
 
     def input_ranges(self, peak: Any, xp: Any) -> tuple[Any, Any]:
         return angular.ranges(peak, self.deviation)
 
     @classmethod
-    def read_fields(cls, node: Node, embedding: Networks, mean: np.ndarray) -> dict[str, Any]:
-        return {**cls.read_gate(node, embedding, len(mean), 2), "smooth": node.flag("smooth")}
+    def refuse_options(cls, node: Node, context: Context) -> None:
+        node.refuse_if_set("stored_tables")
+        if input_mode(node) != "strip":
+            node.refuse("tebd_input_mode", "in se_e3_tebd it must be 'strip'")
+        super().refuse_options(node, context)
+
+    @classmethod
+    def read_fields(cls, node: Node, common: Embedded, context: Context) -> dict[str, Any]:
+        return {**cls.read_gate(node, common), "smooth": node.flag("smooth")}

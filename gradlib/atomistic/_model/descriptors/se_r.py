@@ -1,19 +1,21 @@
-"""se_e2_r: distances alone, with a network for each type of neighbour."""
+"""se_e2_r: distances alone, with a network for each type of neighbour; in a graph, perhaps for each pair of types."""
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import radial
 from gradlib.atomistic._model.descriptors.base import Fold, register
+from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment
 from gradlib.atomistic.formats.schemas import COMMON_OPTIONS, Schema
 
 
 @register
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class SeR(radial.Radial):
+class SeR(Embedded):
     name = "se_r"
     schemas = (
         Schema(
@@ -27,13 +29,26 @@ class SeR(radial.Radial):
     )
 
     def moments(self, slots: Environment, centres: Array) -> Array:
-        total = radial.padding(self, slots, centres)[1]
+        settings = self.settings
+        total = radial.over_blocks(self, radial.padded_input(self), slots.padded, centres)
         for segment in slots.segments:
-            total += self.contract(segment.type, segment.s, segment.taken[..., None].astype(total.dtype))[:, 0]
-        return total[:, None] / (5 * sum(self.settings.sel))
+            which = radial.network_of(settings, centres[0], segment.type)
+            total += self.contract(which, segment.s, segment.taken[..., None].astype(total.dtype))[:, 0]
+        if settings.tensorflow_rules and settings.excluded and settings.key_types == 1:  # the block holds zeros
+            counts = jnp.asarray(settings.pair_matrix(settings.excluded) * settings.sel, total.dtype)[centres]
+            total += radial.over_blocks(self, jnp.zeros_like(self.mean), counts, centres)
+        return total[:, None] / (5 * settings.slot_count)
 
     def invariants(self, moments: Array) -> Array:
         return moments[:, 0]
+
+    @property
+    def is_sum_over_slots(self) -> bool:
+        return True
+
+    @property
+    def keyed_by_centre(self) -> bool:
+        return self.settings.key_types == 2
 
     @property
     def takes_pooled_slots(self) -> bool:
@@ -41,6 +56,9 @@ class SeR(radial.Radial):
 
     def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold]:
         return basis, lambda w: basis @ w
+
+    def beyond_deepmd(self) -> str:
+        return super().beyond_deepmd() or "only a TensorFlow graph has a two-sided se_e2_r" * self.keyed_by_centre
 
     def excludes_unlike_graph(self) -> bool:
         return radial.excluded_padding_counts(self, np.ones(self.settings.type_count, bool))
