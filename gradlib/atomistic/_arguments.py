@@ -1,20 +1,30 @@
 """The arguments of the public functions, checked and in standard form. An `ase.Atoms` may stand for a structure."""
 
 import sys
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from gradlib._core.arguments import static
+from gradlib.atomistic._engine.responses import checked_atoms
 from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._forks import require_jax
 from gradlib.atomistic._model.model import Model, is_ensemble, needs_of
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors, checked_geometry, require_fit
-from gradlib.atomistic._neighbors.structure import Structure, blaming, checked_structure
+from gradlib.atomistic._neighbors.structure import Structure, blaming, checked_structure, floats
 from gradlib.atomistic.formats import ase_data
+
+if TYPE_CHECKING:
+    import ase
+
+Positions: TypeAlias = "ArrayLike | ase.Atoms"
+Types = ArrayLike | Sequence[int] | Sequence[str]
+Pbc = bool | Sequence[bool] | np.ndarray | None
 
 
 def is_atoms(value: Any) -> bool:
@@ -32,6 +42,27 @@ def structure_of(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) 
     elif types is None:
         raise TypeError(f"types must be given unless positions is one ase.Atoms, but that was a {type(atoms).__name__}")
     return checked_structure(model.type_map, positions, types, cell, pbc)
+
+
+def one_or_several(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) -> tuple[list[Structure], bool]:
+    """One structure, or several `ase.Atoms` whose lists can stack; and whether it is the latter."""
+    may_be_several = types is None and isinstance(positions, Iterable) and not hasattr(positions, "shape")
+    several = list(positions) if may_be_several and not is_atoms(positions) else []
+    if not any(map(is_atoms, several)):
+        return [structure_of(model, positions, types, cell, pbc)], False
+    structures = []
+    for number, atoms in enumerate(several):
+        if not is_atoms(atoms):
+            raise TypeError(f"structures must all be ase.Atoms, but structure {number} was a {type(atoms).__name__}")
+        with blaming(f"structure {number}"):
+            structures.append(structure_of(model, atoms, None, cell, pbc))
+        first, own = (f"{len(each.types)} atoms and pbc {each.pbc}" for each in (structures[0], structures[-1]))
+        if own != first:
+            raise ValueError(
+                f"structures must have one size and one pbc to share a list, but structure 0 has {first}, and structure "
+                f"{number} has {own}; Batches pads structures of any sizes"
+            )
+    return structures, True
 
 
 def parameters_of(model: Model, positions: Any, fparam: Any, aparam: Any) -> dict[str, Any]:
@@ -69,6 +100,33 @@ def many_for_host(model: Model, structures: Any) -> list[tuple[Structure, Any, A
         with blaming(f"structure {number}"):
             jobs.append(for_host(model, positions, types, cell, None, None, None))
     return jobs
+
+
+def motion_of(positions: Any, velocities: Any, masses: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """The velocities and masses that are given, or else those of an `ase.Atoms`."""
+    if is_atoms(positions):
+        velocities = positions.get_velocities() if velocities is None else velocities
+        masses = positions.get_masses() if masses is None else masses
+
+    def checked(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+        if values is None:
+            raise TypeError(f"{name} must be given unless positions is an ase.Atoms, but was None")
+        if (array := floats(name, values)).shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, but had {array.shape}")
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} must be finite, but held {array[~np.isfinite(array)][0]}")
+        return array
+
+    return checked("velocities", velocities, (n, 3)), checked("masses", masses, (n,))
+
+
+def indices(atoms: Any, n: int) -> Any:
+    """Of some of `n` atoms, for a pure function. Their range is checked unless they are traced."""
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(atoms)):
+        return checked_atoms(atoms, n).astype(np.int32)
+    if (array := jnp.asarray(atoms)).ndim != 1 or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"atoms must be a list of indices, but had shape {array.shape} and dtype {array.dtype}")
+    return array.astype(int)
 
 
 def geometry(model: Model, positions: Any, cell: Any, neighbors: Neighbors) -> Inputs:

@@ -1,6 +1,7 @@
 """Several models as one, for `jax.vmap`."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 
 import jax
@@ -35,6 +36,15 @@ def stack(models: Sequence[Potential]) -> Potential:
         by_part = zip(*([part.table for part in model.parts if part.table is not None] for model in models))
         parts = (dataclasses.replace(part, table=Table.stack(each)) for part, each in zip(ensemble.parts, by_part))
         return dataclasses.replace(ensemble, parts=tuple(parts))
+
+
+def members(model: Potential) -> list[Potential]:
+    """The models of an ensemble, or a single one alone."""
+    if not is_ensemble(model):
+        return [model]
+    on_host = jax.device_get(model)
+    with jax.enable_x64(True):
+        return jax.device_put([jax.tree.map(operator.itemgetter(i), on_host) for i in range(len(on_host.min_nbor_dist))])
 
 
 def _without_tables(model: Potential) -> Potential:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -13,13 +13,15 @@ from jax.typing import ArrayLike
 from gradlib._core.arguments import one_of, static, static_int
 from gradlib.atomistic import _arguments as arguments
 from gradlib.atomistic import formats
-from gradlib.atomistic._engine import hessians, packing, pure, survey
+from gradlib.atomistic._arguments import Pbc, Positions, Types
+from gradlib.atomistic._derivatives import Derivatives
+from gradlib.atomistic._engine import packing, pure, survey
 from gradlib.atomistic._engine.evaluation import Evaluation, Evaluator
-from gradlib.atomistic._engine.hessians import Progress
 from gradlib.atomistic._engine.pure import Check
+from gradlib.atomistic._engine.responses import Progress
 from gradlib.atomistic._forks import jax_can_run
 from gradlib.atomistic._model import graph_rules, tables, writing
-from gradlib.atomistic._model.model import Model, is_ensemble, needs_of, own_precision
+from gradlib.atomistic._model.model import is_ensemble, needs_of, own_precision
 from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._warning import warn
@@ -29,18 +31,14 @@ from gradlib.tabulate.table import Table
 if TYPE_CHECKING:
     import ase
 
-Positions: TypeAlias = "ArrayLike | ase.Atoms"
-Types = ArrayLike | Sequence[int] | Sequence[str]
-Pbc = bool | Sequence[bool] | np.ndarray | None
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Potential(Model):
+class Potential(Derivatives):
     """A DeePMD energy model. A pytree: pass it to compiled functions as an argument. Units are Å and eV.
 
-    `evaluate`, `hessian` and `force_constants` take a structure and return NumPy values. `energy`, `descriptor` and
-    `check` are pure functions of a list from `neighbors`, and work under all of JAX's transformations.
+    Methods that take a structure, such as `evaluate` and `hessian`, return NumPy values. Those that take a list from
+    `neighbors`, such as `energy` and `hessian_rows`, are pure, and work under all of JAX's transformations.
 
     Attributes:
         type_map: the name of each type of atom.
@@ -122,49 +120,9 @@ class Potential(Model):
         """Raises what `evaluate` would for these arguments, short of finding neighbours. It is quick."""
         arguments.for_host(self, positions, types, cell, pbc, fparam, aparam)
 
-    def hessian(
-        self,
-        positions: Positions,
-        types: Types | None = None,
-        cell: ArrayLike | None = None,
-        *,
-        pbc: Pbc = None,
-        fparam: ArrayLike | None = None,
-        aparam: ArrayLike | None = None,
-        progress: Progress | None = None,
-    ) -> np.ndarray:
-        """The second derivatives of the energy in the positions: [3n, 3n], atom by atom, in eV/Å².
-
-        Periodic images move with their atom. The arguments are those of `evaluate`, and `progress(done, total)` is
-        called as the work goes on.
-        """
-        structure, fparam, aparam = arguments.for_host(self, positions, types, cell, pbc, fparam, aparam)
-        rows = hessians.force_constants(self, structure, None, fparam, aparam, progress)
-        return rows.reshape(structure.positions.size, structure.positions.size)
-
-    def force_constants(
-        self,
-        positions: Positions,
-        types: Types | None = None,
-        cell: ArrayLike | None = None,
-        *,
-        pbc: Pbc = None,
-        fparam: ArrayLike | None = None,
-        aparam: ArrayLike | None = None,
-        atoms: ArrayLike | Sequence[int] | None = None,
-        progress: Progress | None = None,
-    ) -> np.ndarray:
-        """The Hessian's rows for `atoms` (by default all), as phonopy wants them: [len(atoms), n, 3, 3].
-
-        Only the surroundings of `atoms` are differentiated. The other arguments are those of `hessian`.
-        """
-        structure, fparam, aparam = arguments.for_host(self, positions, types, cell, pbc, fparam, aparam)
-        rows = hessians.force_constants(self, structure, atoms, fparam, aparam, progress)
-        return np.ascontiguousarray(rows.swapaxes(1, 2))
-
     def neighbors(
         self,
-        positions: Positions,
+        positions: "Positions | Iterable[ase.Atoms]",
         types: Types | None = None,
         cell: ArrayLike | None = None,
         *,
@@ -175,19 +133,23 @@ class Potential(Model):
         """A neighbour list of fixed shape, from concrete values. It checks and warns like `evaluate`.
 
         Args:
-            positions: as for `evaluate`, and so are `types`, `cell` and `pbc`.
+            positions: as for `evaluate`, and so are `types`, `cell` and `pbc`. Several `ase.Atoms` of one size give
+                one stacked list, for `jax.vmap`.
             skin: the list stays good until an atom has moved by half of this. It changes no value.
             capacity: the slots for each type of neighbour, the skin included: one number, one for each type, or the
                 `capacity` of another list. Lists of one capacity and number of atoms stack, whatever the elements.
-                The default is what this structure needs, with some room to spare if there is a skin. If it is too
+                The default is what the structure needs, with some room to spare if there is a skin. If it is too
                 small, a warning says what is needed and the list has `overflow` set.
         """
-        structure = arguments.structure_of(self, positions, types, cell, pbc)
+        structures, are_several = arguments.one_or_several(self, positions, types, cell, pbc)
         skin = arguments.checked_number("skin", skin, zero=True)
-        neighbors, search = building.for_user(structure, needs_of(self), skin, capacity)
-        survey.warn_if_crowded(self, *survey.crowding(self, search.counts(0.0), structure.types))
+        lists, searches = building.for_user(structures, needs_of(self), skin, capacity)
+        counts = np.concatenate([search.counts(0.0) for search in searches])
+        survey.warn_if_crowded(self, *survey.crowding(self, counts, np.concatenate([s.types for s in structures])))
+        if are_several:
+            return jax.device_put(jax.tree.map(lambda *arrays: np.stack(arrays), *lists))
         assumed_open = cell is None and pbc is None and not arguments.is_atoms(positions)
-        return jax.device_put(dataclasses.replace(neighbors, assumed_open=np.asarray(assumed_open)))
+        return jax.device_put(dataclasses.replace(lists[0], assumed_open=np.asarray(assumed_open)))
 
     def energy(
         self,
@@ -205,6 +167,19 @@ class Potential(Model):
         """
         inputs = arguments.geometry(self, positions, cell, neighbors)
         return pure.energy(self, arguments.with_parameters(self, inputs, fparam, aparam), neighbors)
+
+    def atomic_energies(
+        self,
+        positions: ArrayLike,
+        cell: ArrayLike | None,
+        neighbors: Neighbors,
+        *,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+    ) -> Array:
+        """The terms of `energy`: [n], in the order of `positions`. All are NaN where it is."""
+        inputs = arguments.geometry(self, positions, cell, neighbors)
+        return pure.atomic_energies(self, arguments.with_parameters(self, inputs, fparam, aparam), neighbors)
 
     def descriptor(self, positions: ArrayLike, cell: ArrayLike | None, neighbors: Neighbors) -> Array:
         """What the fitting net sees of each atom: [n, features], in the order of `positions`. NaN where `energy` is."""

@@ -124,8 +124,6 @@ def test_an_ensemble_pads_its_tables_and_maps(model):
         ensemble.energy(POSITIONS, CELL, neighbors)
     with pytest.raises(ValueError, match="ensemble; call it on each member, or vmap `energy`"):
         ensemble.evaluate(*STRUCTURE)
-    with pytest.raises(ValueError, match="not an ensemble"):
-        atomistic.Calculator(ensemble)
     assert repr(ensemble) == repr(model).replace("tabulated)", "tabulated, ensemble of 2)")
     for other, message in [
         (model.dense(), "being tabulated"),

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -21,6 +21,9 @@ from gradlib.atomistic._neighbors.structure import Structure
 from gradlib.atomistic._threads import fold_in_parallel
 from gradlib.atomistic._tracing import broadcasting
 from gradlib.atomistic._tuning import tuning
+
+Shares = Literal["centre", "neighbor"] | None
+"""Who gets each term of the virial, if it is wanted atom by atom."""
 
 _LEAST_CUT = 4
 
@@ -52,15 +55,24 @@ class Evaluator:
         self._neighbors: ListRecord | None = None
 
     def __call__(self, structure: Structure, fparam: Any, aparam: Any) -> Evaluation:
+        return result(*self._alone(structure, fparam, aparam, None))
+
+    def with_atomic_virials(self, structure: Structure, fparam: Any, aparam: Any) -> tuple[Evaluation, np.ndarray]:
+        energies, forces, virials = self._alone(structure, fparam, aparam, "neighbor")
+        return result(energies, forces, virials.sum(0)), virials
+
+    def _alone(
+        self, structure: Structure, fparam: Any, aparam: Any, shares: Shares
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         if not len(structure.types):
-            return Evaluation(np.float64(0), np.zeros(0), np.zeros((0, 3)), np.zeros((3, 3)))
+            return np.zeros(0), np.zeros((0, 3)), np.zeros((0, 3, 3) if shares else (3, 3))
         search = functools.partial(building.search_for_host, structure, needs_of(self._model), self._skin)
-        return result(*self.totals(structure, fparam, aparam, functools.cache(search)))
+        return self.totals(structure, fparam, aparam, functools.cache(search), shares)
 
     def totals(
-        self, structure: Structure, fparam: Any, aparam: Any, search: Callable[[], Search], *, by_atom: bool = False
+        self, structure: Structure, fparam: Any, aparam: Any, search: Callable[[], Search], shares: Shares
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The atomic energies, the forces, and the virial, which may be `by_atom`.
+        """The atomic energies, the forces, and the virial or its `shares`.
 
         It tries the fastest way, and goes again if the survey finds that that way was not right for this structure.
         """
@@ -68,7 +80,7 @@ class Evaluator:
             (form, *slower), crowded = forms(self._model), False
             while True:
                 neighbors = self._list_for(form, crowded, structure, search)
-                sums = _sums(form, by_block.inputs_on_device(structure, neighbors, fparam, aparam), neighbors, by_atom)
+                sums = _sums(form, by_block.inputs_on_device(structure, neighbors, fparam, aparam), neighbors, shares)
                 needed, crowded, beyond_tables, coincident = survey.Findings.of(sums.findings)
                 if coincident:
                     raise ValueError(f"atom {coincident - 1} coincides with another, to within {COINCIDENT:g} Å")
@@ -80,7 +92,7 @@ class Evaluator:
         n, offsets = len(structure.types), self._model.fitting.offsets(np.float64, np)
         energies, forces = sums.energies[:n] + offsets[structure.types], -sums.by_position[:n]
         by_block.require_finite(self._model, energies, forces)
-        return energies, forces, sums.virial
+        return energies, forces, sums.atomic_virials[:n] if shares == "neighbor" else sums.virial
 
     def _list_for(self, form: Model, crowded: bool, structure: Structure, search: Callable[[], Search]) -> ListRecord:
         """Pooled slots are fewer, compile faster, and have one shape whatever the elements."""
@@ -96,13 +108,19 @@ def result(energies: np.ndarray, forces: np.ndarray, virial: np.ndarray) -> Eval
     return Evaluation(energies.sum(), energies, forces, (virial + virial.T) / 2)
 
 
-def no_sums(model: Model, atoms: int, by_atom: bool = False) -> Sums:
-    virial = np.zeros((atoms, 3, 3) if by_atom else (3, 3))
-    return Sums(np.zeros(atoms), np.zeros((atoms, 3)), None, virial, survey.no_findings(model))
+def heat_flux(energies: np.ndarray, virials: np.ndarray, velocities: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    carried = (energies + masses * (velocities**2).sum(1) / 2) @ velocities
+    return carried + np.einsum("ja,jab->b", velocities, virials)
 
 
-def _sums(model: Model, inputs: Inputs, neighbors: ListRecord, by_atom: bool) -> Sums:
-    nothing = functools.partial(no_sums, model, len(inputs.positions), by_atom)
+def no_sums(model: Model, atoms: int, shares: Shares = None) -> Sums:
+    virial = np.zeros((atoms, 3, 3) if shares else (3, 3))
+    sums = Sums(np.zeros(atoms), np.zeros((atoms, 3)), findings=survey.no_findings(model))
+    return sums._replace(atomic_virials=virial) if shares == "neighbor" else sums._replace(virial=virial)
+
+
+def _sums(model: Model, inputs: Inputs, neighbors: ListRecord, shares: Shares) -> Sums:
+    nothing = functools.partial(no_sums, model, len(inputs.positions), shares)
     if not isinstance(neighbors.blocks.index, np.ndarray):
         return jax.device_get(_add_all(neighbors.layout, model, inputs, neighbors.blocks, nothing()))
     size = neighbors.blocks.atoms.shape[1]

@@ -67,5 +67,5 @@ def _evaluate_pack(model: Model, jobs: dict[int, Job], search: HostSearch | None
     sizes = [len(structure.types) for structure in structures]
     fparam = None if fparams[0] is None else np.repeat(fparams, sizes, axis=0)
     aparam = None if aparams[0] is None else np.concatenate(aparams)
-    energies, forces, virials = evaluator.totals(search.structure, fparam, aparam, lambda: search, by_atom=True)
+    energies, forces, virials = evaluator.totals(search.structure, fparam, aparam, lambda: search, "centre")
     return [result(energies[own].copy(), forces[own].copy(), virials[own].sum(0)) for own in spans(sizes)]

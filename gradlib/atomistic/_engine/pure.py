@@ -41,11 +41,11 @@ class Check(NamedTuple):
     stale: Array
 
 
-def _compiled(function: Callable[..., T]) -> Callable[..., T]:
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
     return jax.jit(broadcasting(with_auto_axes(function)))
 
 
-@_compiled
+@compiled
 def energy(model: Model, inputs: Inputs, neighbors: ListRecord) -> Array:
     dtype = inputs.positions.dtype
     if not len(inputs.positions):
@@ -57,24 +57,37 @@ def energy(model: Model, inputs: Inputs, neighbors: ListRecord) -> Array:
 
     counts = (neighbors.types == jnp.arange(len(model.type_map), dtype=jnp.int32)[:, None]).sum(1).astype(dtype)
     total = over_blocks(share, neighbors, model, inputs)[1] + (counts * model.fitting.offsets(dtype)).sum()
-    return or_nan(total, _is_right(total, inputs, neighbors), inputs)
+    return or_nan(total, is_right(total, inputs, neighbors), inputs)
 
 
-@_compiled
+@compiled
+def atomic_energies(model: Model, inputs: Inputs, neighbors: ListRecord) -> Array:
+    dtype = inputs.positions.dtype
+    energies = _by_atom(site_energies, jnp.zeros(len(inputs.positions), dtype), model, inputs, neighbors)
+    energies += model.fitting.offsets(dtype).at[neighbors.types].get(mode="fill", fill_value=0)
+    return or_nan(energies, is_right(energies, inputs, neighbors), inputs)
+
+
+@compiled
 def descriptor(model: Model, inputs: Inputs, neighbors: ListRecord) -> Array:
-    result = jnp.zeros((len(inputs.positions), sum(part.size for part in model.parts)), model.dtype)
-    if not len(result):
-        return result
+    nothing = jnp.zeros((len(inputs.positions), sum(part.size for part in model.parts)), model.dtype)
+    features = _by_atom(site_features, nothing, model, inputs, neighbors)
+    return or_nan(features, is_right(features, inputs, neighbors), inputs)
+
+
+def _by_atom(
+    of_sites: Callable[..., Array], nothing: Array, model: Model, inputs: Inputs, neighbors: ListRecord
+) -> Array:
+    """`of_sites(model, layout, sites)` in the order of the positions, added to `nothing`."""
 
     def share(blocks: Blocks, model: Model, inputs: Inputs, result: Array) -> tuple[None, Array]:
         def add(result: Array, group: Blocks) -> Array:
-            features = site_features(model, neighbors.layout, gather(inputs, group, model.dtype))
-            return result.at[group.atoms].add(features, mode="drop")
+            found = of_sites(model, neighbors.layout, gather(inputs, group, model.dtype))
+            return result.at[group.atoms].add(found.astype(result.dtype), mode="drop")
 
         return None, fold_blocks(add, result, model, inputs, blocks)
 
-    result = over_blocks(share, neighbors, model, inputs, result)[1]
-    return or_nan(result, _is_right(result, inputs, neighbors), inputs)
+    return over_blocks(share, neighbors, model, inputs, nothing)[1] if len(nothing) else nothing
 
 
 @broadcasting
@@ -82,12 +95,12 @@ def energy_forces_virial(model: Model, inputs: Inputs, neighbors: ListRecord) ->
     """The energy is less the offsets. The list may not be sharded."""
     start = _no_sums(inputs)._replace(virial=jnp.zeros_like(inputs.cell))
     sums = add_blocks(neighbors.layout, model, inputs, neighbors.blocks, start)
-    is_right = _is_right(sums.energies, inputs, neighbors)
-    total, forces, virial = (or_nan(x, is_right, inputs) for x in (sums.energies, -sums.by_position, sums.virial))
+    holds = is_right(sums.energies, inputs, neighbors)
+    total, forces, virial = (or_nan(x, holds, inputs) for x in (sums.energies, -sums.by_position, sums.virial))
     return total, forces, virial
 
 
-@_compiled
+@compiled
 def check(model: Model, inputs: Inputs, neighbors: ListRecord, stale: Array) -> Check:
     def share(blocks: Blocks, model: Model, inputs: Inputs) -> tuple[None, Array]:
         def add(found: Array, group: Blocks) -> Array:
@@ -104,14 +117,14 @@ def check(model: Model, inputs: Inputs, neighbors: ListRecord, stale: Array) -> 
     return Check(~(overflow | too_close | stale), overflow, needed, too_close, stale)  # NaN makes a list stale
 
 
-def or_nan(value: Array, is_right: Array, inputs: Inputs) -> Array:
-    """`value` if it `is_right`. If not, it and all its derivatives are NaN, even for an atom with no neighbours."""
-    taint = jnp.where(is_right, 0, jnp.nan).astype(value.dtype)
+def or_nan(value: Array, holds: Array, inputs: Inputs) -> Array:
+    """`value` if it `holds`. If not, it and all its derivatives are NaN, even for an atom with no neighbours."""
+    taint = jnp.where(holds, 0, jnp.nan).astype(value.dtype)
     everything = (inputs.positions.sum() + inputs.cell.sum()).astype(value.dtype)
     return value * (1 + taint) + jnp.expm1(taint * everything)
 
 
-def _is_right(value: Array, inputs: Inputs, neighbors: ListRecord) -> Array:
+def is_right(value: Array, inputs: Inputs, neighbors: ListRecord) -> Array:
     value, inputs, neighbors = jax.lax.stop_gradient((value, inputs, neighbors))
     return staleness.holds(neighbors, inputs.positions, inputs.cell) & ~jnp.isnan(value).any()
 

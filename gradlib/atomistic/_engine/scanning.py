@@ -25,10 +25,12 @@ def steps(model: Model, count: int, size: int) -> int:
     return -(-count // max(1, atoms // size))
 
 
-def fold_blocks(add: Callable[[T, Blocks], T], total: T, model: Model, inputs: Inputs, blocks: Blocks) -> T:
+def fold_blocks(
+    add: Callable[[T, Blocks], T], total: T, model: Model, inputs: Inputs, blocks: Blocks, *, one_by_one: bool = False
+) -> T:
     """`total`, with each group of blocks added. Under `grad`, a large system keeps no intermediate values."""
     count, size = blocks.atoms.shape
-    if (step_count := steps(model, count, size)) == 1:
+    if (step_count := count if one_by_one else steps(model, count, size)) == 1:
         return add(total, blocks)
     together, n = -(-count // step_count), len(inputs.positions)
 

@@ -25,6 +25,8 @@ class Sums(NamedTuple):
     virial: Any = None
     """[3, 3], or each centre's share [n, 3, 3]."""
     findings: Any = None
+    atomic_virials: Any = None
+    """[n, 3, 3], each neighbour's share of the virial, with the slope's axis first."""
 
 
 def add_blocks(layout: Layout, model: Model, inputs: Inputs, blocks: Blocks, sums: Sums) -> Sums:
@@ -48,6 +50,9 @@ def _add_group(layout: Layout, model: Model, inputs: Inputs, sums: Sums, group: 
         sums = sums._replace(virial=sums.virial.at[group.atoms].add(-own, mode="drop"))
     elif sums.virial is not None:
         sums = sums._replace(virial=sums.virial - outer_sum(sites.vectors.astype(dtype), slopes))
+    if sums.atomic_virials is not None:
+        terms = slopes[..., :, None] * sites.vectors.astype(dtype)[..., None, :]
+        sums = sums._replace(atomic_virials=sums.atomic_virials.at[group.index].add(-terms, mode="drop"))
     if sums.findings is not None:
         sums = sums._replace(findings=jnp.maximum(sums.findings, site_findings(model, layout, group, sites)))
     return sums

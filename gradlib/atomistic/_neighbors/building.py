@@ -1,5 +1,7 @@
 """The one builder of neighbour lists, and the shapes that a user's list and the host functions' lists get."""
 
+import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.record import LEAST_SKIN
 from gradlib.atomistic._neighbors.slots import spans
-from gradlib.atomistic._neighbors.structure import Structure, padded
+from gradlib.atomistic._neighbors.structure import Structure, blaming, padded
 from gradlib.atomistic._tuning import tuning
 from gradlib.atomistic._warning import warn
 
@@ -35,27 +37,34 @@ def build(search: Search, layout: Layout, skin: float, depth: float, count: int,
     return Neighbors(Blocks(atoms, block_types, index, shifts), *fields, layout=layout, skin=skin, pbc=pbc)  # type: ignore[misc]
 
 
-def for_user(structure: Structure, needs: Needs, skin: float, capacity: Any) -> tuple[Neighbors, Search]:
-    """A list whose shape depends only on the number of atoms and on `capacity`, and the search behind it."""
-    n, depth, will_grow = len(structure.types), max(skin, LEAST_SKIN), bool(skin) and capacity is None
+def for_user(
+    structures: Sequence[Structure], needs: Needs, skin: float, capacity: Any
+) -> tuple[list[Neighbors], list[Search]]:
+    """Lists of one shape, which depends only on the number of atoms and on `capacity`, and the searches behind them."""
+    n, depth, will_grow = len(structures[0].types), max(skin, LEAST_SKIN), bool(skin) and capacity is None
     nearly = max(depth, skin + will_grow * 0.05 * (max(needs.cutoffs) + skin))
-    search = _search(structure, needs, nearly, n if n >= tuning().lists_on_device else None)
-    needed = search.most(depth)
+    searches = []
+    for number, structure in enumerate(structures):
+        with blaming(f"structure {number}") if len(structures) > 1 else contextlib.nullcontext():
+            searches.append(_search(structure, needs, nearly, n if n >= tuning().lists_on_device else None))
+
+    def most(depth: float) -> np.ndarray:
+        return np.max([search.most(depth) for search in searches], axis=0)
+
+    needed = most(depth)
     if will_grow:
         # The atoms will move, and the list will be rebuilt in the same shape. So there is room for a liquid to
         # fluctuate, for a crystal's next shell to come in, and for far molecules to meet.
-        is_present = np.isin(np.arange(len(needs.type_map)), structure.types)
-        needed = np.where(
-            is_present, np.maximum(np.ceil(1.15 * needed).astype(int), search.most(nearly)).clip(4) + 4, 0
-        )
+        is_present = np.isin(np.arange(len(needs.type_map)), [structure.types for structure in structures])
+        needed = np.where(is_present, np.maximum(np.ceil(1.15 * needed).astype(int), most(nearly)).clip(4) + 4, 0)
     layout = needs.layout(-(-needed // 4) * 4 if capacity is None else _given_widths(needs, capacity))
-    neighbors = build(search, layout, skin, depth, *needs.block_shape(n), n)
-    if neighbors.overflow:
+    lists = [build(search, layout, skin, depth, *needs.block_shape(n), n) for search in searches]
+    if any(neighbors.overflow for neighbors in lists):
         warn(
-            f"neighbours were left out of the list: its capacity is {list(neighbors.capacity)}, "
-            f"but {search.most(skin).ravel().tolist()} is needed"
+            f"neighbours were left out of the list: its capacity is {list(lists[0].capacity)}, "
+            f"but {most(skin).ravel().tolist()} is needed"
         )
-    return neighbors, search
+    return lists, searches
 
 
 def search_for_host(structure: Structure, needs: Needs, skin: float) -> Search:

@@ -31,7 +31,7 @@ def checked_structure(type_map: Sequence[str], positions: Any, types: Any, cell:
             "positions, types and cell must be concrete here, but were traced; "
             "call model.neighbors outside of JAX's transformations, and model.energy inside"
         )
-    positions = _floats("positions", positions)
+    positions = floats("positions", positions)
     if positions.shape == (0,):
         positions = positions.reshape(0, 3)
     if positions.ndim != 2 or positions.shape[1] != 3:
@@ -81,7 +81,7 @@ def type_indices(type_map: Sequence[str], types: Any, atoms: int) -> np.ndarray:
     return given.astype(np.int32)
 
 
-def _floats(name: str, values: Any) -> np.ndarray:
+def floats(name: str, values: Any) -> np.ndarray:
     try:
         array = np.asarray(values)
         if array.dtype.kind != "c":
@@ -104,7 +104,7 @@ def _cell(cell: Any, pbc: Periodicity) -> np.ndarray:
         if any(pbc):
             raise ValueError(f"cell must be given when pbc is {pbc}, but was None")
         return np.zeros((3, 3))
-    cell = _floats("cell", cell)
+    cell = floats("cell", cell)
     if cell.shape != (3, 3):
         raise ValueError(f"cell must have shape (3, 3), with a lattice vector in each row, but had {cell.shape}")
     vectors = cell[list(pbc)]

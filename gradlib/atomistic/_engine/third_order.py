@@ -1,0 +1,181 @@
+"""Third derivatives in the positions, on the host: how the Hessians of the centres around an atom change as it moves.
+
+In a crystal most of these are rotated copies of each other. So one of each kind is computed, and then copied.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradlib.atomistic._engine import by_block, responses
+from gradlib.atomistic._engine.forms import forms
+from gradlib.atomistic._engine.memory import require_room
+from gradlib.atomistic._engine.responses import Centres, Progress
+from gradlib.atomistic._engine.sites import Inputs, gather
+from gradlib.atomistic._model import tables
+from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._neighbors import symmetry
+from gradlib.atomistic._neighbors.layout import Blocks, Layout
+from gradlib.atomistic._neighbors.structure import Structure
+from gradlib.atomistic._neighbors.symmetry import Motions, Symmetry
+from gradlib.atomistic._threads import in_parallel
+
+_TOGETHER = 8  # second atoms for each centre, whose directions fill the matrix products
+_MOST_IN_TASK = 48
+_COPIED_TOGETHER = 64  # second atoms of a row
+
+
+class _Plan(NamedTuple):
+    """The work for one atom: an entry for each centre, or several if it has more second atoms than a task takes."""
+
+    group: Motions
+    centres: np.ndarray
+    second: np.ndarray
+    """[entries, _MOST_IN_TASK], padded with -1."""
+
+
+def force_constants(
+    model: Model, structure: Structure, atoms: Any, fparam: Any, aparam: Any, progress: Progress | None
+) -> np.ndarray:
+    """Those of `atoms`, or of all if None: [len(atoms), n, n, 3, 3, 3]."""
+    n = len(structure.types)
+    wanted = responses.checked_atoms(atoms, n)
+    shape = len(wanted), n, n, 3, 3, 3
+    advice = "ask for the rows of fewer atoms with atoms=, such as phono3py's primitive.p2s_map, or take a smaller cell"
+    require_room("the third-order force constants", shape, 1 + 0.25 / max(len(wanted), 1), advice)
+    constants = np.zeros(shape)
+    if not len(wanted):
+        return constants
+    with jax.enable_x64(True):
+        form, neighbors, crowded = responses.surveyed(_smooth_forms(model), structure)
+        inputs = by_block.inputs_on_device(structure, neighbors, fparam, aparam)
+    centres, every = Centres(neighbors), np.arange(n)
+    felt = centres.felt(every, every)
+
+    # Of neighbours at one distance, a crowded atom drops some and keeps others.
+    is_symmetric = all(structure.pbc) and not crowded and _is_isotropic(form)
+    labels = structure.types[:, None] if aparam is None else np.column_stack([structure.types, aparam])
+    crystal = Symmetry(structure, labels) if is_symmetric else None
+    computed, copied = _originals_and_copies(wanted, crystal, n)
+    plans = {row: _plan(wanted[row], felt, crystal) for row in computed}
+    done, total = 0, sum(len(plan.centres) for plan in plans.values())
+    for row, plan in plans.items():
+        first = np.full((len(plan.centres), 1), wanted[row])
+        tasks = centres.tasks(plan.centres, first, plan.second, felt[plan.centres])
+        with jax.enable_x64(True):
+            differentiate = by_block.Compiled(_local_constants, neighbors.layout, form, inputs, *tasks[0])
+        for task, found in zip(tasks, in_parallel(lambda task, run=differentiate: run(*task), tasks)):  # type: ignore[misc]
+            done += _accumulate(constants[row], plan.group, task, np.asarray(found))
+            if progress is not None:
+                progress(done, total)
+        _add_images(constants[row], plan.group, felt[plan.centres])
+        by_block.require_finite(model, constants[row])
+    for row, (original, rotation, images) in copied.items():
+        for start in range(0, n, _COPIED_TOGETHER):
+            some = slice(start, start + _COPIED_TOGETHER)
+            constants[row, images[some, None], images] = _rotated(constants[original, some], rotation)
+    return constants
+
+
+def _smooth_forms(model: Model) -> list[Model]:
+    """`forms`, less tables whose knots are far apart, or were placed for other weights: third derivatives suffer most."""
+    *faster, fallback = forms(model, 3)
+    if (fallback.table_order or 3) < 3:
+        raise ValueError(
+            f"third-order force constants need networks or tables of order 3, but this model has only tables of order "
+            f"{fallback.table_order}, whose third derivatives are rough; load the model that it was compressed from"
+        )
+    bound = 2 * tables.DEFAULT_TOLERANCE[model.dtype.name]
+    is_fine = faster and all(part.table is None or tables.worst_error(part) <= bound for part in model.parts)
+    return [*faster, fallback] if is_fine else [fallback]
+
+
+def _is_isotropic(model: Model) -> bool:
+    """A file may scale the three directions differently, although training never does."""
+    return not any(np.ptp(np.asarray(part.deviation)[:, 1:], axis=1).any() for part in model.parts)
+
+
+def _originals_and_copies(
+    wanted: np.ndarray, crystal: Symmetry | None, n: int
+) -> tuple[list[int], dict[int, tuple[int, np.ndarray, np.ndarray]]]:
+    """The rows to compute; and for each other one, the row that it is an image of, with the motion."""
+    computed: list[int] = []
+    copied = {}
+
+    def motions(original: int, atom: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        if original == atom:
+            yield from zip(*symmetry.identity(n))
+        elif crystal is not None:
+            yield from zip(*crystal.between(original, atom))
+
+    for row, atom in enumerate(wanted):
+        found = ((original, *motion) for original in computed for motion in motions(wanted[original], atom))
+        if (copy := next(found, None)) is None:
+            computed.append(row)
+        else:
+            copied[row] = copy
+    return computed, copied
+
+
+def _plan(atom: int, felt: np.ndarray, crystal: Symmetry | None) -> _Plan:
+    """One pair of a centre and a second atom from each orbit of the symmetries around `atom`, the busiest first."""
+    group = symmetry.identity(len(felt)) if crystal is None else crystal.around(atom)
+    entries: list[tuple[int, np.ndarray]] = []
+    for centre in np.flatnonzero((felt == atom).any(1) & (group.images.min(0) == np.arange(len(felt)))):
+        second = felt[centre][felt[centre] >= 0]
+        second = second[symmetry.first_of_orbits(group, centre[None], second)[0]]
+        entries.extend((centre, some) for some in np.split(second, range(_MOST_IN_TASK, len(second), _MOST_IN_TASK)))
+    centres, lists = zip(*sorted(entries, key=lambda entry: -len(entry[1])))
+    padded = [np.pad(second, (0, _MOST_IN_TASK - len(second)), constant_values=-1) for second in lists]
+    return _Plan(group, np.array(centres), np.array(padded))
+
+
+@by_block.block_jit
+def _local_constants(
+    layout: Layout, model: Model, inputs: Inputs, block: Blocks, first: Array, second: Array, third: Array
+) -> Array:
+    """Each centre's third derivatives in its own `first` atom and lists of others: [size, second, third, 3, 3, 3]."""
+    sites = gather(inputs, block, model.dtype)
+
+    def respond(vectors: Array) -> Array:
+        return responses.responses(layout, model, sites._replace(vectors=vectors[None]), block, second, _TOGETHER)
+
+    def along(direction: Array) -> Array:
+        return jax.jvp(respond, (sites.vectors[0],), (direction,))[1]
+
+    changes = jax.vmap(along)(responses.directions(block, first, model.dtype)[0])
+    return jnp.einsum("xjyasz,kas->ajkxyz", changes, responses.signs(block, third, model.dtype), precision="highest")
+
+
+def _accumulate(row: np.ndarray, group: Motions, task: tuple[Any, ...], found: np.ndarray) -> int:
+    """Adds a task's result to `row`, so that the sum over `group` counts each pair once. Returns its entries."""
+    block, first, second, third = task
+    entries = np.flatnonzero(first[0] >= 0)
+    for entry in entries:
+        j, k = (atoms[:, entry][atoms[:, entry] >= 0] for atoms in (second, third))
+        repeats = symmetry.first_of_orbits(group, block.atoms[0, entry][None], j)[1]
+        row[j[:, None], k] += found[entry, : len(j), : len(k)] / repeats.reshape(-1, 1, 1, 1, 1)
+    return len(entries)
+
+
+def _add_images(row: np.ndarray, group: Motions, felt: np.ndarray) -> None:
+    """Replaces `row`, which is zero but for the atoms `felt`, by the sum of its images under `group`."""
+    if len(group.images) == 1:
+        return
+    near = np.unique(group.images[:, np.unique(felt[felt >= 0])])
+    j, k = (grid.ravel() for grid in np.meshgrid(np.unique(group.images[:, near].min(0)), near, indexing="ij"))
+    is_first = symmetry.first_of_orbits(group, j, k)[0]
+    images = list(zip(group.rotations, group.images[:, j[is_first]], group.images[:, k[is_first]]))
+    total = sum(_rotated(row[j, k], rotation.T) for rotation, j, k in images)
+    for rotation, j, k in images:
+        row[j, k] = _rotated(total, rotation)
+
+
+def _rotated(tensors: Any, rotation: np.ndarray) -> np.ndarray:
+    """For [..., 3, 3, 3]."""
+    on_all_axes = np.einsum("ad,be,cf->abcdef", rotation, rotation, rotation).reshape(27, 27)
+    return (tensors.reshape(-1, 27) @ on_all_axes).reshape(tensors.shape)

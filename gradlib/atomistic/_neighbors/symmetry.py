@@ -1,0 +1,86 @@
+"""The exact symmetries of a periodic structure: the motions that take each atom to the place of one like it."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from gradlib.atomistic._neighbors.structure import Structure
+
+_TOLERANCE = 1e-8  # in Å. What is copied by a symmetry is off by about ten times this, relatively
+_BINS = 2**12  # along each axis of the cell
+_FIRST_TRIED = 6  # atoms, which rule out most motions
+
+
+class Motions(NamedTuple):
+    """Each takes atom i to the place of atom `images[i]`, and a vector v to `v @ rotation`."""
+
+    rotations: np.ndarray
+    """[count, 3, 3], reflections among them."""
+    images: np.ndarray
+    """[count, n]"""
+
+
+def identity(atoms: int) -> Motions:
+    return Motions(np.eye(3)[None], np.arange(atoms)[None])
+
+
+class Symmetry:
+    """Those of a structure that is periodic along all axes. Atoms are alike if their rows of `labels` are equal."""
+
+    def __init__(self, structure: Structure, labels: np.ndarray) -> None:
+        from ase.geometry import minkowski_reduce
+
+        self._cell = np.asarray(minkowski_reduce(structure.cell)[0])
+        self._fractions, self._labels = structure.positions @ np.linalg.inv(self._cell), labels
+        self._matrices = _lattice_symmetries(self._cell)
+        bins = _bins(self._fractions)
+        self._order = np.argsort(bins)
+        self._bins = bins[self._order]
+
+    def between(self, atom: int, target: int) -> Motions:
+        """Those that take `atom` to `target`."""
+        return self._motions(*self._matches(atom, target))
+
+    def around(self, atom: int) -> Motions:
+        """The group of those that leave `atom` where it is."""
+        matrices, images = self._matches(atom, atom)
+        codes, products = (m.reshape(-1, 9) @ 7 ** np.arange(9) for m in (matrices, matrices[:, None] @ matrices))
+        is_group = len(codes) and np.isin(products, codes).all()  # it need not be, at the edge of the tolerance
+        return self._motions(matrices, images) if is_group else identity(len(self._labels))
+
+    def _motions(self, matrices: np.ndarray, images: np.ndarray) -> Motions:
+        return Motions(np.linalg.inv(self._cell) @ matrices @ self._cell, images)
+
+    def _matches(self, atom: int, target: int) -> tuple[np.ndarray, np.ndarray]:
+        matrices, fractions = self._matrices, self._fractions
+        for tried in slice(_FIRST_TRIED), slice(None):
+            moved = (fractions[tried] - fractions[atom]) @ matrices + fractions[target]
+            images = self._order.take(np.searchsorted(self._bins, _bins(moved)), mode="clip")
+            misses = moved - fractions[images]
+            fits = (np.abs((misses - misses.round()) @ self._cell) <= _TOLERANCE).all((1, 2))
+            fits &= (self._labels[images] == self._labels[tried]).all((1, 2))
+            matrices, images = matrices[fits], images[fits]
+        return matrices, images
+
+
+def first_of_orbits(motions: Motions, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For pairs of atoms under a group: whether each is the first of its orbit, and how many motions fix it."""
+    n = motions.images.shape[1]
+    pairs, images = first * n + second, motions.images[:, first] * n + motions.images[:, second]
+    return images.min(0) == pairs, (images == pairs).sum(0)
+
+
+def _lattice_symmetries(cell: np.ndarray) -> np.ndarray:
+    """As integer matrices on fractions. For a reduced `cell` their entries are -1, 0 and 1."""
+    steps = np.array(list(itertools.product((-1, 0, 1), repeat=3)))
+    lengths, own = (np.linalg.norm(vectors, axis=1) for vectors in (steps @ cell, cell))
+    choices = [np.flatnonzero(np.abs(lengths - length) <= _TOLERANCE) for length in own]
+    matrices = steps[np.stack(np.meshgrid(*choices), axis=-1).reshape(-1, 3)]
+    moved = matrices @ cell
+    return matrices[(np.abs(moved @ moved.swapaxes(1, 2) - cell @ cell.T) <= _TOLERANCE * own.max()).all((1, 2))]
+
+
+def _bins(fractions: np.ndarray) -> np.ndarray:
+    """The edges lie at irrational fractions, where crystals have no atoms."""
+    return np.floor(fractions * _BINS + 0.5**0.5).astype(np.int64) % _BINS @ _BINS ** np.arange(3)
