@@ -59,8 +59,8 @@ def one_or_several(model: Model, positions: Any, types: Any, cell: Any, pbc: Any
         first, own = (f"{len(each.types)} atoms and pbc {each.pbc}" for each in (structures[0], structures[-1]))
         if own != first:
             raise ValueError(
-                f"structures must have one size and one pbc to share a list, but structure 0 has {first}, and structure "
-                f"{number} has {own}; Batches pads structures of any sizes"
+                f"structures must have one size and one pbc to share a list, but structure 0 has {first}, and "
+                f"structure {number} has {own}; Batches pads structures of any sizes"
             )
     return structures, True
 

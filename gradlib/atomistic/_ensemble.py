@@ -44,7 +44,9 @@ def members(model: Potential) -> list[Potential]:
         return [model]
     on_host = jax.device_get(model)
     with jax.enable_x64(True):
-        return jax.device_put([jax.tree.map(operator.itemgetter(i), on_host) for i in range(len(on_host.min_nbor_dist))])
+        return jax.device_put(
+            [jax.tree.map(operator.itemgetter(i), on_host) for i in range(len(on_host.min_nbor_dist))]
+        )
 
 
 def _without_tables(model: Potential) -> Potential:

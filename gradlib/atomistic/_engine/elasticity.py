@@ -1,4 +1,4 @@
-"""Elastic constants, on the host: the derivative of the stress along each strain, and what the atoms' motion takes off."""
+"""Elastic constants, on the host: the stress's derivative along each strain, less what the atoms' motion takes off."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradlib._core.memory import require_room
 from gradlib.atomistic._engine import by_block, hessians, responses
 from gradlib.atomistic._engine.forms import forms
-from gradlib.atomistic._engine.memory import require_room
 from gradlib.atomistic._engine.responses import Centres, Progress
 from gradlib.atomistic._engine.sites import Inputs, gather, site_gradients
 from gradlib.atomistic._model.model import Model
@@ -17,6 +17,7 @@ from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure
 from gradlib.atomistic._threads import in_parallel
+from gradlib.atomistic._tuning import tuning
 from gradlib.atomistic._warning import warn
 
 _VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
@@ -56,9 +57,9 @@ def elastic_constants(
 def _derivatives(
     found: responses.Surveyed, structure: Structure, fparam: Any, aparam: Any, progress: Progress | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The energy's derivatives in the strain [7, 6] and the positions [7, n, 3]: as they are, then along each strain."""
+    """The energy's derivatives in the strain [7, 6] and the positions [7, n, 3]: as they are, and by each strain."""
     (form, neighbors, _), n = found, len(structure.types)
-    tasks = Centres(neighbors).tasks(np.arange(n))
+    tasks = Centres(neighbors).tasks(tuning().hessian_block, np.arange(n))
     with jax.enable_x64(True):
         inputs = by_block.inputs_on_device(structure, neighbors, fparam, aparam)
         strain = by_block.Compiled(_strained_slopes, neighbors.layout, form, inputs, *tasks[0])
@@ -79,7 +80,9 @@ def _strained_slopes(layout: Layout, model: Model, inputs: Inputs, block: Blocks
     """One block's share of the first of `_derivatives`, and its slopes [size, slots, 7, 3] in the same order."""
     sites = gather(inputs, block, model.dtype)
     moves = jax.vmap(times, (None, 0))(sites.vectors, _STRAINS.astype(model.dtype))
-    slopes, respond = jax.linearize(lambda d: site_gradients(model, layout, sites._replace(vectors=d))[1], sites.vectors)
+    slopes, respond = jax.linearize(
+        lambda d: site_gradients(model, layout, sites._replace(vectors=d))[1], sites.vectors
+    )
     every = jnp.concatenate([slopes[None], jax.vmap(respond)(moves)]).astype(float)
     by_strain = jnp.einsum("tbakx,sbakx->ts", every, moves.astype(float), precision="highest")
     return by_strain, jnp.moveaxis(every[:, 0], 0, 2)
@@ -89,7 +92,7 @@ def _relief(hessian: np.ndarray, couplings: np.ndarray, eps: float) -> np.ndarra
     """What the atoms take off the stiffness by moving until the forces [6, 3n] that the strains cause are gone."""
     curvatures, modes = np.linalg.eigh(hessian[3:, 3:])  # one atom stays, since a shift of all changes nothing
     noise = 100 * eps * np.abs(curvatures).max()  # a mode with no more, such as a free molecule's turn, feels no strain
-    if curvatures[0] < -eps**0.5 * np.abs(curvatures).max():
+    if curvatures[0] < -(eps**0.5) * np.abs(curvatures).max():
         warn(
             f"relaxed elastic constants need atoms at a minimum of the energy, but a mode has the curvature "
             f"{curvatures[0]:.3g} eV/Å²; rattle the atoms and relax them, or pass relaxed=False"

@@ -10,15 +10,16 @@ import jax
 import numpy as np
 from jax import Array
 
+from gradlib._core.memory import require_room
 from gradlib.atomistic._engine import by_block, responses
 from gradlib.atomistic._engine.forms import forms
-from gradlib.atomistic._engine.memory import require_room
 from gradlib.atomistic._engine.responses import Centres, Progress, Surveyed
 from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure
 from gradlib.atomistic._threads import in_parallel
+from gradlib.atomistic._tuning import tuning
 
 _TOGETHER = 16  # displaced atoms for each centre, whose directions fill the matrix products
 
@@ -47,7 +48,7 @@ def rows_of(
     felt = np.pad(felt, [(0, 0), (0, -felt.shape[1] % _TOGETHER)], constant_values=-1)
     counts = (felt >= 0).sum(1)
     busiest_first = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
-    tasks = centres.tasks(busiest_first, felt[busiest_first])
+    tasks = centres.tasks(tuning().hessian_block, busiest_first, felt[busiest_first])
     with jax.enable_x64(True):
         inputs = by_block.inputs_on_device(structure, neighbors, fparam, aparam)
         respond = by_block.Compiled(_responses, neighbors.layout, form, inputs, *tasks[0])

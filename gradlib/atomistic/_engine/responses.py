@@ -18,7 +18,6 @@ from gradlib.atomistic._neighbors.host_search import HostSearch
 from gradlib.atomistic._neighbors.layout import Blocks, Layout, arrange
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._tuning import tuning
 
 Progress = Callable[[int, int], None]
 
@@ -66,13 +65,13 @@ class Centres:
         felt[:, 1:][felt[:, 1:] == felt[:, :-1]] = -1  # images move with their atom
         return np.sort(felt, axis=1)[:, ::-1]
 
-    def tasks(self, centres: np.ndarray, *lists: np.ndarray) -> list[tuple[Any, ...]]:
+    def tasks(self, size: int, centres: np.ndarray, *lists: np.ndarray) -> list[tuple[Any, ...]]:
         """Single blocks of `centres`, which may repeat, each with its share of `lists` of atoms [centres, count].
 
         A share is [count, size], with -1 in a block's empty places.
         """
         n, count = len(self._types), len(centres)
-        chosen, types = arrange(self._layout, self._types[centres], np.arange(count), tuning().hessian_block)
+        chosen, types = arrange(self._layout, self._types[centres], np.arange(count), size)
         is_atom, chosen = (chosen < count)[..., None], chosen.clip(max=count - 1)
         atoms, rows = np.where(is_atom[..., 0], centres[chosen], n).astype(np.int32), self._rows[centres[chosen]]
         blocks = Blocks(atoms, types, np.where(is_atom, self._index[rows], np.int32(n)), self._shifts[rows])
@@ -81,7 +80,7 @@ class Centres:
 
 
 def signs(block: Blocks, moved: Array, dtype: Any) -> Array:
-    """[count, size, slots]: how the vectors of one block follow the atoms `moved` [count, size], one for each centre."""
+    """[count, size, slots]: how a block's vectors follow the atoms `moved` [count, size], one for each centre."""
     return (block.index[0] == moved[..., None]).astype(dtype) - (block.atoms[0, :, None] == moved[..., None])
 
 

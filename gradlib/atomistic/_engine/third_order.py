@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradlib._core.memory import require_room
 from gradlib.atomistic._engine import by_block, responses
 from gradlib.atomistic._engine.forms import forms
-from gradlib.atomistic._engine.memory import require_room
 from gradlib.atomistic._engine.responses import Centres, Progress
 from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._model import tables
@@ -21,10 +21,11 @@ from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors import symmetry
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._neighbors.symmetry import Motions, Symmetry
+from gradlib.atomistic._neighbors.symmetry import Motions, Site, Symmetry
 from gradlib.atomistic._threads import in_parallel
+from gradlib.atomistic._tuning import tuning
 
-_TOGETHER = 8  # second atoms for each centre, whose directions fill the matrix products
+_TOGETHER = 16  # second atoms for each centre, whose directions fill the matrix products
 _MOST_IN_TASK = 48
 _COPIED_TOGETHER = 64  # second atoms of a row
 
@@ -32,7 +33,7 @@ _COPIED_TOGETHER = 64  # second atoms of a row
 class _Plan(NamedTuple):
     """The work for one atom: an entry for each centre, or several if it has more second atoms than a task takes."""
 
-    group: Motions
+    site: Site
     centres: np.ndarray
     second: np.ndarray
     """[entries, _MOST_IN_TASK], padded with -1."""
@@ -63,16 +64,17 @@ def force_constants(
     computed, copied = _originals_and_copies(wanted, crystal, n)
     plans = {row: _plan(wanted[row], felt, crystal) for row in computed}
     done, total = 0, sum(len(plan.centres) for plan in plans.values())
+    size = max(1, tuning().hessian_block // 2)  # a centre takes twice the scratch of a whole block of Hessians
     for row, plan in plans.items():
         first = np.full((len(plan.centres), 1), wanted[row])
-        tasks = centres.tasks(plan.centres, first, plan.second, felt[plan.centres])
+        tasks = centres.tasks(size, plan.centres, first, plan.second, felt[plan.centres])
         with jax.enable_x64(True):
             differentiate = by_block.Compiled(_local_constants, neighbors.layout, form, inputs, *tasks[0])
         for task, found in zip(tasks, in_parallel(lambda task, run=differentiate: run(*task), tasks)):  # type: ignore[misc]
-            done += _accumulate(constants[row], plan.group, task, np.asarray(found))
+            done += _accumulate(constants[row], plan.site, task, np.asarray(found))
             if progress is not None:
                 progress(done, total)
-        _add_images(constants[row], plan.group, felt[plan.centres])
+        _add_images(constants[row], plan.site.group, felt[(felt == wanted[row]).any(1)])
         by_block.require_finite(model, constants[row])
     for row, (original, rotation, images) in copied.items():
         for start in range(0, n, _COPIED_TOGETHER):
@@ -82,7 +84,7 @@ def force_constants(
 
 
 def _smooth_forms(model: Model) -> list[Model]:
-    """`forms`, less tables whose knots are far apart, or were placed for other weights: third derivatives suffer most."""
+    """`forms`, less tables that are coarse, or were made for other weights: third derivatives suffer most."""
     *faster, fallback = forms(model, 3)
     if (fallback.table_order or 3) < 3:
         raise ValueError(
@@ -122,16 +124,40 @@ def _originals_and_copies(
 
 
 def _plan(atom: int, felt: np.ndarray, crystal: Symmetry | None) -> _Plan:
-    """One pair of a centre and a second atom from each orbit of the symmetries around `atom`, the busiest first."""
-    group = symmetry.identity(len(felt)) if crystal is None else crystal.around(atom)
+    """One pair of a centre and a second atom from each orbit of the symmetries, the busiest centres first."""
+    site = symmetry.lone_site(atom, len(felt)) if crystal is None else crystal.around(atom)
     entries: list[tuple[int, np.ndarray]] = []
-    for centre in np.flatnonzero((felt == atom).any(1) & (group.images.min(0) == np.arange(len(felt)))):
+    for centre in np.flatnonzero((felt == atom).any(1) & (site.group.images.min(0) == np.arange(len(felt)))):
         second = felt[centre][felt[centre] >= 0]
-        second = second[symmetry.first_of_orbits(group, centre[None], second)[0]]
-        entries.extend((centre, some) for some in np.split(second, range(_MOST_IN_TASK, len(second), _MOST_IN_TASK)))
+        second = second[_weights(site, centre, second) > 0]
+        entries += [(centre, second[start : start + _MOST_IN_TASK]) for start in range(0, len(second), _MOST_IN_TASK)]
     centres, lists = zip(*sorted(entries, key=lambda entry: -len(entry[1])))
     padded = [np.pad(second, (0, _MOST_IN_TASK - len(second)), constant_values=-1) for second in lists]
-    return _Plan(group, np.array(centres), np.array(padded))
+    return _Plan(site, np.array(centres), np.array(padded))
+
+
+def _weights(site: Site, centre: int, second: np.ndarray) -> np.ndarray:
+    """For each pair: 0 unless it is the first of its orbit, and then one over the number of symmetries that fix it.
+
+    If the second atom is a copy of the first, the two may also change places, by the translation between them.
+    """
+    is_copy, shifts = _shifts_of(site, second)
+    own = _images(site.group, np.array([centre]), second)
+    swapped = np.full(own.shape, np.inf)
+    swapped[:, is_copy] = _images(site.group, shifts[:, centre], shifts[:, site.atom])
+    pairs, every = centre * site.shifts.shape[1] + second, np.vstack([own, swapped])
+    return (every.min(0) == pairs) / (every == pairs).sum(0)
+
+
+def _shifts_of(site: Site, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which atoms are copies of the site's own, and the images [those, n] of the translations that take them to it."""
+    is_copy = np.isin(second, site.copies)
+    return is_copy, site.shifts[np.searchsorted(site.copies, second[is_copy])]
+
+
+def _images(group: Motions, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """[motions, pairs]: those of pairs of atoms, each as one number."""
+    return group.images[:, first] * group.images.shape[1] + group.images[:, second]
 
 
 @by_block.block_jit
@@ -151,14 +177,16 @@ def _local_constants(
     return jnp.einsum("xjyasz,kas->ajkxyz", changes, responses.signs(block, third, model.dtype), precision="highest")
 
 
-def _accumulate(row: np.ndarray, group: Motions, task: tuple[Any, ...], found: np.ndarray) -> int:
-    """Adds a task's result to `row`, so that the sum over `group` counts each pair once. Returns its entries."""
+def _accumulate(row: np.ndarray, site: Site, task: tuple[Any, ...], found: np.ndarray) -> int:
+    """Adds a task's result to `row`, so that the sum over the site's group is the whole. Returns its entries."""
     block, first, second, third = task
     entries = np.flatnonzero(first[0] >= 0)
     for entry in entries:
         j, k = (atoms[:, entry][atoms[:, entry] >= 0] for atoms in (second, third))
-        repeats = symmetry.first_of_orbits(group, block.atoms[0, entry][None], j)[1]
-        row[j[:, None], k] += found[entry, : len(j), : len(k)] / repeats.reshape(-1, 1, 1, 1, 1)
+        terms = found[entry, : len(j), : len(k)] * _weights(site, block.atoms[0, entry], j).reshape(-1, 1, 1, 1, 1)
+        row[j[:, None], k] += terms
+        is_copy, shifts = _shifts_of(site, j)
+        row[shifts[:, site.atom, None], shifts[:, k]] += terms[is_copy].swapaxes(2, 3)
     return len(entries)
 
 
@@ -168,7 +196,7 @@ def _add_images(row: np.ndarray, group: Motions, felt: np.ndarray) -> None:
         return
     near = np.unique(group.images[:, np.unique(felt[felt >= 0])])
     j, k = (grid.ravel() for grid in np.meshgrid(np.unique(group.images[:, near].min(0)), near, indexing="ij"))
-    is_first = symmetry.first_of_orbits(group, j, k)[0]
+    is_first = _images(group, j, k).min(0) == j * len(row) + k
     images = list(zip(group.rotations, group.images[:, j[is_first]], group.images[:, k[is_first]]))
     total = sum(_rotated(row[j, k], rotation.T) for rotation, j, k in images)
     for rotation, j, k in images:

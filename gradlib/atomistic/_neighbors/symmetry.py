@@ -25,6 +25,23 @@ def identity(atoms: int) -> Motions:
     return Motions(np.eye(3)[None], np.arange(atoms)[None])
 
 
+class Site(NamedTuple):
+    """The symmetries as one atom sees them."""
+
+    atom: int
+    group: Motions
+    """Those that leave it where it is."""
+    copies: np.ndarray
+    """The atoms that a translation takes to its place, in rising order. It is among them."""
+    shifts: np.ndarray
+    """[copies, n], the images under those translations."""
+
+
+def lone_site(atom: int, atoms: int) -> Site:
+    """With no symmetry."""
+    return Site(atom, identity(atoms), np.array([atom]), identity(atoms).images)
+
+
 class Symmetry:
     """Those of a structure that is periodic along all axes. Atoms are alike if their rows of `labels` are equal."""
 
@@ -40,35 +57,34 @@ class Symmetry:
 
     def between(self, atom: int, target: int) -> Motions:
         """Those that take `atom` to `target`."""
-        return self._motions(*self._matches(atom, target))
+        matrices, _, images = self._matches(self._matrices, np.full(len(self._matrices), atom), target)
+        return self._motions(matrices, images)
 
-    def around(self, atom: int) -> Motions:
-        """The group of those that leave `atom` where it is."""
-        matrices, images = self._matches(atom, atom)
+    def around(self, atom: int) -> Site:
+        n = len(self._labels)
+        matrices, _, images = self._matches(self._matrices, np.full(len(self._matrices), atom), atom)
+        _, copies, shifts = self._matches(np.broadcast_to(np.eye(3), (n, 3, 3)), np.arange(n), atom)
+        # At the edge of the tolerance, the product of two symmetries may be none.
         codes, products = (m.reshape(-1, 9) @ 7 ** np.arange(9) for m in (matrices, matrices[:, None] @ matrices))
-        is_group = len(codes) and np.isin(products, codes).all()  # it need not be, at the edge of the tolerance
-        return self._motions(matrices, images) if is_group else identity(len(self._labels))
+        is_closed = np.isin(products, codes).all() and np.isin(np.vstack([images, shifts])[:, copies], copies).all()
+        if not (is_closed and len(codes) and len(copies)):
+            return lone_site(atom, n)
+        return Site(atom, self._motions(matrices, images), copies, shifts)
 
     def _motions(self, matrices: np.ndarray, images: np.ndarray) -> Motions:
         return Motions(np.linalg.inv(self._cell) @ matrices @ self._cell, images)
 
-    def _matches(self, atom: int, target: int) -> tuple[np.ndarray, np.ndarray]:
-        matrices, fractions = self._matrices, self._fractions
+    def _matches(self, matrices: np.ndarray, atoms: np.ndarray, target: int) -> tuple[np.ndarray, ...]:
+        """Of the motions with `matrices` that take `atoms` to `target`, those that are symmetries, and their images."""
+        fractions = self._fractions
         for tried in slice(_FIRST_TRIED), slice(None):
-            moved = (fractions[tried] - fractions[atom]) @ matrices + fractions[target]
+            moved = (fractions[tried] - fractions[atoms, None]) @ matrices + fractions[target]
             images = self._order.take(np.searchsorted(self._bins, _bins(moved)), mode="clip")
             misses = moved - fractions[images]
             fits = (np.abs((misses - misses.round()) @ self._cell) <= _TOLERANCE).all((1, 2))
             fits &= (self._labels[images] == self._labels[tried]).all((1, 2))
-            matrices, images = matrices[fits], images[fits]
-        return matrices, images
-
-
-def first_of_orbits(motions: Motions, first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For pairs of atoms under a group: whether each is the first of its orbit, and how many motions fix it."""
-    n = motions.images.shape[1]
-    pairs, images = first * n + second, motions.images[:, first] * n + motions.images[:, second]
-    return images.min(0) == pairs, (images == pairs).sum(0)
+            matrices, atoms, images = matrices[fits], atoms[fits], images[fits]
+        return matrices, atoms, images
 
 
 def _lattice_symmetries(cell: np.ndarray) -> np.ndarray:

@@ -1,8 +1,17 @@
 """The refusal of results that cannot fit in memory, before any work is done on them."""
 
+import contextlib
 import math
+import os
+from pathlib import Path
 
-from gradlib._core.machine import memory_bytes
+
+def memory_bytes() -> float:
+    """The machine's memory, or its container's if that is less. Infinite where the system does not say."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else math.inf]
+    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
 
 
 def require_room(what: str, shape: tuple[int, ...], copies: float, advice: str) -> None:

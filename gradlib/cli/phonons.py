@@ -1,0 +1,78 @@
+"""Compute a crystal's exact force constants, as files for phonopy and phono3py, and draw its phonons.
+
+STRUCTURE is a relaxed unit cell, in a file that ASE reads. It needs phonopy: pip install "gradlib[phonons]".
+"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+from gradlib.cli.arguments import check_outputs
+
+FILES = {
+    2: ("phonopy.yaml", "FORCE_CONSTANTS", "band.yaml", "total_dos.dat", "phonons.png"),
+    3: ("phono3py.yaml", "fc2.hdf5", "fc3.hdf5"),
+}
+"""Those that each order adds."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a DeePMD model: .dp, .yaml, .pth, .pt or .pb")
+    parser.add_argument("structure", metavar="STRUCTURE", help="such as POSCAR, CIF, extxyz or LAMMPS data")
+    parser.add_argument(
+        "--supercell",
+        metavar=("A", "B", "C"),
+        type=_count,
+        nargs=3,
+        required=True,
+        help="the copies of the cell along each of its vectors",
+    )
+    parser.add_argument("-o", "--output", metavar="FOLDER", required=True, help="where to write; it is made if need be")
+    parser.add_argument(
+        "--order", type=int, choices=[2, 3], default=2, help="3 adds the third order, for phono3py (default: 2)"
+    )
+    parser.add_argument(
+        "--mesh",
+        metavar=("A", "B", "C"),
+        type=_count,
+        nargs=3,
+        help="the wave vectors for the density of states, along the primitive cell's axes (default: by its size)",
+    )
+    parser.add_argument("--frame", type=int, default=-1, help="the frame to take, counted from 0 (default: the last)")
+    parser.add_argument("--format", help="ASE's or dpdata's name for the file's format, if it is not recognised")
+    parser.add_argument(
+        "--elements", metavar="SYMBOL", nargs="+", help="the elements of types 1, 2, ..., if the file only numbers them"
+    )
+    parser.add_argument("--fparam", metavar="X", type=float, nargs="+", help="frame parameters (default: the file's)")
+    parser.add_argument(
+        "--aparam", metavar="X", type=float, nargs="+", help="atom parameters, for every atom (default: the file's)"
+    )
+    parser.add_argument("--dtype", choices=["float32", "float64"], help="the precision (default: the model's)")
+
+
+def run(args: argparse.Namespace) -> None:
+    folder = Path(args.output)
+    paths = {name: folder / name for order in range(2, args.order + 1) for name in FILES[order]}
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"cannot write into {args.output}: it is a file, and --output must name a folder")
+    check_outputs(list(map(str, paths.values() if folder.exists() else [folder])), [args.model, args.structure])
+    if others := [name for name in FILES[3] if name not in paths and (folder / name).exists()]:
+        raise ValueError(
+            f"cannot write into {args.output}: its {others[0]} would no longer belong with the rest; "
+            "give --order 3, or choose another folder"
+        )
+    if importlib.util.find_spec("phonopy") is None:
+        raise ValueError('this command needs phonopy, which the extra "phonons" has: pip install "gradlib[phonons]"')
+
+    import jax
+
+    from gradlib.cli.phonons_job import run
+
+    with jax.enable_x64(True):
+        run(args, paths)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a positive integer, but was {text!r}")
+    return int(text)

@@ -1,0 +1,49 @@
+"""The files that `gradlib phonons` writes. None takes its name until all are complete."""
+
+import contextlib
+from pathlib import Path
+
+import h5py
+import numpy as np
+from matplotlib.figure import Figure
+from phonopy import Phonopy
+from phonopy.file_IO import write_FORCE_CONSTANTS
+
+from gradlib._core.files import atomic_write
+
+
+def write(paths: dict[str, Path], phonon: Phonopy, constants: dict[int, np.ndarray]) -> None:
+    with contextlib.ExitStack() as stack:
+        scratch = {name: stack.enter_context(atomic_write(path)) for name, path in paths.items()}
+        phonon.save(scratch["phonopy.yaml"], settings={"force_constants": True})
+        # phonopy's own runs replace phonopy.yaml by one without the constants.
+        write_FORCE_CONSTANTS(constants[2], scratch["FORCE_CONSTANTS"], phonon.primitive.p2s_map)
+        phonon.band_structure.write_yaml(filename=scratch["band.yaml"])
+        phonon.total_dos.write(filename=scratch["total_dos.dat"])
+        _picture(phonon).savefig(scratch["phonons.png"], format="png", dpi=150)
+        if 3 in constants:  # phono3py reads these, but need not be installed to write them
+            phonon.save(scratch["phono3py.yaml"], settings={"force_constants": False})
+            for name, key, order in ("fc2.hdf5", "force_constants", 2), ("fc3.hdf5", "fc3", 3):
+                with h5py.File(scratch[name], "w") as file:
+                    file.create_dataset(key, data=constants[order], compression="gzip")
+                    file["p2s_map"] = phonon.primitive.p2s_map
+
+
+def _picture(phonon: Phonopy) -> Figure:
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    left, right = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
+    bands, states = phonon.band_structure, phonon.total_dos
+    labels = iter(bands.labels)
+    ticks = {0.0: next(labels)}
+    for distances, frequencies, is_joined in zip(bands.distances, bands.frequencies, bands.path_connections):
+        left.plot(distances, frequencies, "C0", linewidth=1.2)
+        names = [next(labels), None if is_joined else next(labels, None)]
+        ticks[distances[-1]] = "|".join(filter(None, names))
+    left.set_xticks(list(ticks), list(ticks.values()))
+    left.set(xlim=(0, max(ticks)), ylabel="frequency (THz), imaginary below zero")
+    left.grid(axis="x", color="0.85")
+    right.fill_betweenx(states.frequency_points, states.dos, color="C0", alpha=0.6, linewidth=0)
+    right.set(xlim=(0, None), xlabel="states per THz and cell")
+    for axes in left, right:
+        axes.axhline(0, color="0.3", linewidth=0.6)
+    return figure

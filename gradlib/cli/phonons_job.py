@@ -1,0 +1,130 @@
+"""The work of `gradlib phonons`: the constants of phonopy's own supercell, and its bands and density of states."""
+
+import argparse
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import ase
+import numpy as np
+from ase import units
+from ase.cell import Cell
+from ase.dft.kpoints import parse_path_string
+from phonopy import Phonopy
+from phonopy.structure.atoms import PhonopyAtoms
+
+from gradlib import atomistic
+from gradlib._core.memory import require_room
+from gradlib.atomistic.formats import ase_data
+from gradlib.cli import console, phonons_files
+from gradlib.cli.evaluating.frames import Frame, checked_frames
+
+_MOST_FORCE = 0.01  # eV/Å
+_MOST_STRESS = 0.5  # GPa
+_LEAST_IMAGINARY = 0.05  # THz: rounding leaves less than this of the three zeros
+_MESH_LENGTH = 60.0  # Å: along each axis, the mesh is that of a crystal this long
+_POINTS_ON_SEGMENT = 51
+
+
+def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
+    model = atomistic.load(args.model, args.dtype)
+    chosen = {"structures": [args.structure], "frames": slice(args.frame, args.frame + 1 or None)}
+    with checked_frames(model, argparse.Namespace(**vars(args), **chosen)) as (_, frames):
+        frame = next(frames)
+    with console.working_on(frame.place):
+        if not frame.atoms.pbc.all() or not len(frame.atoms):
+            raise ValueError("it must be a crystal: atoms in a cell that is periodic along all three axes")
+        inputs = _inputs(model, frame)
+        if args.order == 3:  # now, since phonopy takes long over a large supercell
+            p, n = len(_phonopy(frame.atoms, inputs, [1, 1, 1]).primitive), len(frame.atoms) * math.prod(args.supercell)
+            require_room("the third-order force constants", (p, n, n, 3, 3, 3), 1.25, "take a smaller --supercell")
+        force, stress = _unrest(model, frame.atoms, inputs)
+        phonon = _phonopy(frame.atoms, inputs, args.supercell)
+        constants = {order: _constants(model, phonon, inputs, order) for order in range(2, args.order + 1)}
+        phonon.force_constants = constants[2]
+        lowest, highest = _run_spectra(phonon, args.mesh)
+
+    Path(args.output).mkdir(exist_ok=True)
+    phonons_files.write(paths, phonon, constants)
+    group = phonon.symmetry.get_international_table()
+    print(f"{args.model}: {console.describe(model)}")
+    print(f"{frame.place}: {frame.atoms.get_chemical_formula()}" + (f", {group}" if group else ""))
+    print(f"\nAtoms: {len(phonon.primitive)} in the primitive cell, {len(phonon.supercell)} in the supercell")
+    print(f"Largest force: {force:.2g} eV/Å. Largest stress: {stress:.2g} GPa")
+    print(f"Frequencies: {_frequency(lowest)} to {_frequency(highest)} THz")
+    print(f"\nWrote {', '.join(paths)} in {args.output}")
+
+
+def _inputs(model: atomistic.Potential, frame: Frame) -> dict[str, Any]:
+    """The `fparam` and `aparam` that the model takes, the latter with a row for each atom."""
+    counts = {"fparam": model.numb_fparam, "aparam": model.numb_aparam}
+    inputs = {name: ase_data.label(frame.atoms, name) for name, count in counts.items() if count} | frame.from_options
+    if "aparam" in inputs:
+        rows = np.asarray(inputs["aparam"], float).reshape(-1, model.numb_aparam)
+        inputs["aparam"] = np.broadcast_to(rows, (len(frame.atoms), model.numb_aparam))
+    return inputs
+
+
+def _unrest(model: atomistic.Potential, atoms: ase.Atoms, inputs: dict[str, Any]) -> tuple[float, float]:
+    """The largest force and stress, with a warning for either if it is far from zero."""
+    found = model.evaluate(atoms, **inputs)
+    force, stress = np.linalg.norm(found.forces, axis=1).max(), abs(found.virial).max() / atoms.cell.volume / units.GPa
+    if force > _MOST_FORCE:
+        _warn(f"the structure is not relaxed: a force is {force:.3g} eV/Å; relax it with this model first")
+    if stress > _MOST_STRESS:
+        _warn(f"the cell is not relaxed: these are the phonons under a stress of up to {stress:.3g} GPa")
+    return force, stress
+
+
+def _phonopy(atoms: ase.Atoms, inputs: dict[str, Any], supercell: list[int]) -> Phonopy:
+    masses, aparam = atoms.arrays.get("masses"), inputs.get("aparam")
+    unit = PhonopyAtoms(symbols=list(atoms.symbols), cell=atoms.cell.array, positions=atoms.positions, masses=masses)
+    # phonopy takes atoms of one element to be alike, so isotopes and atom parameters rule out its symmetry.
+    kinds = np.column_stack([atoms.numbers, *(column for column in (masses, aparam) if column is not None)])
+    is_plain = len(np.unique(kinds, axis=0)) == len(np.unique(atoms.numbers))
+    return Phonopy(unit, supercell, primitive_matrix="auto" if is_plain else "P", is_symmetry=is_plain)
+
+
+def _constants(model: atomistic.Potential, phonon: Phonopy, inputs: dict[str, Any], order: int) -> np.ndarray:
+    supercell = phonon.supercell
+    if "aparam" in inputs:
+        inputs = inputs | {"aparam": inputs["aparam"][[supercell.u2u_map[atom] for atom in supercell.s2u_map]]}
+    structure = supercell.positions, supercell.symbols, supercell.cell
+    with console.progress(f"force constants of order {order}") as report:
+        rows = phonon.primitive.p2s_map
+        return model.force_constants(*structure, **inputs, atoms=rows, order=order, progress=report)
+
+
+def _run_spectra(phonon: Phonopy, mesh: list[int] | None) -> tuple[float, float]:
+    """Leaves the bands and the density of states in `phonon`, and gives the lowest and the highest frequency."""
+    path = Cell(phonon.primitive.cell).bandpath(npoints=0)
+    stretches = parse_path_string(path.path)
+    ends = [(a, b) for names in stretches for a, b in zip(names, names[1:])]  # noqa: RUF007
+    joined = [i < len(names) - 2 for names in stretches for i in range(len(names) - 1)]
+    points = [np.linspace(path.special_points[a], path.special_points[b], _POINTS_ON_SEGMENT) for a, b in ends]
+    labels = [name.replace("G", "Γ") for names in stretches for name in names]
+    with console.progress("bands and density of states") as report:
+        report(0, 3)
+        phonon.run_band_structure(points, path_connections=joined, labels=labels)
+        report(1, 3)
+        phonon.run_mesh(mesh or _MESH_LENGTH, is_gamma_center=True)
+        report(2, 3)
+        phonon.run_total_dos()
+    bands, on_mesh = phonon.band_structure, phonon.mesh
+    frequencies = np.concatenate([*bands.frequencies, on_mesh.frequencies])
+    if (lowest := frequencies.min()) < -_LEAST_IMAGINARY:
+        where = np.concatenate([*bands.qpoints, on_mesh.qpoints])[frequencies.min(1).argmin()]
+        _warn(
+            f"there are imaginary modes, down to {_frequency(lowest)} THz at q = {(where.round(3) + 0.0).tolist()}: "
+            "the crystal is unstable, or the supercell is too small"
+        )
+    return lowest, frequencies.max()
+
+
+def _frequency(signed: float) -> str:
+    return f"{-signed:.2f}i" if signed < -_LEAST_IMAGINARY else f"{max(signed, 0.0):.2f}"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
