@@ -3,16 +3,19 @@
 from typing import TYPE_CHECKING, Any
 
 from gradlib.atomistic._adaptors.jax_md import to_jax_md
+from gradlib.atomistic._adaptors.lammps import to_lammps
 from gradlib.atomistic._engine.evaluation import Evaluation
 from gradlib.atomistic._engine.pure import Check
 from gradlib.atomistic._ensemble import stack
+from gradlib.atomistic._frames import Frame
 from gradlib.atomistic._loading import demo_model, load
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training.batch import Batch, Labels
 from gradlib.atomistic._training.batches import Batches
 from gradlib.atomistic._training.creating import create
-from gradlib.atomistic._training.frames import Frame, read_frames
+from gradlib.atomistic._training.frames import read_frames
+from gradlib.atomistic._training.train import train
 
 if TYPE_CHECKING:
     from gradlib.atomistic._adaptors.calculator import Calculator
@@ -33,6 +36,8 @@ __all__ = [
     "read_frames",
     "stack",
     "to_jax_md",
+    "to_lammps",
+    "train",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Checks on command-line arguments, made before any long work."""
+"""Options that commands share, and checks on arguments, made before any long work."""
 
 import argparse
 import math
@@ -6,6 +6,36 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+
+
+def add_frames(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--frames",
+        metavar="SLICE",
+        type=_frame_slice,
+        default=slice(None),
+        help="the frames to take from each file, as in Python: 0, -1, 10:20 or ::100 (default: all)",
+    )
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--format", help="ASE's or dpdata's name for the files' format, if it is not recognised")
+    parser.add_argument(
+        "--elements", metavar="SYMBOL", nargs="+", help="the elements of types 1, 2, ..., if a file only numbers them"
+    )
+
+
+def add_parameters(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fparam", metavar="X", type=float, nargs="+", help="frame parameters (default: each frame's own fparam)"
+    )
+    parser.add_argument(
+        "--aparam",
+        metavar="X",
+        type=float,
+        nargs="+",
+        help="atom parameters, the same for every atom (default: each frame's own aparam)",
+    )
 
 
 def positive_number(text: str) -> float:
@@ -16,6 +46,13 @@ def positive_number(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"must be a positive number, but was {text!r}")
+
+
+def positive_integer(text: str) -> int:
+    """An argparse type."""
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"must be a positive integer, but was {text!r}")
+    return int(text)
 
 
 def check_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> None:
@@ -42,3 +79,14 @@ def _same_file(a: str, b: str) -> bool:
     if os.path.exists(a) and os.path.exists(b):
         return os.path.samefile(a, b)
     return os.path.realpath(a) == os.path.realpath(b)
+
+
+def _frame_slice(text: str) -> slice:
+    try:
+        if ":" not in text:
+            return slice(int(text), int(text) + 1 or None)
+        chosen = slice(*(int(part) if part else None for part in text.split(":")))
+        chosen.indices(1)  # refuses a step of 0
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"must be a number or START:STOP:STEP, but was {text!r}") from None
+    return chosen

@@ -6,11 +6,12 @@ STRUCTURES are files that ASE reads, or DeePMD systems. Units are Å and eV, and
 import argparse
 from pathlib import Path
 
-from gradlib.cli.arguments import check_outputs
+from gradlib.cli.arguments import add_frames, add_parameters, add_reading, check_outputs
+from gradlib.cli.models import add_dtype, add_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a DeePMD model: .dp, .yaml, .pth, .pt or .pb")
+    add_model(parser)
     parser.add_argument(
         "structures", metavar="STRUCTURES", nargs="+", help="such as extxyz, POSCAR, CIF or LAMMPS data"
     )
@@ -20,28 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write Hessians, [3n, 3n] in eV/Å²: .npy for one frame, or .npz with an array for each",
     )
-    parser.add_argument(
-        "--frames",
-        metavar="SLICE",
-        type=_frame_slice,
-        default=slice(None),
-        help="the frames to take from each file, as in Python: 0, -1, 10:20 or ::100 (default: all)",
-    )
-    parser.add_argument("--format", help="ASE's or dpdata's name for the files' format, if it is not recognised")
-    parser.add_argument(
-        "--elements", metavar="SYMBOL", nargs="+", help="the elements of types 1, 2, ..., if a file only numbers them"
-    )
-    parser.add_argument(
-        "--fparam", metavar="X", type=float, nargs="+", help="frame parameters (default: each frame's own fparam)"
-    )
-    parser.add_argument(
-        "--aparam",
-        metavar="X",
-        type=float,
-        nargs="+",
-        help="atom parameters, the same for every atom (default: each frame's own aparam)",
-    )
-    parser.add_argument("--dtype", choices=["float32", "float64"], help="the precision (default: the model's)")
+    add_frames(parser)
+    add_reading(parser)
+    add_parameters(parser)
+    add_dtype(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -58,14 +41,3 @@ def run(args: argparse.Namespace) -> None:
 
     with jax.enable_x64(True):
         job.run(args)
-
-
-def _frame_slice(text: str) -> slice:
-    try:
-        if ":" not in text:
-            return slice(int(text), int(text) + 1 or None)
-        chosen = slice(*(int(part) if part else None for part in text.split(":")))
-        chosen.indices(1)  # refuses a step of 0
-    except (ValueError, TypeError):
-        raise argparse.ArgumentTypeError(f"must be a number or START:STOP:STEP, but was {text!r}") from None
-    return chosen

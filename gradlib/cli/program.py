@@ -19,6 +19,10 @@ COMMANDS = (
     "demo",
     "evaluate",
     "tabulate",
+    "train",
+    "test",
+    "deviation",
+    "lammps",
     "ops",
 )
 
@@ -73,7 +77,7 @@ class _Version(argparse.Action):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="gradlib", description="Tabulate and evaluate DeePMD potentials, and look up gradlib's ops.")
+    parser = _Parser(prog="gradlib", description="Train, test, tabulate and run DeePMD potentials; look up ops.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:

@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING
 
 from gradlib.cli import console
 from gradlib.cli.arguments import check_outputs, positive_number
+from gradlib.cli.models import add_model, load_model
 
 if TYPE_CHECKING:
     from gradlib.atomistic import Potential
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a DeePMD model: .dp, .yaml, .pth, .pt or .pb")
+    add_model(parser)
     parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file to write: .dp or .yaml")
     parser.add_argument(
         "--tol",
@@ -39,10 +40,8 @@ def run(args: argparse.Namespace) -> None:
 
     import jax
 
-    from gradlib import atomistic
-
     with jax.enable_x64(True):
-        model = atomistic.load(args.model)
+        model = load_model(args.model, args)
         with console.working_on(args.model), console.progress("tabulating") as report:
             model = model.tabulated(args.tol, args.min_distance, progress=report)
         model.save(args.output)

@@ -79,13 +79,15 @@ def squared_errors(batch: Batch, model: Potential) -> tuple[Labels, Labels]:
 
 @jax.jit
 def _predict(batch: Batch, model: Potential) -> Labels:
-    return jax.vmap(lambda frame: _predict_frame(frame, model))(batch)
+    return jax.vmap(lambda frame: predict_frame(frame, model))(batch)
 
 
 @broadcasting
-def _predict_frame(frame: Batch, model: Potential) -> Labels:
+def predict_frame(frame: Batch, model: Potential, axis: str | None = None) -> Labels:
+    """For a batch without its first axis. Along the mesh's `axis`, each device has other atoms in its list."""
     inputs = arguments.geometry(model, frame.positions, frame.cell, frame.neighbors)
     inputs = arguments.with_parameters(model, inputs, frame.fparam, frame.aparam)
-    energy, forces, virial = pure.energy_forces_virial(model, inputs, frame.neighbors)
+    share = pure.energy_forces_virial(model, inputs, frame.neighbors)
+    energy, forces, virial = share if axis is None else jax.lax.psum(share, axis)
     offsets = (model.fitting.offset_terms() - frame.baseline).sum(0)
     return Labels(energy + offsets.at[frame.neighbors.types].get(mode="fill", fill_value=0).sum(), forces, virial)

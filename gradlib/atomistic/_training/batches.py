@@ -1,44 +1,16 @@
 """Frames of any sizes, as batches of a few fixed shapes."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
 
-import jax
 import numpy as np
 
 from gradlib._core.arguments import static_int
-from gradlib.atomistic._engine import survey
-from gradlib.atomistic._engine.scanning import steps
-from gradlib.atomistic._model.model import is_ensemble, needs_of
-from gradlib.atomistic._neighbors import building
-from gradlib.atomistic._neighbors.host_search import HostSearch
-from gradlib.atomistic._neighbors.layout import Layout, cheapest_blocks
-from gradlib.atomistic._neighbors.record import LEAST_SKIN
-from gradlib.atomistic._neighbors.structure import Periodicity, blaming, padded
+from gradlib.atomistic._frames import Frame, checked_frames
+from gradlib.atomistic._model.model import is_ensemble
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training.batch import Batch, Labels, squared_errors
-from gradlib.atomistic._training.creating import parameters_of
-from gradlib.atomistic._training.frames import Frame, checked_frames, structure_of
-from gradlib.atomistic._warning import warn
-
-CACHE_BYTES = 2**30
-"""Of the frames that are kept with their neighbour lists. The lists of the others are built each time."""
-
-_WORTH_A_SHAPE = 0.15  # the share of all work that one more compilation must save
-_WORTH_FIXED_TYPES = 1.3  # the factor in blocks that we pay for knowing each block's type when compiling
-
-
-class _Shape(NamedTuple):
-    """Some frames, and the arrays that hold any one of them."""
-
-    members: np.ndarray
-    atoms: int
-    layout: Layout
-    block_count: int
-    block_size: int
-    pbc: Periodicity
+from gradlib.atomistic._training.padding import Padding, Shape
 
 
 class Batches:
@@ -57,20 +29,15 @@ class Batches:
     """
 
     def __init__(self, model: Potential, frames: Iterable[Frame], size: int = 1, *, max_shapes: int = 4) -> None:
-        self._model, self._frames = model, checked_frames(frames)
+        frames = checked_frames(frames)
         self._size, max_shapes = static_int("size", size, minimum=1), static_int("max_shapes", max_shapes, minimum=1)
         if is_ensemble(model):
             raise ValueError("model must be a single model, but was an ensemble; pass any one of its members")
-        self._baseline = model.fitting.offset_terms(np)
-        compositions, needed = _survey(model, self._frames)
-        groups = _similar_sizes(compositions.sum(1), max_shapes)
-        self._shapes = [self._shape(members, compositions[members], needed[members]) for members in groups]
-        self._cache: dict[int, Batch] = {}
-        self._cached_bytes = 0
+        self._padding = Padding(model, frames, model.fitting.offset_terms(np), max_shapes)
 
     def __len__(self) -> int:
         """The number of batches in one pass over the frames."""
-        return sum(-(-len(shape.members) // self._size) for shape in self._shapes)
+        return sum(-(-len(shape.members) // self._size) for shape in self._padding.shapes)
 
     def __iter__(self) -> Iterator[Batch]:
         return itertools.starmap(self._batch, self._plan(None))
@@ -94,116 +61,12 @@ class Batches:
         totals, counts = np.sum([errors(batch, model) for batch in self], axis=0)
         return Labels(*np.sqrt(totals / np.where(counts > 0, counts, np.nan)).tolist())
 
-    def _shape(self, members: np.ndarray, compositions: np.ndarray, needed: np.ndarray) -> _Shape:
-        model, atoms = self._model, int(compositions.sum(1).max())
-        layout = needs_of(model).layout(-(-needed.max(0) // 4) * 4)
-        groups = np.unique(compositions if layout.one_type_per_block else compositions.sum(1, keepdims=True), axis=0)
-        count, size = cheapest_blocks(lambda size: int((-(-groups // size)).sum(1).max()))
-        by_type = tuple((-(-compositions // size)).max(0).tolist())
-        is_worth_it = sum(by_type) <= _WORTH_FIXED_TYPES * count and steps(model, sum(by_type), size) == 1
-        if model.fitting.networks.count > 1 and is_worth_it:
-            layout, count = dataclasses.replace(layout, blocks_by_type=by_type), sum(by_type)
-        # A frame with an open axis fits a periodic list: it has no shifts along that axis.
-        a, b, c = np.any([self._frames[i].pbc for i in members], axis=0).tolist()
-        return _Shape(members, atoms, layout, count, size, (a, b, c))
-
-    def _plan(self, rng: np.random.Generator | None) -> list[tuple[_Shape, np.ndarray]]:
+    def _plan(self, rng: np.random.Generator | None) -> list[tuple[Shape, np.ndarray]]:
         plan = []
-        for shape in self._shapes:
+        for shape in self._padding.shapes:
             order = shape.members if rng is None else rng.permutation(shape.members)
             plan += [(shape, order[start : start + self._size]) for start in range(0, len(order), self._size)]
         return plan if rng is None else [plan[i] for i in rng.permutation(len(plan))]
 
-    def _batch(self, shape: _Shape, members: np.ndarray) -> Batch:
-        frames = [self._cached(shape, index) for index in members.tolist()]
-        if len(frames) < self._size:
-            frames += [_emptied(frames[0], len(self._model.type_map))] * (self._size - len(frames))
-        return jax.tree.map(lambda *arrays: np.stack(arrays), *frames)
-
-    def _cached(self, shape: _Shape, index: int) -> Batch:
-        if index in self._cache:
-            return self._cache[index]
-        frame = self._padded(shape, self._frames[index])
-        if self._cached_bytes < CACHE_BYTES:
-            self._cache[index] = frame
-            self._cached_bytes += sum(array.nbytes for array in jax.tree.leaves(frame))
-        return frame
-
-    def _padded(self, shape: _Shape, frame: Frame) -> Batch:
-        """One frame, as a batch without its first axis."""
-        model = self._model
-        structure = structure_of(frame, model.type_map)
-        n, (fparam, aparam) = len(structure.types), parameters_of(frame, model)
-
-        def cast(array: Any) -> Any:
-            return None if array is None else np.asarray(array, model.dtype)
-
-        def by_atom(array: Any) -> Any:
-            return None if array is None else cast(padded(array, shape.atoms))
-
-        positions, cell = by_atom(structure.positions), cast(structure.cell)
-        search, blocks = HostSearch(structure, needs_of(model), LEAST_SKIN), (shape.block_count, shape.block_size)
-        neighbors = building.build(search, shape.layout, 0.0, LEAST_SKIN, *blocks, shape.atoms)
-        neighbors = dataclasses.replace(neighbors, positions=positions, cell=cell, pbc=shape.pbc)
-        energy = frame.energy - self._baseline.sum(0, dtype=np.float64)[structure.types].sum()
-        virial = np.zeros((3, 3)) if frame.virial is None else frame.virial
-        labels = Labels(cast(energy), by_atom(frame.forces), cast(virial))
-        masks: tuple[Any, Any] = np.asarray(frame.virial is not None), np.arange(shape.atoms) < n
-        return Batch(positions, cell, neighbors, cast(fparam), by_atom(aparam), labels, *masks, self._baseline)
-
-
-def _survey(model: Potential, frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray]:
-    """Checks each frame, and gives its composition [frames, types] and the slots it needs [frames, parts, types]."""
-    compositions, needed, crowded, close = [], [], {}, {}
-    for frame in frames:
-        with blaming(frame.origin):
-            structure = structure_of(frame, model.type_map)
-            parameters_of(frame, model)
-            search = HostSearch(structure, needs_of(model), 0.0)
-        types = structure.types
-        compositions.append(np.bincount(types, minlength=len(model.type_map)))
-        needed.append(search.most(0.0))
-        sel, is_crowded = survey.crowding(model, search.counts(0.0), types)
-        if is_crowded:
-            crowded[frame] = sel
-        if survey.beyond_tables(model, closest := search.closest(survey.ignored_pairs(model)), np):
-            close[frame] = closest
-    if crowded:
-        warn(
-            f"more neighbours than the model has slots for in {len(crowded)} of the frames, first in "
-            f"{next(iter(crowded)).origin}: sel is {list(model.sel)}, but "
-            f"{np.max(list(crowded.values()), axis=0).tolist()} is needed. The farthest are dropped"
-        )
-    if close:
-        warn(
-            f"atoms are closer than the tables cover in {len(close)} of the frames, first in "
-            f"{next(iter(close)).origin}: tabulate with a min_distance below {min(close.values()):.4g} Å"
-        )
-    return np.array(compositions), np.array(needed)
-
-
-def _similar_sizes(sizes: np.ndarray, most: int) -> list[np.ndarray]:
-    """Up to `most` groups of frames, split wherever that saves the most padding, for as long as it saves much."""
-    distinct, counts = np.unique(sizes, return_counts=True)
-
-    def padded_atoms(tops: list[int]) -> int:
-        ordered = np.sort(tops)
-        return int(counts @ ordered[np.searchsorted(ordered, distinct)])
-
-    tops = [int(distinct[-1])]
-    while len(tops) < most:
-        best = min(([*tops, size] for size in distinct.tolist()), key=padded_atoms)
-        if padded_atoms(best) > (1 - _WORTH_A_SHAPE) * padded_atoms(tops):
-            break
-        tops = best
-    group = np.searchsorted(sorted(tops), sizes)
-    return [np.flatnonzero(group == index) for index in range(len(tops))]
-
-
-def _emptied(frame: Batch, type_count: int) -> Batch:
-    """A frame of the same shape without atoms."""
-    empty, n = jax.tree.map(np.zeros_like, frame), len(frame.positions)
-    blocks = empty.neighbors.blocks
-    blocks = blocks._replace(atoms=blocks.atoms + n, index=blocks.index + n)
-    neighbors = dataclasses.replace(frame.neighbors, blocks=blocks, types=empty.neighbors.types + type_count)
-    return dataclasses.replace(empty, positions=frame.positions, cell=frame.cell, neighbors=neighbors)
+    def _batch(self, shape: Shape, members: np.ndarray) -> Batch:
+        return self._padding.batch(shape, members, self._size)

@@ -1,6 +1,5 @@
 """Labelled structures, read and checked."""
 
-import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,52 +7,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from gradlib.atomistic._neighbors.structure import Periodicity, Structure, blaming, checked_structure
+from gradlib.atomistic._frames import Frame, checked_frames, spelled_like, structure_of  # noqa: F401
+from gradlib.atomistic._neighbors.structure import blaming, checked_structure
 from gradlib.atomistic.formats import ase_data
 
 if TYPE_CHECKING:
     import ase
 
 DataSource: TypeAlias = "str | os.PathLike[str] | ase.Atoms"
-
-
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Frame:
-    """A structure and its labels, from `read_frames`. The numbers are float64, in Å and eV.
-
-    Attributes:
-        positions: [n, 3].
-        types: [n], indices into `type_map`.
-        cell: [3, 3], with a lattice vector in each row, and zeros for open axes.
-        pbc: which axes are periodic.
-        energy: of the whole structure.
-        forces: [n, 3].
-        virial: [3, 3], which is minus the stress times the volume, or None.
-        fparam: [fparams], or None.
-        aparam: [n, aparams], or None.
-        type_map: the name of each type.
-        origin: the file and the frame's number in it.
-    """
-
-    positions: np.ndarray
-    types: np.ndarray
-    cell: np.ndarray
-    pbc: Periodicity
-    energy: np.float64
-    forces: np.ndarray
-    virial: np.ndarray | None
-    fparam: np.ndarray | None
-    aparam: np.ndarray | None
-    type_map: tuple[str, ...]
-    origin: str
-
-    @property
-    def symbols(self) -> list[str]:
-        """The name of each atom's type."""
-        return [self.type_map[t] for t in self.types]
-
-    def __repr__(self) -> str:
-        return f"Frame({len(self.types)} atoms, from {self.origin})"
 
 
 def read_frames(
@@ -63,6 +24,7 @@ def read_frames(
     elements: Sequence[str] | None = None,
     keys: Mapping[str, str] | None = None,
     format: str | None = None,
+    hessians: bool = False,
 ) -> list[Frame]:
     """Training data, as a list of frames. Each needs an energy and forces, and may have a virial, fparam and aparam.
 
@@ -73,8 +35,9 @@ def read_frames(
         elements: the symbols of the types in data that only numbers them: a DeePMD system without type_map.raw, or a
             LAMMPS file.
         keys: for ASE's data, the names of labels that have unusual ones, as in `{"energy": "REF_energy"}`. The labels
-            are energy, forces, virial, stress, fparam and aparam.
+            are energy, forces, virial, stress, hessian, fparam and aparam.
         format: ASE's name for a file's format, if its name and content do not tell, or dpdata's, as "abacus/scf".
+        hessians: whether to read Hessians too, where there are any: a system's hessian.npy, or the key `hessian`.
 
     Raises:
         ValueError: naming the file and the frame, counted from 0, for a missing label, NaN, a wrong shape or an
@@ -93,13 +56,13 @@ def read_frames(
     frames = []
     for index, source in enumerate(sources):
         in_memory = isinstance(source, ase.Atoms)
-        given = [(f"the given structures, frame {index}", source)]
-        for origin, entry in given if in_memory else _from_disk(Path(source), elements, format):
+        given = [("the given structures", f"the given structures, frame {index}", source)]
+        for system, origin, entry in given if in_memory else _from_disk(Path(source), elements, format, hessians):
             with blaming(origin):
                 if in_memory and getattr(source.calc, "results", None) and source.calc.check_state(source):
                     raise ValueError("the results in its calculator are those of another structure")
-                labelled = entry if isinstance(entry, dict) else ase_data.labelled(entry, keys or {})
-                frames.append(_checked(labelled, names, origin))
+                labelled = entry if isinstance(entry, dict) else ase_data.labelled(entry, keys or {}, hessians)
+                frames.append(_checked(labelled, names, origin, system))
     return frames
 
 
@@ -110,54 +73,30 @@ def checked_type_map(type_map: Any) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def checked_frames(frames: Iterable[Frame]) -> list[Frame]:
-    listed: list[Frame] = [frames] if isinstance(frames, Frame) else list(frames)
-    if not listed:
-        raise ValueError("frames must hold at least one frame, but was empty")
-    if others := [frame for frame in listed if not isinstance(frame, Frame)]:
-        raise TypeError(f"frames must come from read_frames, but held a {type(others[0]).__name__}")
-    return listed
-
-
-def structure_of(frame: Frame, type_map: tuple[str, ...]) -> Structure:
-    """The frame's atoms, with their types numbered as in `type_map`."""
-    types = frame.types if frame.type_map == type_map else _spelled_like(type_map, frame.symbols)
-    return checked_structure(type_map, frame.positions, types, frame.cell, frame.pbc)
-
-
-def _from_disk(path: Path, elements: Sequence[str] | None, format: str | None) -> Iterator[tuple[str, Any]]:
-    """The origin of each frame, and its `ase.Atoms` or its arrays by name."""
+def _from_disk(path: Path, elements: Sequence[str] | None, format: str | None, hessians: bool) -> Iterator[tuple[str, str, Any]]:
+    """The system and the origin of each frame, and its `ase.Atoms` or its arrays by name."""
     from gradlib.atomistic.formats import deepmd_data, structures
 
     if path.suffix in (".raw", ".npy") and not path.is_dir():
         raise ValueError(f"{path} is part of a DeePMD system; give the folder that holds its type.raw")
-    for system in deepmd_data.systems(path):
-        yield from deepmd_data.frames(*system, elements)
+    for system, members in deepmd_data.systems(path):
+        yield from ((system, *each) for each in deepmd_data.frames(system, members, elements, hessians))
     if not any(deepmd_data.systems(path)):
         for index, atoms in structures.read_structures(path, format=format, elements=elements):
-            yield f"{path}, frame {index}", atoms
+            yield str(path), f"{path}, frame {index}", atoms
 
 
-def _checked(entry: dict[str, Any], type_map: tuple[str, ...], origin: str) -> Frame:
+def _checked(entry: dict[str, Any], type_map: tuple[str, ...], origin: str, system: str) -> Frame:
     if not (n := len(entry["symbols"])):
         raise ValueError("it has no atoms")
-    types = _spelled_like(type_map, entry["symbols"])
+    types = spelled_like(type_map, entry["symbols"])
     structure = checked_structure(type_map, entry["positions"], types, entry.get("cell"), entry["pbc"])
     fparams, aparams = max(1, np.size(entry.get("fparam", 0))), max(1, np.size(entry.get("aparam", 0)) // n)
     shapes = {"energy": (), "forces": (n, 3), "virial": (3, 3), "fparam": (fparams,), "aparam": (n, aparams)}
-    labels = [None if entry.get(name) is None else _label(name, entry[name], shapes[name])[()] for name in shapes]
-    fields: list[Any] = [*structure, *labels, type_map, origin]
+    shapes["hessian"] = (3 * n, 3 * n)
+    *labels, hessian = (None if entry.get(k) is None else _label(k, entry[k], shapes[k])[()] for k in shapes)
+    fields: list[Any] = [*structure, *labels, type_map, origin, system, hessian]
     return Frame(*fields)
-
-
-def _spelled_like(type_map: tuple[str, ...], symbols: list[str]) -> list[str]:
-    spellings = {}
-    for symbol in dict.fromkeys(symbols):
-        matches = [symbol] if symbol in type_map else [name for name in type_map if name.lower() == symbol.lower()]
-        if len(matches) != 1:
-            raise ValueError(f"the element {symbol!r} is not in type_map, which is {list(type_map)}")
-        spellings[symbol] = matches[0]
-    return [spellings[symbol] for symbol in symbols]
 
 
 def _label(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:

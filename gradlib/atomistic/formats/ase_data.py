@@ -15,18 +15,19 @@ USUAL_NAMES = {
     "forces": ("forces", "force"),
     "virial": ("virial", "virials"),
     "stress": ("stress", "stresses"),
+    "hessian": ("hessian",),
     "fparam": ("fparam",),
     "aparam": ("aparam",),
 }
 UNIT_ENDING = "[-_]?units?"
 
 
-def labelled(atoms: "ase.Atoms", keys: Mapping[str, str]) -> dict[str, Any]:
+def labelled(atoms: "ase.Atoms", keys: Mapping[str, str], hessians: bool = False) -> dict[str, Any]:
     """The structure and its labels. `keys` gives the names of labels that do not have their usual ones."""
     from ase.stress import voigt_6_to_full_3x3_stress
 
     require_angstrom(atoms)
-    found = {name: label(atoms, name, keys.get(name)) for name in USUAL_NAMES}
+    found = {name: label(atoms, name, keys.get(name)) for name in USUAL_NAMES if hessians or name != "hessian"}
     for name in "energy", "forces":
         if found[name] is None:
             others = {*getattr(atoms.calc, "results", {}), *atoms.info, *atoms.arrays} - {"numbers", "positions"}
@@ -96,4 +97,5 @@ def _units() -> dict[str, dict[str, float]]:
     forces = {f"{e}/{x}": energy[e] / length[x] for e in energy for x in length}
     stress = {f"{e}/{x}3": energy[e] / length[x] ** 3 for e in energy for x in length}
     stress |= {"gpa": u.GPa, "mpa": u.GPa / 1e3, "kpa": u.GPa / 1e6, "pa": u.Pascal, "kbar": u.GPa / 10, "bar": u.bar}
-    return {"energy": energy, "forces": forces | {"au": u.Hartree / u.Bohr}, "stress": stress}
+    hessian = {f"{e}/{x}2": energy[e] / length[x] ** 2 for e in energy for x in length} | {"au": u.Hartree / u.Bohr**2}
+    return {"energy": energy, "forces": forces | {"au": u.Hartree / u.Bohr}, "stress": stress, "hessian": hessian}

@@ -19,13 +19,17 @@ _LABELS = {"coord": "positions", "box": "cell", "force": "forces"}
 
 
 def systems(path: Path) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The name and the members of each system in a folder or an HDF5 file, in the order of their names."""
+    """The name and the members of each system in a folder or an HDF5 file, in the order of their names.
+
+    As in DeePMD-kit, `FILE#/GROUP` is a part of an HDF5 file.
+    """
+    file, _, group = (str(path), "", "") if path.exists() else str(path).partition("#")
     if path.is_dir():
         yield from _systems(path, str(path), set())
-    elif path.is_file() and h5py.is_hdf5(path):
+    elif os.path.isfile(file) and h5py.is_hdf5(file):
         try:
-            with h5py.File(path) as root:
-                yield from _systems(root, str(path), set())
+            with h5py.File(file) as root:
+                yield from _systems(root[group or "/"], str(path), set())
         except (OSError, KeyError, RuntimeError) as error:
             raise ValueError(f"{path} cannot be read: {error}") from error
 
@@ -42,7 +46,7 @@ def _systems(place: Any, name: str, seen: set[Any]) -> Iterator[tuple[str, Mappi
             yield from _systems(members[child], os.path.join(name, child), seen)
 
 
-def frames(name: str, members: Mapping[str, Any], elements: Sequence[str] | None) -> Iterator[tuple[str, Any]]:
+def frames(name: str, members: Mapping[str, Any], elements: Sequence[str] | None, hessians: bool = False) -> Iterator[tuple[str, Any]]:
     """The origin and the arrays of each frame of a system. `elements` stands in for a type_map.raw."""
     if not (type_file := _find(members, "type")):
         raise ValueError(f"{name} has no type.raw; a system is the folder that holds it, beside its set.* folders")
@@ -57,6 +61,7 @@ def frames(name: str, members: Mapping[str, Any], elements: Sequence[str] | None
     n, periodic = len(types), "nopbc" not in members
     shapes = {"coord": (n, 3), "energy": (), "force": (n, 3), **({"box": (3, 3)} if periodic else {})}
     optional = {"virial": (3, 3), "fparam": (-1,), "aparam": (n, -1), "real_atom_types": (n,)}
+    optional |= {"hessian": (3 * n, 3 * n)} if hessians else {}
 
     for place, files in sets.items():
         arrays: dict[str, np.ndarray] = {}
@@ -74,8 +79,15 @@ def frames(name: str, members: Mapping[str, Any], elements: Sequence[str] | None
             if len(unknown := own[real & ~np.isin(own, range(len(elements)))]):
                 where = os.path.join(name, type_file) if own is types else f"{place}, frame {index}"
                 raise ValueError(f"{where}: there is no type {unknown[0]:g}; from 0, the types are {list(elements)}")
+            if "hessian" in row:
+                row["hessian"] = row["hessian"][np.ix_(real.repeat(3), real.repeat(3))]
             row = {_LABELS.get(k, k): v[real] if k in ("coord", "force", "aparam") else v for k, v in row.items()}
             yield f"{place}, frame {index}", {"symbols": [elements[int(t)] for t in own[real]], "pbc": periodic, **row}
+
+
+def has_label(members: Mapping[str, Any], label: str) -> bool:
+    """Whether any set of a system has a file for `label`."""
+    return any(_find(files, label) for files in (members, *(_members(members[child]) for child in _sets(members))))
 
 
 def _per_frame(array: np.ndarray, shape: tuple[int, ...], count: int | None, file: str, atoms: int) -> np.ndarray:

@@ -1,1 +1,1 @@
-"""The work of `gradlib evaluate`, apart from its arguments, so that `--help` need not import it."""
+"""The work of the commands that evaluate frames, apart from their arguments, so that `--help` need not import it."""

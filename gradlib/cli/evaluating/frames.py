@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
+import itertools
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ase
@@ -33,30 +34,29 @@ class Frame(NamedTuple):
 
 
 @contextlib.contextmanager
-def checked_frames(model: Potential, args: argparse.Namespace) -> Iterator[tuple[int, Iterator[Frame]]]:
-    """Yields the count and the chosen frames of every file. What the model would refuse in any is refused now."""
+def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[tuple[int, Iterator[Frame]]]:
+    """Yields the count and the chosen frames of every file. What a model would refuse in any is refused now."""
     with tempfile.TemporaryFile() as waiting:  # on disk, so that memory does not grow with the files
         count = 0
-        for frame in _frames(model, args):
+        for frame in _frames(models, args):
             pickle.dump(frame, waiting)
             count += 1
         waiting.seek(0)
         yield count, (pickle.load(waiting) for _ in range(count))
 
 
-def _frames(model: Potential, args: argparse.Namespace) -> Iterator[Frame]:
-    counts = {"fparam": model.numb_fparam, "aparam": model.numb_aparam}
-    options: dict[str, Any] = {name: np.array(values) for name in counts if (values := getattr(args, name)) is not None}
-    for name, values in options.items():
-        if len(values) != counts[name]:
-            raise ValueError(f"this model takes {counts[name] or 'no'} {name}, but --{name} gave {len(values)}")
-    wanted = [name for name, count in counts.items() if count and name not in options]
+def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[Frame]:
+    options: dict[str, Any] = {name: np.array(values) for name in _SOURCES if (values := getattr(args, name)) is not None}
+    for model, (name, values) in itertools.product(models, options.items()):
+        if len(values) != (count := getattr(model, f"numb_{name}")):
+            raise ValueError(f"this model takes {count or 'no'} {name}, but --{name} gave {len(values)}")
 
     for path in args.structures:
         for number, atoms in read_structures(path, format=args.format, elements=args.elements, chosen=args.frames):
             with console.working_on(f"{path}, frame {number}"):
-                _require_parameters(model, atoms, wanted)
-                model.validate(atoms, **options)
+                for model in models:
+                    _require_parameters(model, atoms, [name for name in _SOURCES if name not in options])
+                    model.validate(atoms, **options)
                 labels = {name: ase_data.label(atoms, name) for name in ("energy", "forces")}
             yield Frame(path, number, atoms, options, labels)
 
@@ -64,5 +64,6 @@ def _frames(model: Potential, args: argparse.Namespace) -> Iterator[Frame]:
 def _require_parameters(model: Potential, atoms: ase.Atoms, names: list[str]) -> None:
     """In the words of the command line."""
     for name in names:
-        if ase_data.label(atoms, name) is None and not (name == "fparam" and model.default_fparam is not None):
+        is_needed = getattr(model, f"numb_{name}") and not (name == "fparam" and model.default_fparam is not None)
+        if is_needed and ase_data.label(atoms, name) is None:
             raise ValueError(f"this model needs {name}: give --{name}, or {_SOURCES[name]}")

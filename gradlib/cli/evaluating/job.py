@@ -3,18 +3,18 @@
 import argparse
 import contextlib
 
-from gradlib import atomistic
 from gradlib.cli import console
 from gradlib.cli.evaluating import files
 from gradlib.cli.evaluating.frames import checked_frames
 from gradlib.cli.evaluating.summary import Summary
+from gradlib.cli.models import load_model
 
 
 def run(args: argparse.Namespace) -> None:
-    model = atomistic.load(args.model, args.dtype)
+    model = load_model(args.model, args)
     summary = Summary()
     with contextlib.ExitStack() as stack:
-        count, frames = stack.enter_context(checked_frames(model, args))
+        count, frames = stack.enter_context(checked_frames([model], args))
         add_frame = None if args.output is None else stack.enter_context(files.extxyz(args.output))
         add_hessian = None if args.hessian is None else stack.enter_context(files.hessians(args.hessian, count))
         report = stack.enter_context(console.progress("frames"))

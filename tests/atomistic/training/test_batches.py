@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gradlib import atomistic
 from gradlib.atomistic._model import writing
-from gradlib.atomistic._training import batches as batches_module
+from gradlib.atomistic._training import padding
 from tests.atomistic import oracle
 from tests.atomistic.training.data import CONFIG, SMALL, TYPE_MAP, labelled
 from tests.quick import quick_jit
@@ -141,7 +141,7 @@ def test_the_seed_decides_the_order_and_the_cache_changes_nothing(by_size, monke
         return [batch.labels.energy[0] for batch in atomistic.Batches(*by_size).shuffled(24, seed=seed)]
 
     first = energies(0)
-    monkeypatch.setattr(batches_module, "CACHE_BYTES", 0)
+    monkeypatch.setattr(padding, "CACHE_BYTES", 0)
     assert first == energies(0) != energies(1)
     assert first[:12] != first[12:]
 

@@ -1,0 +1,85 @@
+"""A labelled structure, and how a model reads it."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._neighbors.structure import Periodicity, Structure, checked_structure
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Frame:
+    """A structure and its labels, from `read_frames`. The numbers are float64, in Å and eV.
+
+    Attributes:
+        positions: [n, 3].
+        types: [n], indices into `type_map`.
+        cell: [3, 3], with a lattice vector in each row, and zeros for open axes.
+        pbc: which axes are periodic.
+        energy: of the whole structure.
+        forces: [n, 3].
+        virial: [3, 3], which is minus the stress times the volume, or None.
+        fparam: [fparams], or None.
+        aparam: [n, aparams], or None.
+        type_map: the name of each type.
+        origin: the file and the frame's number in it.
+        system: the DeePMD system or the file that it came from.
+        hessian: [3n, 3n], atom by atom, or None.
+    """
+
+    positions: np.ndarray
+    types: np.ndarray
+    cell: np.ndarray
+    pbc: Periodicity
+    energy: np.float64
+    forces: np.ndarray
+    virial: np.ndarray | None
+    fparam: np.ndarray | None
+    aparam: np.ndarray | None
+    type_map: tuple[str, ...]
+    origin: str
+    system: str = ""
+    hessian: np.ndarray | None = None
+
+    @property
+    def symbols(self) -> list[str]:
+        """The name of each atom's type."""
+        return [self.type_map[t] for t in self.types]
+
+    def __repr__(self) -> str:
+        return f"Frame({len(self.types)} atoms, from {self.origin})"
+
+
+def checked_frames(frames: Iterable[Frame]) -> list[Frame]:
+    listed: list[Frame] = [frames] if isinstance(frames, Frame) else list(frames)
+    if not listed:
+        raise ValueError("frames must hold at least one frame, but was empty")
+    if others := [frame for frame in listed if not isinstance(frame, Frame)]:
+        raise TypeError(f"frames must come from read_frames, but held a {type(others[0]).__name__}")
+    return listed
+
+
+def structure_of(frame: Frame, type_map: tuple[str, ...]) -> Structure:
+    """The frame's atoms, with their types numbered as in `type_map`."""
+    types = frame.types if frame.type_map == type_map else spelled_like(type_map, frame.symbols)
+    return checked_structure(type_map, frame.positions, types, frame.cell, frame.pbc)
+
+
+def parameters_of(frame: Frame, model: Model) -> tuple[Any, Any]:
+    """The frame's fparam and aparam, checked, and each None if the model does not take it."""
+    counts = model.fitting.input_counts
+    fparam, aparam = frame.fparam if counts["fparam"] else None, frame.aparam if counts["aparam"] else None
+    return model.fitting.checked_inputs(fparam, aparam, len(frame.types), np)
+
+
+def spelled_like(type_map: tuple[str, ...], symbols: list[str]) -> list[str]:
+    spellings = {}
+    for symbol in dict.fromkeys(symbols):
+        matches = [symbol] if symbol in type_map else [name for name in type_map if name.lower() == symbol.lower()]
+        if len(matches) != 1:
+            raise ValueError(f"the element {symbol!r} is not in type_map, which is {list(type_map)}")
+        spellings[symbol] = matches[0]
+    return [spellings[symbol] for symbol in symbols]

@@ -1,0 +1,55 @@
+"""The public `train`. It imports the rest when it is called, since that loads optax, ASE and PyYAML."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from gradlib._core.arguments import static_int
+from gradlib.atomistic._potential import Potential
+
+FilePath = str | os.PathLike[str]
+
+
+def train(
+    input: FilePath | Mapping[str, Any],
+    output: FilePath | None = None,
+    *,
+    finetune: Potential | FilePath | None = None,
+    restart: bool = False,
+    hessian_atoms: int = 2,
+    devices: Sequence[Any] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+    report: Callable[[dict[str, float]], None] | None = None,
+) -> Potential:
+    """Trains a model as a DeePMD input says, through tables, and gives it tabulated. `gradlib train` calls this.
+
+    It writes the learning curve, its picture and checkpoints where the input says, by default in the working folder.
+    The model has the input's precision, whatever `jax_enable_x64` is.
+
+    Args:
+        input: a JSON or YAML file, or its entries.
+        output: where to save the model, once it is trained: a .dp or .yaml file.
+        finetune: a model to start from. Its energy offsets are first refitted to the training data.
+        restart: go on from the last checkpoint, if there is one. The result is that of an unbroken run.
+        hessian_atoms: how many atoms' rows of a frame's Hessian a step takes, drawn anew each time.
+        devices: those that share each batch. The default is all of this process.
+        progress: called with the number of steps done and their total.
+        report: called with each row of the learning curve, by the names of its columns.
+
+    Raises:
+        ValueError: before any work, naming a key that is unknown or not supported; or naming the step and the frames
+            at which the loss is NaN.
+    """
+    from gradlib.atomistic._training.trainer import job
+
+    rows = static_int("hessian_atoms", hessian_atoms, minimum=1)
+    if not (devices := jax.local_devices() if devices is None else list(devices)):
+        raise ValueError("devices must hold at least one device, but was empty")
+    with jax.enable_x64(True):
+        return job.run(input, output, finetune, restart, rows, devices, progress or _ignore, report or _ignore)
+
+
+def _ignore(*_: Any) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""From a DeePMD input to a trained model."""

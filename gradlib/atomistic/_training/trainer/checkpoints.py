@@ -1,0 +1,66 @@
+"""Checkpoints: model files that also hold all that a run needs to go on."""
+
+import glob
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from gradlib.atomistic import formats
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._model import writing
+from gradlib.atomistic._neighbors.structure import blaming
+from gradlib.atomistic._potential import Potential
+from gradlib.atomistic.formats.typed_nodes import Node
+
+FORMAT_VERSION = 1
+"""Of the entries under "training", in the file's top-level key "gradlib"."""
+
+
+class Checkpoint(NamedTuple):
+    step: int
+    model: Potential
+    moments: tuple[Any, Any]
+    """Adam's two, each like the model's `parameters`."""
+    baseline: np.ndarray
+    """The terms of the offsets that the run takes from its energies. Others would round differently."""
+    origin: dict[str, Any]
+    """What the run started from."""
+
+
+def existing(prefix: Path) -> list[Path]:
+    """The oldest first."""
+    paths = prefix.parent.glob(f"{glob.escape(prefix.name)}-*.dp")
+    steps = {path: re.fullmatch(r"-(\d+)\.dp", path.name.removeprefix(prefix.name)) for path in paths}
+    return [path for _, path in sorted((int(match[1]), path) for path, match in steps.items() if match)]
+
+
+def write(prefix: Path, checkpoint: Checkpoint, keep: int) -> Path:
+    """Older ones go only once the new one is whole."""
+    arrays = {f"moment_{i}": np.asarray(leaf) for i, leaf in enumerate(jax.tree.leaves(checkpoint.moments))}
+    ours = {"format_version": FORMAT_VERSION, "step": checkpoint.step, "origin": json.dumps(checkpoint.origin)}
+    ours["@variables"] = arrays | {"baseline": checkpoint.baseline}
+    path = prefix.with_name(f"{prefix.name}-{checkpoint.step}.dp")
+    tree = writing.to_tree(checkpoint.model)
+    tree["gradlib"]["training"] = ours
+    formats.write_model(path, tree)
+    for old in existing(prefix)[:-keep]:
+        old.unlink()
+    return path
+
+
+def read(path: Path) -> Checkpoint:
+    tree = formats.read_model(path)
+    with blaming(f"cannot restart from {path}"):
+        ours = Node(tree).child("gradlib").child("training")
+        if ours.integer("format_version") > FORMAT_VERSION:
+            ours.refuse("format_version", f"the newest that this gradlib reads is {FORMAT_VERSION}, so upgrade it")
+        model, arrays = from_tree(tree, str(path)), ours.child("@variables")
+        leaves, structure = jax.tree.flatten((model.parameters, model.parameters))
+        moments = [arrays.array(f"moment_{i}", leaf.shape).astype(leaf.dtype) for i, leaf in enumerate(leaves)]
+        baseline = arrays.array("baseline", (-1, len(model.type_map)))
+        origin = json.loads(ours.text("origin"))
+        return Checkpoint(ours.integer("step"), model, jax.tree.unflatten(structure, moments), baseline, origin)

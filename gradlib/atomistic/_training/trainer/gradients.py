@@ -1,0 +1,151 @@
+"""The loss of a batch and its gradient, on all devices, in one compilation for each shape of frame."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from gradlib.atomistic._neighbors.layout import Blocks
+from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._training.batch import Batch, predict_frame
+from gradlib.atomistic._training.padding import Padding, Shape
+from gradlib.atomistic._training.trainer.loss import Loss, Tally
+from gradlib.atomistic._training.trainer.systems import Systems
+from gradlib.atomistic._tuning import tuning
+
+_CALL_OVERHEAD = 64  # in atoms: each call builds the tables, and writes a whole gradient
+
+
+class Rows(NamedTuple):
+    """Some rows of each frame's Hessian."""
+
+    atoms: Any
+    """[frames, rows]"""
+    labels: Any
+    """[frames, rows, n, 3, 3]"""
+    weights: Any
+    """[frames, rows]: they make a sum of squared errors a mean over the Hessian. Zero for padding."""
+
+
+class Gradients:
+    """A batch goes through in pieces of a fixed size, so systems with other batch sizes compile nothing more."""
+
+    def __init__(self, loss: Loss, padding: Padding, systems: Systems, devices: Sequence[Any], rows: int) -> None:
+        self._loss, self._padding, self._devices, self._rows = loss, padding, devices, rows
+        self._shape_of = np.zeros(len(padding.frames), int)
+        for i, shape in enumerate(padding.shapes):
+            self._shape_of[shape.members] = i
+        self._sizes = [_piece_size(shape, systems, len(devices)) for shape in padding.shapes]
+
+    def placed(self, tree: Any) -> Any:
+        """On every device. A step compiles again if its arguments move."""
+        return jax.device_put(tree, NamedSharding(Mesh(np.array(self._devices), ("all",)), PartitionSpec()))
+
+    def __call__(
+        self, parameters: Any, model: Potential, prefactors: np.ndarray, frames: Sequence[int], seed: Sequence[int]
+    ) -> tuple[Tally, Any]:
+        """The tally of the frames with these numbers, and the gradient of its loss. `seed` picks Hessians' rows."""
+        total, numbers, rng = None, np.array(frames), np.random.default_rng(seed)
+        for i, (shape, size) in enumerate(zip(self._padding.shapes, self._sizes)):
+            own, mesh = numbers[self._shape_of[numbers] == i], self._mesh(size)
+            for start in range(0, len(own), size):
+                members = own[start : start + size]
+                batch = self._padding.batch(shape, members, size)
+                rows = self._sampled_rows(members, batch, 1 if mesh is None else mesh.shape["atoms"], rng)
+                found = _gradient(self._loss, mesh, parameters, model, prefactors.astype(model.dtype), batch, rows)
+                total = found if total is None else _sum(total, found)
+        assert total is not None
+        return total
+
+    def _mesh(self, size: int) -> Mesh | None:
+        """Devices share the frames as far as those divide among them, and beyond that each frame's atoms."""
+        count = len(self._devices)
+        return Mesh(np.reshape(self._devices, (math.gcd(size, count), -1)), ("frames", "atoms")) if count > 1 else None
+
+    def _sampled_rows(self, members: np.ndarray, batch: Batch, shares: int, rng: np.random.Generator) -> Rows | None:
+        hessians = [self._padding.frames[number].hessian for number in members]
+        if all(hessian is None for hessian in hessians):
+            return None
+        (size, length), dtype = batch.is_atom.shape, batch.positions.dtype
+        shape = size, -(-min(self._rows, length) // shares) * shares
+        rows = Rows(np.zeros(shape, np.int32), np.zeros((*shape, length, 3, 3), dtype), np.zeros(shape, dtype))
+        for i, hessian in enumerate(hessians):
+            if hessian is not None:
+                n = len(hessian) // 3
+                count = min(self._rows, n)
+                rows.atoms[i, :count] = atoms = rng.choice(n, count, replace=False)
+                rows.labels[i, :count, :n] = hessian.reshape(n, 3, n, 3)[atoms].swapaxes(1, 2)
+                rows.weights[i, :count] = 1 / (9 * n * count)
+        return rows
+
+
+def _piece_size(shape: Shape, systems: Systems, devices: int) -> int:
+    """The number of frames that costs least on average, and does not take much memory."""
+    starts = [span.start for span in systems.spans]
+    members = shape.members[shape.members < len(systems.frames)]  # the others are for validation
+    own = np.unique(np.searchsorted(starts, members, "right") - 1)
+    sizes = np.array([systems.mixed_size or systems.batch_sizes[system] for system in own], int)
+    most = min(sizes.max(initial=1), max(1, devices * tuning().packed_together // shape.atoms))
+
+    def cost(size: int) -> float:
+        return systems.probabilities[own] @ -(-sizes // size) * (size * shape.atoms / devices + _CALL_OVERHEAD)
+
+    return min(range(1, most + 1), key=cost)
+
+
+@jax.jit
+def _sum(first: Any, second: Any) -> Any:
+    return jax.tree.map(jnp.add, first, second)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@broadcasting
+def _gradient(
+    loss: Loss, mesh: Mesh | None, parameters: Any, model: Potential, prefactors: Array, batch: Batch, rows: Any
+) -> tuple[Tally, Any]:
+    def tally(model: Potential, prefactors: Array, batch: Batch, rows: Rows | None) -> Tally:
+        of_frame = functools.partial(_of_frame, loss, 1 if mesh is None else mesh.shape["atoms"], model, prefactors)
+        sums = jax.tree.map(lambda array: array.sum(0), jax.vmap(of_frame)(batch, rows))
+        return sums if mesh is None else jax.lax.psum(sums, "frames")
+
+    def total(parameters: Any) -> tuple[Array, Tally]:
+        whole, shared = PartitionSpec(), tally
+        if mesh is not None:
+            by_row = PartitionSpec("frames", "atoms" if mesh.shape["atoms"] > 1 else None)
+            specs = whole, whole, PartitionSpec("frames"), by_row
+            shared = jax.shard_map(tally, mesh=mesh, in_specs=specs, out_specs=whole)
+        found = shared(model.with_parameters(parameters), prefactors, batch, rows)
+        return found.loss, found
+
+    gradient, found = jax.grad(total, has_aux=True)(parameters)
+    return found, gradient
+
+
+def _of_frame(loss: Loss, shares: int, model: Potential, prefactors: Array, frame: Batch, rows: Rows | None) -> Tally:
+    hessian = None
+    if rows is not None:
+        inputs = {"fparam": frame.fparam, "aparam": frame.aparam}
+        errors = model.hessian_rows(frame.positions, frame.cell, frame.neighbors, rows.atoms, **inputs) - rows.labels
+        sums = ((errors**2).sum((1, 2, 3)) * rows.weights).sum(), rows.weights.sum()
+        squares, weight = sums if shares == 1 else jax.lax.psum(sums, "atoms")
+        hessian = squares, weight > 0
+    found = predict_frame(frame, model) if shares == 1 else predict_frame(_own_atoms(frame, shares), model, "atoms")
+    return loss.of_frame(prefactors, frame, found, hessian)
+
+
+def _own_atoms(frame: Batch, shares: int) -> Batch:
+    """The frame with this device's part of each block."""
+    blocks, n = frame.neighbors.blocks, len(frame.positions)
+    size = blocks.atoms.shape[1]
+    places = jax.lax.axis_index("atoms") + shares * jnp.arange(-(-size // shares), dtype=jnp.int32)
+    atoms, types, index, shifts = (array.at[:, places].get(mode="clip") for array in blocks)
+    own = Blocks(jnp.where(places < size, atoms, n), types, jnp.where(places[:, None] < size, index, n), shifts)
+    return dataclasses.replace(frame, neighbors=dataclasses.replace(frame.neighbors, blocks=own))

@@ -1,0 +1,39 @@
+"""Tables whose knots follow the weights."""
+
+from gradlib.atomistic._model.tables import DEFAULT_MIN_DISTANCE
+from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._warning import warn
+
+STEPS_BETWEEN_CHECKS = 100
+
+# The curvature's error sets these. Energies and forces are a hundred times nearer to the networks'.
+_TOLERANCE = {"float64": 1e-5, "float32": 1e-4}
+_WEAR = 30  # the growth of the error at which the knots are placed anew
+_BELOW_CLOSEST = 0.95
+
+
+def for_training(model: Potential, closest: float) -> Potential:
+    """On coarse tables that cover data whose shortest distance is `closest`."""
+    return _tabulated(model, _TOLERANCE[model.dtype.name], _BELOW_CLOSEST * min(closest, model.rcut / 4))
+
+
+def refreshed(model: Potential) -> Potential:
+    """On new knots, if the weights have outgrown the present ones."""
+    if not model.is_tabulated:
+        return model
+    bound = _WEAR * (tolerance := _TOLERANCE[model.dtype.name])
+    errors = [table.error for table in model.measured().tables.values()]
+    return model if all(error and max(error) <= bound for error in errors) else _tabulated(model, tolerance, None)  # type: ignore[type-var, operator]
+
+
+def for_use(model: Potential) -> Potential:
+    """With the default tolerance and range."""
+    return _tabulated(model, None, DEFAULT_MIN_DISTANCE) if model.is_tabulated else model
+
+
+def _tabulated(model: Potential, tolerance: float | None, min_distance: float | None) -> Potential:
+    try:
+        return model.tabulated(tolerance, min_distance)
+    except ValueError as error:
+        warn(f"the model runs on its networks, which is slower: {error}")
+        return model.dense()

@@ -1,0 +1,93 @@
+"""The `loss` section, and DeePMD-kit's loss of one frame."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from gradlib.atomistic._training.batch import Batch, Labels
+from gradlib.atomistic._training.trainer.sections import choice, number, section
+from gradlib.atomistic.formats.typed_nodes import Node
+
+TERMS = "efhv"
+"""Energy, forces, Hessian and virial, in the order of the learning curve's columns."""
+
+_DEFAULTS: dict[str, Any] = {f"{end}_pref_{term}": 0 for end in ("start", "limit") for term in TERMS}
+_DEFAULTS |= {"start_pref_e": 0.02, "limit_pref_e": 1, "start_pref_f": 1000, "limit_pref_f": 1}
+_DEFAULTS |= {"type": "ener", "intensive_ener_virial": False, "use_huber": False, "huber_delta": 0.01}
+_ONLY: dict[str, Any] = {f"{end}_pref_{term}": 0 for end in ("start", "limit") for term in ("ae", "pf", "gf")}
+_ONLY |= {"relative_f": None, "enable_atom_ener_coeff": False, "loss_func": "mse", "f_use_norm": False}
+
+
+class Tally(NamedTuple):
+    """Sums over frames."""
+
+    loss: Any
+    squares: Any
+    """By term, of each frame's mean squared error. Energy and virial are per atom."""
+    counts: Any
+    """By term, of the frames that have the label."""
+
+    def root_means(self) -> np.ndarray:
+        """Of the loss and of each term. NaN where no frame has the label."""
+        counts = np.append(self.counts[0], self.counts).astype(float)
+        return np.sqrt(np.append(self.loss, self.squares) / np.where(counts > 0, counts, np.nan))
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    start: tuple[float, ...]
+    """The prefactor of each term at the first learning rate."""
+    limit: tuple[float, ...]
+    """The same at a rate of zero."""
+    is_intensive: bool
+    huber_deltas: tuple[float, ...] | None
+    """By term."""
+
+    def has(self, term: str) -> bool:
+        return bool(self.start[TERMS.index(term)] or self.limit[TERMS.index(term)])
+
+    def prefactors(self, share_of_first_rate: float) -> np.ndarray:
+        return np.add(self.limit, np.subtract(self.start, self.limit) * share_of_first_rate)
+
+    def of_frame(self, prefactors: Array, frame: Batch, found: Labels, hessian: tuple[Array, Array] | None) -> Tally:
+        """`hessian` has the mean squared error of some rows, and whether the frame has that label."""
+        is_real, atoms = frame.is_atom.any(), jnp.maximum(frame.is_atom.sum(), 1).astype(prefactors.dtype)
+        energy, forces, virial = map(jnp.subtract, found, frame.labels)
+        errors = [energy / atoms, forces, jnp.zeros_like(energy), jnp.where(frame.has_virial, virial / atoms, 0)]
+        sizes = [1, 3 * atoms, 1, 9]
+        squares = jnp.stack([(error**2).sum() / size for error, size in zip(errors, sizes)])
+        if hessian is not None:
+            squares = squares.at[TERMS.index("h")].set(hessian[0])
+        if self.huber_deltas:
+            each = zip(errors, sizes, self.huber_deltas)
+            terms = jnp.stack([optax.huber_loss(error, delta=delta).sum() / size for error, size, delta in each])
+        else:
+            terms = squares if self.is_intensive else squares * jnp.where(np.isin(list(TERMS), ["e", "v"]), atoms, 1)
+        used = np.flatnonzero([self.has(term) for term in TERMS])  # so that the others cost no gradient
+        counts = jnp.stack([is_real, is_real, hessian is not None and hessian[1], frame.has_virial], dtype=jnp.int32)
+        return Tally((prefactors * terms)[used].sum(), squares, counts)
+
+
+def checked_loss(node: Node) -> Loss:
+    choice(node, "type", "ener", "ener_hess")
+    node = section(node, _DEFAULTS, only=_ONLY, ignored="use_default_pf numb_generalized_coord")
+    start, limit = (tuple(number(node, f"{end}_pref_{t}", zero=True) for t in TERMS) for end in ("start", "limit"))
+    loss = Loss(start, limit, node.flag("intensive_ener_virial"), _deltas(node) if node.flag("use_huber") else None)
+    if not any(map(loss.has, TERMS)):
+        raise ValueError(f"{node.path} must have a prefactor above 0, but all were 0")
+    if loss.huber_deltas and loss.has("h"):
+        node.refuse("use_huber", "as in DeePMD-kit, it does not go with Hessians")
+    return loss
+
+
+def _deltas(node: Node) -> tuple[float, ...]:
+    given = node.get("huber_delta")
+    if isinstance(given, list) and len(given) != 3:
+        node.fail("huber_delta", "one number, or three: for energy, forces and virial")
+    listed = given if isinstance(given, list) else [given] * 3
+    energy, forces, virial = (number(Node({"huber_delta": each}, node.path), "huber_delta") for each in listed)
+    return energy, forces, 1.0, virial

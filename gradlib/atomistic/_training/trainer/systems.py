@@ -1,0 +1,149 @@
+"""The `training_data` and `validation_data` sections: the systems, and which of their frames make each batch."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gradlib.atomistic._frames import Frame
+from gradlib.atomistic._neighbors.structure import blaming
+from gradlib.atomistic._training.frames import read_frames
+from gradlib.atomistic._training.trainer.sections import is_given, section
+from gradlib.atomistic._warning import warn
+from gradlib.atomistic.formats import deepmd_data
+from gradlib.atomistic.formats.typed_nodes import Node, is_integer
+
+_DEFAULTS = {"systems": None, "batch_size": "auto", "auto_prob": "prob_sys_size", "sys_probs": None}
+_ONLY = {"rglob_patterns": None, "min_pair_dist": 0, "set_prefix": "set"}
+_RULE = re.compile(r"auto|(auto|max|filter|mixed):\s*([1-9]\d*)")
+_PROBABILITIES = re.compile(r"prob_uniform|prob_sys_size(;\d+:\d+:(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)*;?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Systems:
+    """Frames are known by their numbers, which count through all systems."""
+
+    frames: list[Frame]
+    spans: list[range]
+    """The frames of each system."""
+    batch_sizes: list[int]
+    probabilities: np.ndarray
+    mixed_size: int | None
+    """The size of every batch, if each of its frames is from a system of its own draw."""
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """After which every system has been gone through at least once, on average."""
+        used = self.probabilities > 0
+        batches = np.array([len(span) // size for span, size in zip(self.spans, self.batch_sizes)])
+        return math.ceil((batches[used] / self.probabilities[used]).max() / (self.mixed_size or 1) - 1e-9)
+
+    def batches(self, *seed: int) -> Iterator[list[int]]:
+        """Without end. A system's frames come in passes, each in a new order."""
+        rng, edges = np.random.default_rng(seed), np.cumsum(self.probabilities)
+        waiting: list[list[int]] = [[] for _ in self.spans]
+
+        def from_one_system() -> list[int]:
+            system = edges.searchsorted(rng.random() * edges[-1], "right")
+            if len(waiting[system]) < self.batch_sizes[system]:
+                waiting[system] = (self.spans[system].start + rng.permutation(len(self.spans[system]))).tolist()
+            return [waiting[system].pop() for _ in range(self.batch_sizes[system])]
+
+        while True:
+            yield [number for _ in range(self.mixed_size or 1) for number in from_one_system()]
+
+
+def checked_data(node: Node, **more_defaults: Any) -> Node:
+    """The section, checked as far as it can be without reading the data."""
+    node = section(node, _DEFAULTS | more_defaults, only=_ONLY)
+    paths = node.entries["systems"] = [paths] if isinstance(paths := node.get("systems"), str) else paths
+    if not isinstance(paths, list) or not paths or not all(isinstance(path, str) and path for path in paths):
+        node.fail("systems", "a path or a list of paths")
+    for path in paths:
+        if not Path(path).exists() and not Path(path.partition("#")[0]).is_file():
+            where = "" if Path(path).is_absolute() else f" in the working folder, {Path.cwd()}"
+            raise ValueError(f"{node.name('systems')} names {path}, which does not exist{where}")
+    size = node.get("batch_size")
+    are_counts = all(is_integer(each) and each > 0 for each in (size if isinstance(size, list) else [size]))
+    if not are_counts and not _RULE.fullmatch(str(size)):
+        node.fail("batch_size", 'a count, one for each system, "auto", or "auto:N", "max:N", "filter:N" or "mixed:N"')
+    node.entries["auto_prob"] = node.text("auto_prob").replace(" ", "")
+    if not _PROBABILITIES.fullmatch(node.text("auto_prob")):
+        node.fail("auto_prob", '"prob_uniform", "prob_sys_size", or as in "prob_sys_size;0:2:0.9;2:5:0.1"')
+    if None in node.optional_numbers("sys_probs"):
+        node.fail("sys_probs", "a list of numbers")
+    return node
+
+
+def read_systems(node: Node, type_map: Sequence[str], *, hessians: bool) -> Systems:
+    """Those of a section from `checked_data`."""
+    systems = [system for path in node.items("systems") for system in _systems_in(path, type_map, hessians)]
+    match = _RULE.fullmatch(str(node.get("batch_size")))
+    rule, count = (match[1] or "auto", int(match[2] or 32)) if match else ("", 0)
+    if rule == "filter":
+        small = [system for system in systems if max(len(frame.types) for frame in system) <= count]
+        if not small:
+            raise ValueError(f"{node.name('batch_size')} leaves no system: all have more than {count} atoms")
+        if len(small) < len(systems):
+            warn(f"{node.name('batch_size')} leaves out {len(systems) - len(small)} of the {len(systems)} systems")
+        systems = small
+    if rule:
+        shares = [count / np.mean([len(frame.types) for frame in system]) for system in systems]
+        sizes = [1 if rule == "mixed" else max(1, math.ceil(x) if rule == "auto" else int(x)) for x in shares]
+    elif isinstance(sizes := node.get("batch_size"), list):
+        _require_one_each(node, "batch_size", systems)
+    else:
+        sizes = [sizes] * len(systems)
+    sizes = [min(size, len(system)) for size, system in zip(sizes, systems)]
+    ends = np.cumsum([len(system) for system in systems]).tolist()
+    spans = [range(end - len(system), end) for end, system in zip(ends, systems)]
+    chances = _probabilities(node, systems, np.array([len(system) // size for system, size in zip(systems, sizes)]))
+    frames = [frame for system in systems for frame in system]
+    return Systems(frames, spans, sizes, chances, count if rule == "mixed" else None)
+
+
+def _systems_in(path: str, type_map: Sequence[str], hessians: bool) -> list[list[Frame]]:
+    """As in DeePMD-kit, a system without a type_map.raw numbers its types like the model."""
+    elements = None
+    for name, members in deepmd_data.systems(Path(path)):
+        elements = type_map
+        with blaming(name):
+            if deepmd_data.has_label(members, "numb_copy"):
+                raise ValueError("numb_copy is not supported; weigh whole systems with sys_probs, and remove the file")
+    by_name: dict[str, list[Frame]] = {}
+    for frame in read_frames(path, type_map, elements=elements, hessians=hessians):
+        by_name.setdefault(frame.system, []).append(frame)
+    return list(by_name.values())
+
+
+def _probabilities(node: Node, systems: list[list[Frame]], batches: np.ndarray) -> np.ndarray:
+    """A system's size is its number of `batches`."""
+    if is_given(node, "sys_probs"):
+        _require_one_each(node, "sys_probs", systems)
+        given = np.array(node.optional_numbers("sys_probs"), float)
+        rest, sharing = 1 - given.clip(0).sum(), batches * (given < 0)
+        if rest < -1e-5 or (rest > 1e-5 and not sharing.any()):
+            node.fail("sys_probs", "numbers that add up to 1, or to less if negative ones take the rest")
+        chances = given.clip(0) + max(rest, 0) * sharing / max(1, sharing.sum())
+    elif node.text("auto_prob") == "prob_uniform":
+        chances = np.ones(len(systems))
+    else:
+        chances = np.zeros(len(systems))
+        for block in node.text("auto_prob").rstrip(";").split(";")[1:] or [f"0:{len(systems)}:1"]:
+            start, end, weight = block.split(":")
+            if not int(start) < int(end) <= len(systems):
+                node.fail("auto_prob", f"made of ranges START:END within the {len(systems)} systems")
+            span = slice(int(start), int(end))
+            chances[span] = float(weight) * batches[span] / batches[span].sum()
+        if not chances.any():
+            node.fail("auto_prob", "made of ranges with a weight above 0")
+    return chances / chances.sum()
+
+
+def _require_one_each(node: Node, key: str, systems: list[list[Frame]]) -> None:
+    if len(node.items(key)) != len(systems):
+        node.fail(key, f"a list with one entry for each of the {len(systems)} systems")

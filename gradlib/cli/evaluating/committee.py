@@ -1,0 +1,67 @@
+"""The work of `gradlib deviation`."""
+
+import argparse
+import itertools
+import warnings
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from gradlib._core.files import atomic_write
+from gradlib.atomistic import Evaluation, Potential
+from gradlib.cli import console
+from gradlib.cli.evaluating.frames import checked_frames
+from gradlib.cli.models import load_model
+
+_COLUMNS = [*(f"{kind}_devi_{of}" for of in "vf" for kind in ("max", "min", "avg")), "devi_e"]
+
+
+def run(args: argparse.Namespace) -> None:
+    models = [load_model(path, args) for path in args.models]
+    for (first, a), (second, b) in itertools.combinations(zip(args.models, models), 2):
+        if _have_same_weights(a, b):
+            warnings.warn(f"{first} and {second} have the same weights; train each with its own seed", stacklevel=1)
+    largest, place, start, end = -1.0, "", 0, 0
+    with (
+        checked_frames(models, args) as (count, frames),
+        atomic_write(args.output) as scratch,
+        scratch.open("w", encoding="utf-8") as file,
+        console.progress("frames") as report,
+    ):
+        names = _COLUMNS + ["atm_devi_f(N)"] * args.atomic
+        file.write(f"#{'step':>11}{''.join(f'{name:>19}' for name in names)}\n")
+        path = None
+        for done, frame in enumerate(frames):
+            report(done, count)
+            path, start = frame.path, start if frame.path == path else end  # the numbers go on from file to file
+            end = max(end, start + frame.number + 1)
+            step = (start + frame.number) * (args.frequency or 1)
+            step = step if args.frequency else int(frame.atoms.info.get("timestep", step))
+            with console.working_on(frame.place):
+                if not len(frame.atoms):
+                    raise ValueError("it has no atoms")
+                row = _deviations([model.evaluate(frame.atoms, **frame.from_options) for model in models], args)
+            file.write(f"{step:12}{''.join(f'{value:19.6e}' for value in row[: None if args.atomic else len(_COLUMNS)])}\n")
+            if (value := row[_COLUMNS.index("max_devi_f")]) > largest:
+                largest, place = value, frame.place
+    print(f"{count} frames, {len(models)} models. The largest max_devi_f is {largest:.4g}, in {place}")
+    print(f"Wrote {args.output}")
+
+
+def _deviations(results: Sequence[Evaluation], args: argparse.Namespace) -> np.ndarray:
+    """The columns, and then each atom's force deviation. Energy and virial are per atom."""
+    energies, _, forces, virials = (np.array(values) for values in zip(*results))
+    n = forces.shape[1]
+    of_forces, of_virial = np.linalg.norm(forces.std(0), axis=1), virials.std(0) / n
+    if args.relative:
+        of_forces /= np.linalg.norm(forces.mean(0), axis=1) + args.relative
+    if args.relative_v:
+        of_virial /= np.linalg.norm(virials.mean(0)) / n + args.relative_v
+    virial = of_virial.max(), of_virial.min(), np.sqrt(np.mean(of_virial**2))
+    return np.array([*virial, of_forces.max(), of_forces.min(), of_forces.mean(), energies.std() / n, *of_forces])
+
+
+def _have_same_weights(a: Potential, b: Potential) -> bool:
+    ours, theirs = jax.tree.leaves(a.parameters), jax.tree.leaves(b.parameters)
+    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
