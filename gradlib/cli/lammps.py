@@ -30,4 +30,6 @@ def run(args: argparse.Namespace) -> None:
     if not model.is_tabulated:
         print("Most models run several times as fast after `gradlib tabulate`.")
     print(f"Wrote {args.output}. In LAMMPS, name the element of each of your atom types, in their order:\n")
-    print(f"units metal\npair_style mliap unified {shlex.quote(args.output)} 0\npair_coeff * * {' '.join(model.type_map)}")
+    print(
+        f"units metal\npair_style mliap unified {shlex.quote(args.output)} 0\npair_coeff * * {' '.join(model.type_map)}"
+    )

@@ -85,7 +85,9 @@ class PairEvaluator:
             _as_records(slopes)[pairs.ravel()] = _as_records(by_vector.reshape(-1, 3).astype(np.float64, copy=False))
             return findings
 
-        tasks = _tasks(atoms, given.types if layout.one_type_per_block else 0 * given.types, max(functions), min(functions))
+        tasks = _tasks(
+            atoms, given.types if layout.one_type_per_block else 0 * given.types, max(functions), min(functions)
+        )
         each = map(evaluate_block, tasks) if self._threads == 1 else in_parallel(evaluate_block, tasks, self._threads)
         found = np.array(list(each))
         needed, crowded, _, coincident = survey.Findings.of(found.max(0))

@@ -121,7 +121,11 @@ def _require_metal_units() -> None:
     """The interface does not tell. But where Python drives LAMMPS, the call that led here is a method of its own."""
     driver = getattr(sys.modules.get("lammps"), "lammps", None)
     for frame, _ in traceback.walk_stack(sys._getframe()) if driver else ():
-        if frame.f_globals.get("__name__") == driver.__module__ and isinstance(caller := frame.f_locals.get("self"), driver):  # type: ignore[arg-type]
+        if frame.f_globals.get("__name__") == driver.__module__ and isinstance(
+            caller := frame.f_locals.get("self"), driver
+        ):  # type: ignore[arg-type]
             if (units := caller.extract_global("units")) != "metal":
-                raise ValueError(f"the script must say `units metal`, as the model is in eV and Å, but has `units {units}`")
+                raise ValueError(
+                    f"the script must say `units metal`, as the model is in eV and Å, but has `units {units}`"
+                )
             return

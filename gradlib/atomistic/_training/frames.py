@@ -73,7 +73,9 @@ def checked_type_map(type_map: Any) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _from_disk(path: Path, elements: Sequence[str] | None, format: str | None, hessians: bool) -> Iterator[tuple[str, str, Any]]:
+def _from_disk(
+    path: Path, elements: Sequence[str] | None, format: str | None, hessians: bool
+) -> Iterator[tuple[str, str, Any]]:
     """The system and the origin of each frame, and its `ase.Atoms` or its arrays by name."""
     from gradlib.atomistic.formats import deepmd_data, structures
 

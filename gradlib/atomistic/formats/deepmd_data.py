@@ -46,7 +46,9 @@ def _systems(place: Any, name: str, seen: set[Any]) -> Iterator[tuple[str, Mappi
             yield from _systems(members[child], os.path.join(name, child), seen)
 
 
-def frames(name: str, members: Mapping[str, Any], elements: Sequence[str] | None, hessians: bool = False) -> Iterator[tuple[str, Any]]:
+def frames(
+    name: str, members: Mapping[str, Any], elements: Sequence[str] | None, hessians: bool = False
+) -> Iterator[tuple[str, Any]]:
     """The origin and the arrays of each frame of a system. `elements` stands in for a type_map.raw."""
     if not (type_file := _find(members, "type")):
         raise ValueError(f"{name} has no type.raw; a system is the folder that holds it, beside its set.* folders")

@@ -42,7 +42,9 @@ def run(args: argparse.Namespace) -> None:
                 if not len(frame.atoms):
                     raise ValueError("it has no atoms")
                 row = _deviations([model.evaluate(frame.atoms, **frame.from_options) for model in models], args)
-            file.write(f"{step:12}{''.join(f'{value:19.6e}' for value in row[: None if args.atomic else len(_COLUMNS)])}\n")
+            file.write(
+                f"{step:12}{''.join(f'{value:19.6e}' for value in row[: None if args.atomic else len(_COLUMNS)])}\n"
+            )
             if (value := row[_COLUMNS.index("max_devi_f")]) > largest:
                 largest, place = value, frame.place
     print(f"{count} frames, {len(models)} models. The largest max_devi_f is {largest:.4g}, in {place}")

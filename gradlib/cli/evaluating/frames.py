@@ -46,7 +46,9 @@ def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Ite
 
 
 def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[Frame]:
-    options: dict[str, Any] = {name: np.array(values) for name in _SOURCES if (values := getattr(args, name)) is not None}
+    options: dict[str, Any] = {
+        name: np.array(values) for name in _SOURCES if (values := getattr(args, name)) is not None
+    }
     for model, (name, values) in itertools.product(models, options.items()):
         if len(values) != (count := getattr(model, f"numb_{name}")):
             raise ValueError(f"this model takes {count or 'no'} {name}, but --{name} gave {len(values)}")

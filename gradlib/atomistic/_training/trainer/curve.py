@@ -32,7 +32,9 @@ class Curve:
         header = f"# {'step':5}{''.join(f' {name:>12}' for name in self._columns)}   lr"
         # A run that was killed may have left half a line.
         lines = path.read_text("utf-8", "replace").split("\n")[:-1] if first_step and path.exists() else []
-        kept = [line for line in lines if not (word := line.strip().partition(" ")[0]).isdigit() or int(word) < first_step]
+        kept = [
+            line for line in lines if not (word := line.strip().partition(" ")[0]).isdigit() or int(word) < first_step
+        ]
         headers = [i for i, line in enumerate(kept) if line.startswith("# step")]
         if not headers or kept[headers[-1]] != header:
             headers.append(len(kept))

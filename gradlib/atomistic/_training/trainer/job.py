@@ -85,12 +85,20 @@ def run(
 
 
 def _check_files(recipe: Recipe, output: Any) -> None:
-    if output is not None and Path(os.fspath(output).lower().removesuffix(".gz")).suffix not in (".dp", ".yaml", ".yml"):
+    if output is not None and Path(os.fspath(output).lower().removesuffix(".gz")).suffix not in (
+        ".dp",
+        ".yaml",
+        ".yml",
+    ):
         raise ValueError(
             f"cannot write {output}: its name must end in .dp or .yaml. From that, `dp convert-backend` makes the others"
         )
     Path(recipe.training.text("save_dir")).mkdir(parents=True, exist_ok=True)
-    for path in recipe.curve_path, Path(f"{recipe.checkpoint_prefix}-0.dp"), *([] if output is None else [Path(output)]):
+    for path in (
+        recipe.curve_path,
+        Path(f"{recipe.checkpoint_prefix}-0.dp"),
+        *([] if output is None else [Path(output)]),
+    ):
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: it must name a file in a folder that exists and is not read-only")
 
@@ -111,7 +119,9 @@ def _checksum(model: Potential) -> int:
 
 def _require_same_origin(given: dict[str, Any], stored: dict[str, Any], path: Path) -> None:
     advice = "to start a new run, leave out --restart"
-    if changed := [key for key in given["model"] | stored["model"] if given["model"].get(key) != stored["model"].get(key)]:
+    if changed := [
+        key for key in given["model"] | stored["model"] if given["model"].get(key) != stored["model"].get(key)
+    ]:
         raise ValueError(f"cannot restart from {path}: model.{changed[0]} has changed since; {advice}")
     if given["finetune"] not in (None, stored["finetune"]):
         raise ValueError(f"cannot restart from {path}: that run did not start from the model to fine-tune; {advice}")

@@ -91,7 +91,9 @@ def checked_recipe(entries: dict[str, Any]) -> Recipe:
     if is_given(training, "validation_data"):
         validation = checked_data(training.child("validation_data"), numb_btch=1)
         validation.integer("numb_btch", minimum=1)
-    return Recipe(root.child("model", {}), root.child("learning_rate", {}), loss, directions, training, data, validation)
+    return Recipe(
+        root.child("model", {}), root.child("learning_rate", {}), loss, directions, training, data, validation
+    )
 
 
 def _directions(node: Node, largest_norm: float) -> optax.GradientTransformation:

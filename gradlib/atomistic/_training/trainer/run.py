@@ -77,7 +77,9 @@ class Run:
                 curve.draw()
             if step < last:
                 numbers = np.array([rate, 1 / len(frames)], self._model.dtype)
-                self._parameters, self._state, is_finite = self._update(self._parameters, self._state, gradient, numbers)
+                self._parameters, self._state, is_finite = self._update(
+                    self._parameters, self._state, gradient, numbers
+                )
                 self._require_finite("loss's gradient", is_finite, step, frames)
         if first == last:
             curve.draw()
