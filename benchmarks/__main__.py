@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-NAMES = ("lammps", "kernels", "fitting", "evaluate", "training", "dynamics", "edges", "ops", "attention")
+NAMES = ("lammps", "kernels", "fitting", "evaluate", "training", "trainer", "dynamics", "edges", "ops", "attention")
 
 
 def main() -> int:

@@ -2,6 +2,7 @@
 
 import platform
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import metadata
@@ -70,6 +71,14 @@ def require_agreement(what: str, got: Any, want: Any, tolerance: float) -> None:
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         if not (error := relative_error(a, b)) <= tolerance:
             raise SystemExit(f"{what}: the two sides differ by {error:.1e}, above {tolerance:.0e}")
+
+
+def call(command: Sequence[str], folder: Path, variables: Mapping[str, str]) -> str:
+    """What a program prints. If it fails, the benchmark stops."""
+    done = subprocess.run(command, env=variables, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{Path(command[0]).name} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,4 +1,4 @@
-"""A step of dynamics through ASE's calculator, beside DeePMD-kit's fastest route on a CPU: its model in LAMMPS."""
+"""A step of dynamics in ASE and in LAMMPS, beside DeePMD-kit's fastest route on a CPU: its model in LAMMPS."""
 
 import argparse
 import tempfile
@@ -14,10 +14,12 @@ from ase.md.verlet import VelocityVerlet
 
 from benchmarks import systems
 from benchmarks.harness import print_table, relative_error, require_agreement, summary
-from benchmarks.peer_lammps import Lammps
+from benchmarks.lammps_runs import Lammps, WithGradlib
+from benchmarks.peer_lammps import WithDeepmd
 from gradlib import atomistic
 
 SKIN, KELVIN = 1.0, 330
+IN_ASE, OURS, THEIRS = "gradlib in ASE", "gradlib in LAMMPS", "DeePMD-kit in LAMMPS"
 # The structure, the time step in fs, and the shortest distance that DeePMD-kit is told to expect.
 CASES = {
     "water": (lambda: systems.water_box(2), 0.5, 0.89),
@@ -37,7 +39,7 @@ def seconds_per_step(start: ase.Atoms, model: atomistic.Potential, femtoseconds:
     return (time.perf_counter() - began) / steps
 
 
-def row(name: str, options: argparse.Namespace, folder: Path) -> list[object]:
+def rows_of(name: str, options: argparse.Namespace, folder: Path) -> list[list[object]]:
     structure, femtoseconds, min_distance = CASES[name]
     path = systems.MODELS / f"trained_{name}.dp"
     dense = systems.water_model(options.dtype) if name == "water" else atomistic.load(path, options.dtype)
@@ -48,40 +50,65 @@ def row(name: str, options: argparse.Namespace, folder: Path) -> list[object]:
 
     fast, exact = dense.tabulated(), dense.evaluate(atoms).forces
     forces = atomistic.Calculator(fast, skin=SKIN).get_forces(atoms)
-    require_agreement(f"{name}, tables", forces, exact, 1e-5 if options.dtype == "float64" else 2e-3)
-    peer = options.peer and Lammps(options.peer, dense, min_distance, folder / f"{name}_{options.dtype}")
+    tolerance = 1e-5 if options.dtype == "float64" else 2e-3
+    require_agreement(f"{name}, tables", forces, exact, tolerance)
+    stem, engines = folder / f"{name}_{options.dtype}", dict[str, Lammps]()
+    if options.engine:
+        engines[OURS] = WithGradlib(options.engine, fast, stem)
+    if options.peer:
+        engines[THEIRS] = WithDeepmd(options.peer, dense, min_distance, stem)
     seconds_per_step(atoms, fast, femtoseconds, options.steps)  # compiles
-    ours, theirs = [], []
+    times: dict[str, list[float]] = {route: [] for route in (IN_ASE, *engines)}
+    found = {IN_ASE: forces}
     for _ in range(options.repeats):
-        ours.append(seconds_per_step(atoms, fast, femtoseconds, options.steps))
-        if peer:
-            their_forces, seconds = peer.run(atoms, SKIN, femtoseconds, options.steps)
-            require_agreement(f"{name}, LAMMPS", their_forces, exact, 1e-2)  # its even knots cost some models digits
-            theirs.append(seconds)
-    cells = [name, len(atoms), summary(ours).per(len(atoms)), f"{relative_error(forces, exact):.0e}"]
-    if not peer:
-        return [*cells, *"---"]
-    ratio = summary(theirs).seconds / summary(ours).seconds
-    return [*cells, summary(theirs).per(len(atoms)), f"{relative_error(their_forces, exact):.0e}", f"{ratio:.2f}"]
+        times[IN_ASE].append(seconds_per_step(atoms, fast, femtoseconds, options.steps))
+        for route, engine in engines.items():
+            found[route], seconds = engine.run(atoms, SKIN, femtoseconds, options.steps)
+            # DeePMD-kit's even knots cost some models digits.
+            require_agreement(f"{name}, {route}", found[route], exact, 1e-2 if route == THEIRS else tolerance)
+            times[route].append(seconds)
+    timings = {route: summary(seconds) for route, seconds in times.items()}
+    return [
+        [name, len(atoms), route, timing.per(len(atoms)), f"{relative_error(found[route], exact):.0e}"]
+        + [f"{timings[THEIRS].seconds / timing.seconds:.2f}" if options.peer else "-"]
+        for route, timing in timings.items()
+    ]
+
+
+def print_memory(options: argparse.Namespace, folder: Path) -> None:
+    """The same rank's atoms should cost the same, however many the others have."""
+    engine, rows = WithGradlib(options.engine, systems.water_model(options.dtype).tabulated(), folder / "memory"), []
+    for length, cuts in (1, []), (3, []), (2, [0.5]), (6, [0.5]), (4, [0.25]):
+        positions, types, cell = systems.water_box((length * options.copies, options.copies, options.copies))
+        atoms = ase.Atoms(np.take(["O", "H"], types), positions, cell=cell, pbc=True)
+        ranks = engine.memory(atoms, SKIN, cuts)
+        rows += [[len(atoms), f"{i} of {len(ranks)}", n, f"{peak / 1e6:.0f} MB"] for i, (n, peak) in enumerate(ranks, 1)]
+    print_table("Memory in LAMMPS, for water", ["atoms in all", "rank", "its atoms", "its peak memory"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"any of {', '.join(CASES)}; by default all that are at hand")
     parser.add_argument("--peer", type=Path, help="an environment that has benchmarks/lammps-requirements.txt")
+    parser.add_argument("--engine", type=Path, help="an environment with LAMMPS and gradlib, as in docs/lammps.md")
+    parser.add_argument("--memory", action="store_true", help="measure the memory of each rank in that LAMMPS instead")
+    parser.add_argument("--copies", type=int, default=4, help="of the water box along each axis, for --memory")
     parser.add_argument("--keep", type=Path, help="a folder that keeps DeePMD-kit's compressed models between runs")
     parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    if options.memory and not options.engine:
+        parser.error("--memory needs --engine")
     jax.config.update("jax_enable_x64", True)
     warnings.filterwarnings("ignore", "a TensorFlow graph")
     with tempfile.TemporaryDirectory() as scratch:
         (folder := (options.keep or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
-        rows = [
-            row(name, options, folder) for name in options.models or (CASES if systems.MODELS.is_dir() else ["water"])
-        ]
-    header = ["model", "atoms", "gradlib in ASE", "force error", "DeePMD-kit in LAMMPS", "force error", "speed-up"]
+        if options.memory:
+            return print_memory(options, folder)
+        names = options.models or (CASES if systems.MODELS.is_dir() else ["water"])
+        rows = [row for name in names for row in rows_of(name, options, folder)]
+    header = ["model", "atoms", "route", "time", "force error", "speed-up"]
     print_table(f"A step of dynamics, per atom, with a skin of {SKIN:g} Å, {options.dtype}", header, rows)
 
 

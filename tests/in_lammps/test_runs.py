@@ -163,6 +163,7 @@ def test_the_script_in_the_manual():
     model.save("copper.dp")
     assert main(["lammps", "copper.dp", "-o", "copper.pkl"]) == 0
     rows = np.array(re.findall(r"(?m)^ +\d+ +(\S+) +(\S+) +(\S+) +\S+ *$", lmp(block_of_manual("text"), 2)), float)
-    assert np.ptp(rows[:, 2]) < 1e-3 * np.ptp(rows[:, 1]) and rows[-1, 0] > 100
+    verlets_error = (2 * np.pi * 8 * 0.002) ** 2 / 4  # (ω dt)² / 4, for copper's highest phonons at 8 THz
+    assert np.ptp(rows[:, 2]) < verlets_error * np.ptp(rows[:, 1]) and rows[-1, 0] > 100
     last = ase.io.read("copper.lammpstrj")
     assert model.evaluate(last).energy == pytest.approx(rows[-1, 1], abs=1e-2)

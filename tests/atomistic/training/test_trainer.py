@@ -1,0 +1,230 @@
+"""Whole runs. Those that are not slow share one compiled step, on the tests' four devices."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+from gradlib import atomistic
+from gradlib.atomistic import formats
+from gradlib.atomistic._training.trainer import checkpoints, knots
+from gradlib.cli import main
+from tests.atomistic.training.jobs import INPUT, changed, write_system
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+VALIDATED = changed(training__validation_data={"systems": "data", "batch_size": 2})
+
+
+def weights(model):
+    return np.asarray(ravel_pytree(model.parameters)[0])
+
+
+def loss_by_hand(model, frames, prefactors, penalty=np.square, power=1):
+    """The loss and the root mean square errors, from the networks through the host functions."""
+    losses, squares = [], []
+    for frame in frames:
+        structure, n = (frame.positions, frame.types, frame.cell), len(frame.types)
+        found = model.dense().evaluate(*structure)
+        errors = [
+            (found.energy - frame.energy) / n,
+            found.forces - frame.forces,
+            np.nan if frame.hessian is None else model.dense().hessian(*structure) - frame.hessian,
+            np.nan if frame.virial is None else (found.virial - frame.virial) / n,
+        ]
+        terms = np.multiply([np.mean(penalty(error)) for error in errors], [n**power, 1, 1, n**power])
+        losses.append(np.nansum(terms * prefactors))
+        squares.append([np.mean(np.square(error)) for error in errors])
+    return np.mean(losses), np.sqrt(np.ma.masked_invalid(squares).mean(0).filled(np.nan))
+
+
+def assert_first_step_follows(loss):
+    """Adam's first moment after one step is a tenth of the gradient."""
+    start, after = (checkpoints.read(Path(f"model.ckpt-{step}.dp")) for step in (0, 1))
+    flat, unflatten = ravel_pytree(start.model.parameters)
+    direction = np.random.default_rng(0).normal(size=flat.shape)
+    ahead, behind = (loss(start.model.dense().with_parameters(unflatten(flat + h * direction))) for h in (1e-5, -1e-5))
+    assert 10 * ravel_pytree(after.moments[0])[0] @ direction == pytest.approx((ahead - behind) / 2e-5, rel=1e-5)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The folder of a finished run, and the rows that it reported."""
+    rows = []
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("unbroken")):
+        write_system("data", frames=2)
+        atomistic.train(VALIDATED, "model.dp", report=rows.append)
+    return folder, rows
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_system("data", frames=2)
+
+
+def test_the_curve_has_deepmd_kits_loss_in_its_columns(unbroken):
+    folder, rows = unbroken
+    frames, start = atomistic.read_frames("data", ["O", "H"]), atomistic.load(folder / "model.ckpt-6.dp")
+    share = 0.1**0.6
+    loss, errors = loss_by_hand(start, frames, [1 + share, 1 + 9 * share, 0, 1 - 0.5 * share])
+    want = [6, *np.repeat([loss**0.5, *errors[[0, 1, 3]]], 2), 0.01 * share]
+    assert list(rows[3].values()) == pytest.approx(want, rel=1e-6)
+    curve = np.genfromtxt(folder / "lcurve.out", names=True)
+    names = "step rmse_val rmse_trn rmse_e_val rmse_e_trn rmse_f_val rmse_f_trn rmse_v_val rmse_v_trn lr"
+    assert list(curve.dtype.names) == list(rows[0]) == names.split() and curve["step"].tolist() == [0, 2, 4, 6, 8, 10]
+    assert curve[3].tolist() == pytest.approx(want, rel=0.02) and curve["rmse_f_trn"][-1] < curve["rmse_f_trn"][0]
+    assert (folder / "lcurve.png").read_bytes().startswith(b"\x89PNG")
+    final = atomistic.load(folder / "model.dp")
+    assert final.min_distance == 0.1 and "training" not in formats.read_model(folder / "model.dp")["gradlib"]
+    np.testing.assert_array_equal(weights(final), weights(atomistic.load(folder / "model.ckpt-10.dp")))
+
+
+def test_a_broken_run_keeps_the_old_model_and_ends_like_an_unbroken_one(unbroken, capsys):
+    def stop(done, _):
+        if done == 6:
+            raise KeyboardInterrupt
+
+    Path("model.dp").write_text("an older model")
+    Path("lcurve.out").write_text("an older curve")
+    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="moved to earlier-run-1"):
+        atomistic.train(VALIDATED, "model.dp", progress=stop)
+    assert Path("model.dp").read_text() == "an older model"
+    assert Path("earlier-run-1/lcurve.out").read_text() == "an older curve"
+    with Path("lcurve.out").open("a") as file:
+        file.write("      6  1.0")
+    Path("input.json").write_text(json.dumps(changed(VALIDATED, training__max_ckpt_keep=2)))
+    assert main(["train", "input.json", "-o", "model.dp", "--restart"]) == 0
+    assert capsys.readouterr().out.startswith("step 4 ")
+    np.testing.assert_array_equal(weights(atomistic.load("model.dp")), weights(atomistic.load(unbroken[0] / "model.dp")))
+    assert Path("lcurve.out").read_text() == (unbroken[0] / "lcurve.out").read_text()
+    assert sorted(path.name for path in Path().glob("*ckpt*")) == ["model.ckpt-10.dp", "model.ckpt-9.dp"]
+
+
+def test_what_a_restart_refuses(unbroken):
+    shutil.copy(unbroken[0] / "model.ckpt-9.dp", ".")
+    with pytest.raises(ValueError, match=r"model.ckpt-9.dp: model.descriptor has changed"):
+        atomistic.train(changed(model__descriptor__rcut=2.4), restart=True)
+    with pytest.raises(ValueError, match="past the input's last step"):
+        atomistic.train(changed(training__numb_steps=8), restart=True)
+    with pytest.raises(ValueError, match="did not start from the model to fine-tune"):
+        atomistic.train(INPUT, restart=True, finetune=unbroken[0] / "model.dp")
+    tree = formats.read_model("model.ckpt-9.dp")
+    tree["gradlib"]["training"]["format_version"] = 2
+    formats.write_model("model.ckpt-9.dp", tree)
+    with pytest.raises(ValueError, match=r"format_version = 2 .* upgrade it"):
+        atomistic.train(INPUT, restart=True)
+
+
+def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint():
+    Path("model.dp").write_text("an older model")
+    exploding = changed(learning_rate={"start_lr": 1e29, "warmup_steps": 2}, training__save_freq=1)
+    exploding = changed(exploding, optimizer={"type": "AdamW", "weight_decay": 1e29})
+    with pytest.raises(ValueError, match=r"NaN or infinite at step \d, on data/set.000, frame 0; .*frame 1\.") as stop:
+        atomistic.train(exploding, "model.dp")
+    last = checkpoints.existing(Path("model.ckpt"))[-1]
+    assert str(stop.value).endswith(str(last)) and np.isfinite(weights(atomistic.load(last))).all()
+    assert Path("model.dp").read_text() == "an older model"
+
+
+def test_fine_tuning_does_not_see_the_zero_of_energy_and_spares_frozen_weights(unbroken):
+    pretrained, results = atomistic.load(unbroken[0] / "model.dp"), []
+    entries = changed(model={"descriptor": {"trainable": False}}, training__numb_steps=2)
+    for name, shifts in ("same", (0, 0)), ("shifted", (35.0, -60.0)):
+        write_system(f"{name}/data", shifts=shifts)
+        with contextlib.chdir(name):
+            tuned = atomistic.train(entries, finetune=pretrained)
+            results.append(loss_by_hand(tuned, atomistic.read_frames("data", ["O", "H"]), 0)[1][:2])
+    np.testing.assert_allclose(*results, rtol=1e-8)
+    same = jax.tree.map(np.array_equal, tuned.parameters, pretrained.parameters)
+    assert all(jax.tree.leaves(same["descriptor"])) and not any(jax.tree.leaves(same["fitting"]))
+    with pytest.raises(ValueError, match=r"model.fitting_net.neuron = \[7\] .* the model to fine-tune has \[6\]"):
+        atomistic.train(changed(model__fitting_net__neuron=[7]), finetune=pretrained)
+
+
+def test_knots_are_placed_anew_once_the_weights_have_outgrown_them(unbroken):
+    model = atomistic.load(unbroken[0] / "model.ckpt-0.dp")
+    steeper = model.with_parameters(jax.tree.map(lambda array: 8 * np.asarray(array), model.parameters))
+    worn, fresh = (max(map(max, (t.error for t in m.measured().tables.values()))) for m in (steeper, knots.refreshed(steeper)))
+    assert knots.refreshed(model) is model and worn > 1e-3 and fresh < 1e-5
+
+
+def test_the_gradient_of_a_loss_on_hessians_is_that_of_the_networks():
+    write_system("data", labels=["hessian"])
+    entries, rows = changed(loss={"start_pref_f": 1, "start_pref_h": 3}, training__numb_steps=1), []
+    atomistic.train(entries, hessian_atoms=5, devices=jax.devices()[:1], report=rows.append)
+    frames = atomistic.read_frames("data", ["O", "H"], hessians=True)
+    errors = loss_by_hand(atomistic.load("model.ckpt-0.dp"), frames, 0)[1]
+    assert rows[0]["rmse_h_trn"] == pytest.approx(errors[2], rel=1e-6)
+    assert_first_step_follows(lambda model: loss_by_hand(model, frames, [0.02, 1, 3, 0])[0])
+
+
+@pytest.mark.slow
+def test_sampled_rows_of_hessians_in_systems_of_several_sizes_on_all_devices():
+    write_system("data/more", 4, 3, seed=1, labels=["hessian"])
+    entries = changed(loss__start_pref_h=1, loss__limit_pref_h=1, learning_rate={"start_lr": 1e-30, "stop_lr": 0})
+    entries = changed(entries, training__numb_steps=150, training__disp_freq=1, training__save_freq=0)
+    rows = []
+    model = atomistic.train(changed(entries, training__training_data__batch_size=[2, 3]), report=rows.append)
+    sampled = np.array([row["rmse_h_trn"] for row in rows])
+    want = loss_by_hand(model, atomistic.read_frames("data/more", ["O", "H"], hessians=True), 0)[1][2]
+    assert 50 < np.isnan(sampled).sum() < 100 and np.nanstd(sampled) > 0.01 * want
+    assert np.nanmean(sampled**2) == pytest.approx(want**2, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 3])
+def test_the_huber_loss_and_its_gradient_on_any_number_of_devices(devices):
+    def huber(error):
+        return np.where(np.abs(error) < 0.3, np.square(error) / 2, 0.3 * (np.abs(error) - 0.15))
+
+    entries = changed(loss__use_huber=True, loss__huber_delta=0.3, training__numb_steps=1)
+    atomistic.train(entries, devices=jax.devices()[:devices])
+    frames = atomistic.read_frames("data", ["O", "H"])
+    assert_first_step_follows(lambda model: loss_by_hand(model, frames, [2, 10, 0, 0.5], huber, 0)[0])
+
+
+@pytest.mark.slow
+def test_a_network_that_has_no_table_is_trained_as_it_is():
+    entries = changed(model__descriptor__activation_function="relu", training__change_bias_after_training=True)
+    with pytest.warns(UserWarning, match="runs on its networks.*relu"):
+        model = atomistic.train(entries, devices=jax.devices()[:1])
+    frames = atomistic.read_frames("data", ["O", "H"])
+    errors = [model.evaluate(frame.positions, frame.types, frame.cell).energy - frame.energy for frame in frames]
+    assert not model.is_tabulated and abs(sum(errors)) < 1e-9
+
+
+@pytest.mark.slow
+def test_a_float32_run_that_is_killed_again_and_again_ends_like_an_unbroken_one():
+    """Its rate is high enough to wear the knots out."""
+    write_system("data/more", 4, 7, seed=1)
+    entries = changed(model__fitting_net__precision="float32", learning_rate={"start_lr": 0.1, "stop_lr": 0.05})
+    entries = changed(entries, training__numb_steps=330, training__save_freq=110, training__disp_freq=1)
+    entries["training"]["training_data"]["systems"] = str(Path("data").resolve())
+    Path("input.json").write_text(json.dumps(entries))
+    command = [sys.executable, "-m", "gradlib", "train", "../input.json", "-o", "model.dp", "--restart"]
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(Path("cache").resolve()), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    options = {"env": os.environ | cache, "stdout": subprocess.DEVNULL}
+    for name, signs in ("whole", []), ("killed", ["model.ckpt-110.dp", ".*ckpt-220.dp"]):
+        Path(name).mkdir()
+        for sign in signs:  # the second is the scratch file of a checkpoint that is being written
+            with subprocess.Popen(command, cwd=name, **options) as process:
+                while process.poll() is None and not any(Path(name).glob(sign)) and not Path(name, "model.ckpt-220.dp").exists():
+                    time.sleep(0.001)
+                process.kill()
+            assert process.returncode == -signal.SIGKILL and not Path(name, "model.dp").exists()
+        subprocess.run(command, cwd=name, check=True, **options)
+    whole, killed, first, last = map(atomistic.load, ["whole/model.dp", "killed/model.dp", *checkpoints.existing(Path("whole/model.ckpt"))[::3]])
+    assert whole.dtype == np.float32 and not np.array_equal(*(m.tables["se_e2_a O"].knots for m in (first, last)))
+    np.testing.assert_array_equal(weights(killed), weights(whole))
+    assert Path("killed/lcurve.out").read_text() == Path("whole/lcurve.out").read_text()
