@@ -114,7 +114,11 @@ TENSORFLOW = {
     "se_r": case({"exclude_types": [[0, 1]]}, base=SE_R),
     "se_r_two_side": case({"exclude_types": [[0, 0]], "type_one_side": False}, base=SE_R),
     "se_e3": case({"resnet_dt": True}, base=SE_E3),
-    "hybrid": case(None, {"atom_ener": [-1.5, None]}, {"type": "hybrid", "list": [SE_E3, SE_A, SE_R, SE_A]}),
+    "hybrid": case(
+        None,
+        {"atom_ener": [-1.5, None], "activation_function": "softplus"},
+        {"type": "hybrid", "list": [SE_E3, SE_A, SE_R, SE_A]},
+    ),
     "hybrid_atten": case(base={"type": "hybrid", "list": [SE_A, CONCAT]}),
     "type_embedding": case(
         {"sel": [12, 18, 4], "exclude_types": [[0, 1]]},
@@ -133,15 +137,17 @@ TENSORFLOW = {
     "atten_float32": case(
         {**ATTENTION, "attn_layer": 1, "precision": "float32"}, {"precision": "float32"}, base=CONCAT
     ),
+    "compressed_one_side": case({"neuron": [2, 4], "type_one_side": True}),
     "compressed_se_a": case({"neuron": [1, 2], "exclude_types": [[0, 0]]}),
     "compressed_float32": case(
         {"neuron": [1, 2], "type_one_side": True, "precision": "float32"}, {"precision": "float32"}
     ),
     "compressed_hybrid": case(
-        base={"type": "hybrid", "list": [{**SE_R, "neuron": [1, 2]}, {**SE_E3, "neuron": [1, 2]}]}
+        fitting={"activation_function": "softplus"},
+        base={"type": "hybrid", "list": [{**SE_R, "neuron": [1, 2]}, {**SE_E3, "neuron": [1, 2]}]},
     ),
-    "compressed_atten": case({"neuron": [2, 4], "type_one_side": False, "set_davg_zero": False}, base=ATTEN),
-    "compressed_atten_v2": case({"neuron": [2, 4], "exclude_types": [[0, 0]]}, base=ATTEN_V2),
+    "compressed_atten": case({"type_one_side": False, "set_davg_zero": False}, base=ATTEN),
+    "compressed_atten_v2": case({"exclude_types": [[0, 0]]}, base=ATTEN_V2),
     "refuse_stripped_se_a": case({"type": "se_a_ebd_v2"}, type_embedding={"neuron": [2]}),
     "refuse_zbl": case(**ZBL),
     "refuse_silut": activations("silut:3.0", "tanh"),
@@ -151,7 +157,7 @@ TENSORFLOW = {
 CONVERTED = ["v3_atom_ener", "v3_exclude_one_side", "v3_refuse_modifier"]
 OLDER_TENSORFLOW = {
     "v1": ["two_side", "exclude_two_side", "atom_ener", "se_r_two_side"],
-    "v20": ["compressed_se_a", "type_embedding_one_side", "hybrid"],
+    "v20": ["compressed_one_side", "type_embedding_one_side", "hybrid"],
     "v2": [
         "exclude_one_side",
         "atom_ener",

@@ -76,7 +76,10 @@ def of_slots(model: Model, slots: Slots, atoms: Array, types: Array) -> Array:
     """The findings for `atoms`, whose shape the other arrays start with."""
     squares = squared_lengths(slots.vectors)
     inside = (slots.filled & (squares <= part.settings.rcut**2) for part in model.parts)
-    counts = jnp.stack([slots.count_by_type(flags, len(model.type_map)) for flags in inside], axis=-2)
+    if all(part.settings.mixed for part in model.parts):  # only the total matters, and the types may be many
+        counts = jnp.stack([flags.sum(-1, jnp.int32, keepdims=True) for flags in inside], axis=-2)
+    else:
+        counts = jnp.stack([slots.count_by_type(flags, len(model.type_map)) for flags in inside], axis=-2)
     needed, crowded = _crowding_of_each(model, counts, types, jnp)
     is_beyond = beyond_tables(model, closest_seen(model, slots, types), jnp)
     coincident = jnp.where(_closest(slots, slots.filled) < COINCIDENT, atoms + 1, 0)

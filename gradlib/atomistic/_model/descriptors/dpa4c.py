@@ -112,18 +112,17 @@ class Dpa4c(Descriptor):
         by_pair, widths = self.by_pair(), self._widths
         total = jnp.zeros((len(centres), sum(self._lengths)), self.dtype)
         for segment in slots.segments:
-            constants = by_pair[centres[:, None], segment.type]
             modes = self.lookup(0, segment.s, slice(self.channels, None)) if self.width > self.channels else None
-            lowest = self._sum(segment, segment.switch[..., None], constants, modes)
-            higher = self._sum(segment, segment.rows, constants[..., : widths[1]], modes)
+            lowest = self._sum(segment, centres, segment.switch[..., None], by_pair, modes)
+            higher = self._sum(segment, centres, segment.rows, by_pair[..., : widths[1]], modes)
             found = [lowest, *(higher[:, n * n - 1 : n * n + 2 * n, : widths[n]] for n in range(1, self.lmax + 1))]
             found += [(segment.switch**power).sum(-1) for power in (2, 4)]
             total += jnp.concatenate([each.reshape(len(centres), -1) for each in found], axis=-1)
         return total[:, None]
 
-    def _sum(self, segment: Segment, weights: Array, constants: Array, modes: Array | None) -> Array:
+    def _sum(self, segment: Segment, centres: Array, weights: Array, by_pair: Array, modes: Array | None) -> Array:
         """Of `weights` times the first channels. Constants that serve all the segment's slots leave the sum."""
-        scale, shift, by_mode = constants[:, :, 0], constants[:, :, 1], constants[:, :, 2:]
+        scale, shift, by_mode = (by_pair[centres[:, None], segment.type, each] for each in (0, 1, slice(2, None)))
         outputs = slice(scale.shape[-1])
         if jnp.ndim(segment.type):
             shift = shift if modes is None else shift + (modes[..., None] * by_mode).sum(2)
