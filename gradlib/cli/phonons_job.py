@@ -13,6 +13,7 @@ from ase.cell import Cell
 from ase.dft.kpoints import parse_path_string
 from phonopy import Phonopy
 from phonopy.structure.atoms import PhonopyAtoms
+from phonopy.structure.cells import guess_primitive_matrix
 
 from gradlib import atomistic
 from gradlib._core.memory import require_room
@@ -83,7 +84,8 @@ def _phonopy(atoms: ase.Atoms, inputs: dict[str, Any], supercell: list[int]) -> 
     # phonopy takes atoms of one element to be alike, so isotopes and atom parameters rule out its symmetry.
     kinds = np.column_stack([atoms.numbers, *(column for column in (masses, aparam) if column is not None)])
     is_plain = len(np.unique(kinds, axis=0)) == len(np.unique(atoms.numbers))
-    return Phonopy(unit, supercell, primitive_matrix="auto" if is_plain else "P", is_symmetry=is_plain)
+    primitive = guess_primitive_matrix(unit) if is_plain else np.eye(3)
+    return Phonopy(unit, supercell, primitive_matrix=primitive, is_symmetry=is_plain)
 
 
 def _constants(model: atomistic.Potential, phonon: Phonopy, inputs: dict[str, Any], order: int) -> np.ndarray:
