@@ -40,6 +40,8 @@ class Gradients:
 
     def __init__(self, loss: Loss, padding: Padding, systems: Systems, devices: Sequence[Any], rows: int) -> None:
         self._loss, self._padding, self._devices, self._rows = loss, padding, devices, rows
+        self._everywhere = NamedSharding(Mesh(np.array(devices), ("all",)), PartitionSpec())
+        self._gradient = jax.jit(_gradient, static_argnums=(0, 1), out_shardings=self._everywhere)
         self._shape_of = np.zeros(len(padding.frames), int)
         for i, shape in enumerate(padding.shapes):
             self._shape_of[shape.members] = i
@@ -47,7 +49,7 @@ class Gradients:
 
     def placed(self, tree: Any) -> Any:
         """On every device. A step compiles again if its arguments move."""
-        return jax.device_put(tree, NamedSharding(Mesh(np.array(self._devices), ("all",)), PartitionSpec()))
+        return jax.device_put(tree, self._everywhere)
 
     def __call__(
         self, parameters: Any, model: Potential, prefactors: np.ndarray, frames: Sequence[int], seed: Sequence[int]
@@ -60,7 +62,7 @@ class Gradients:
                 members = own[start : start + size]
                 batch = self._padding.batch(shape, members, size)
                 rows = self._sampled_rows(members, batch, 1 if mesh is None else mesh.shape["atoms"], rng)
-                found = _gradient(self._loss, mesh, parameters, model, prefactors.astype(model.dtype), batch, rows)
+                found = self._gradient(self._loss, mesh, parameters, model, prefactors.astype(model.dtype), batch, rows)
                 total = found if total is None else _sum(total, found)
         assert total is not None
         return total
@@ -106,7 +108,6 @@ def _sum(first: Any, second: Any) -> Any:
     return jax.tree.map(jnp.add, first, second)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 @broadcasting
 def _gradient(
     loss: Loss, mesh: Mesh | None, parameters: Any, model: Potential, prefactors: Array, batch: Batch, rows: Any
