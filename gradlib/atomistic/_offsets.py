@@ -29,8 +29,8 @@ def refitted(model: M, frames: Iterable[Frame]) -> M:
     def shifted(terms: np.ndarray, by: np.ndarray) -> np.ndarray:
         return split_exactly(np.asarray(terms, np.float64).sum(0) + by, model.dtype)
 
-    own, shared = np.asarray(fitting.biases)
+    own, shared = np.asarray(fitting.biases)  # a pair table would fade the former out
     with own_precision(model):
-        biases = jax.device_put(np.stack([shifted(own, change), shared]))
+        biases = jax.device_put(np.stack([own, shifted(shared, change)]))
         atom_ener = jax.device_put(shifted(np.asarray(fitting.atom_ener), change * fitting.has_atom_ener))
     return dataclasses.replace(model, fitting=dataclasses.replace(fitting, biases=biases, atom_ener=atom_ener))

@@ -1,6 +1,7 @@
 """Whole runs. Those that are not slow share one compiled step, on the tests' four devices."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -19,11 +20,13 @@ from gradlib import atomistic
 from gradlib.atomistic import formats
 from gradlib.atomistic._training.trainer import checkpoints, knots
 from gradlib.cli import main
-from tests.atomistic.training.jobs import INPUT, changed, write_system
+from tests.atomistic.training.jobs import changed, write_system
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
-VALIDATED = changed(training__validation_data={"systems": "data", "batch_size": 2})
+JOB = changed(loss__start_pref_h=3, training__validation_data={"systems": "data", "batch_size": 2})
+LABELS = ["virial", "hessian"]
+train = functools.partial(atomistic.train, hessian_atoms=5)  # all of them
 
 
 def weights(model):
@@ -62,27 +65,27 @@ def unbroken(tmp_path_factory):
     """The folder of a finished run, and the rows that it reported."""
     rows = []
     with contextlib.chdir(folder := tmp_path_factory.mktemp("unbroken")):
-        write_system("data", frames=2)
-        atomistic.train(VALIDATED, "model.dp", report=rows.append)
+        write_system("data", labels=LABELS)
+        train(JOB, "model.dp", report=rows.append)
     return folder, rows
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    write_system("data", frames=2)
+    write_system("data", labels=LABELS)
 
 
 def test_the_curve_has_deepmd_kits_loss_in_its_columns(unbroken):
     folder, rows = unbroken
-    frames, start = atomistic.read_frames("data", ["O", "H"]), atomistic.load(folder / "model.ckpt-6.dp")
+    frames, start = atomistic.read_frames("data", ["O", "H"], hessians=True), atomistic.load(folder / "model.ckpt-6.dp")
     share = 0.1**0.6
-    loss, errors = loss_by_hand(start, frames, [1 + share, 1 + 9 * share, 0, 1 - 0.5 * share])
-    want = [6, *np.repeat([loss**0.5, *errors[[0, 1, 3]]], 2), 0.01 * share]
+    loss, errors = loss_by_hand(start, frames, [1 + share, 1 + 9 * share, 3 * share, 1 - 0.5 * share])
+    want = [6, *np.repeat([loss**0.5, *errors], 2), 0.01 * share]
     assert list(rows[3].values()) == pytest.approx(want, rel=1e-6)
     curve = np.genfromtxt(folder / "lcurve.out", names=True)
-    names = "step rmse_val rmse_trn rmse_e_val rmse_e_trn rmse_f_val rmse_f_trn rmse_v_val rmse_v_trn lr"
-    assert list(curve.dtype.names) == list(rows[0]) == names.split() and curve["step"].tolist() == [0, 2, 4, 6, 8, 10]
+    names = ["step", *(f"rmse{term}_{of}" for term in ("", "_e", "_f", "_h", "_v") for of in ("val", "trn")), "lr"]
+    assert list(curve.dtype.names) == list(rows[0]) == names and curve["step"].tolist() == [0, 2, 4, 6, 8, 10]
     assert curve[3].tolist() == pytest.approx(want, rel=0.02) and curve["rmse_f_trn"][-1] < curve["rmse_f_trn"][0]
     assert (folder / "lcurve.png").read_bytes().startswith(b"\x89PNG")
     final = atomistic.load(folder / "model.dp")
@@ -98,13 +101,13 @@ def test_a_broken_run_keeps_the_old_model_and_ends_like_an_unbroken_one(unbroken
     Path("model.dp").write_text("an older model")
     Path("lcurve.out").write_text("an older curve")
     with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="moved to earlier-run-1"):
-        atomistic.train(VALIDATED, "model.dp", progress=stop)
+        train(JOB, "model.dp", progress=stop)
     assert Path("model.dp").read_text() == "an older model"
     assert Path("earlier-run-1/lcurve.out").read_text() == "an older curve"
     with Path("lcurve.out").open("a") as file:
         file.write("      6  1.0")
-    Path("input.json").write_text(json.dumps(changed(VALIDATED, training__max_ckpt_keep=2)))
-    assert main(["train", "input.json", "-o", "model.dp", "--restart"]) == 0
+    Path("input.json").write_text(json.dumps(changed(JOB, training__max_ckpt_keep=2)))
+    assert main(["train", "input.json", "-o", "model.dp", "--restart", "--hessian-atoms", "5"]) == 0
     assert capsys.readouterr().out.startswith("step 4 ")
     np.testing.assert_array_equal(weights(atomistic.load("model.dp")), weights(atomistic.load(unbroken[0] / "model.dp")))
     assert Path("lcurve.out").read_text() == (unbroken[0] / "lcurve.out").read_text()
@@ -114,24 +117,24 @@ def test_a_broken_run_keeps_the_old_model_and_ends_like_an_unbroken_one(unbroken
 def test_what_a_restart_refuses(unbroken):
     shutil.copy(unbroken[0] / "model.ckpt-9.dp", ".")
     with pytest.raises(ValueError, match=r"model.ckpt-9.dp: model.descriptor has changed"):
-        atomistic.train(changed(model__descriptor__rcut=2.4), restart=True)
+        train(changed(JOB, model__descriptor__rcut=2.4), restart=True)
     with pytest.raises(ValueError, match="past the input's last step"):
-        atomistic.train(changed(training__numb_steps=8), restart=True)
+        train(changed(JOB, training__numb_steps=8), restart=True)
     with pytest.raises(ValueError, match="did not start from the model to fine-tune"):
-        atomistic.train(INPUT, restart=True, finetune=unbroken[0] / "model.dp")
+        train(JOB, restart=True, finetune=unbroken[0] / "model.dp")
     tree = formats.read_model("model.ckpt-9.dp")
     tree["gradlib"]["training"]["format_version"] = 2
     formats.write_model("model.ckpt-9.dp", tree)
     with pytest.raises(ValueError, match=r"format_version = 2 .* upgrade it"):
-        atomistic.train(INPUT, restart=True)
+        train(JOB, restart=True)
 
 
 def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint():
     Path("model.dp").write_text("an older model")
-    exploding = changed(learning_rate={"start_lr": 1e29, "warmup_steps": 2}, training__save_freq=1)
+    exploding = changed(JOB, learning_rate={"start_lr": 1e29, "warmup_steps": 2}, training__save_freq=1)
     exploding = changed(exploding, optimizer={"type": "AdamW", "weight_decay": 1e29})
     with pytest.raises(ValueError, match=r"NaN or infinite at step \d, on data/set.000, frame 0; .*frame 1\.") as stop:
-        atomistic.train(exploding, "model.dp")
+        train(exploding, "model.dp")
     last = checkpoints.existing(Path("model.ckpt"))[-1]
     assert str(stop.value).endswith(str(last)) and np.isfinite(weights(atomistic.load(last))).all()
     assert Path("model.dp").read_text() == "an older model"
@@ -139,17 +142,17 @@ def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint():
 
 def test_fine_tuning_does_not_see_the_zero_of_energy_and_spares_frozen_weights(unbroken):
     pretrained, results = atomistic.load(unbroken[0] / "model.dp"), []
-    entries = changed(model={"descriptor": {"trainable": False}}, training__numb_steps=2)
+    entries = changed(JOB, model={"descriptor": {"trainable": False}}, training__numb_steps=2)
     for name, shifts in ("same", (0, 0)), ("shifted", (35.0, -60.0)):
-        write_system(f"{name}/data", shifts=shifts)
+        write_system(f"{name}/data", labels=LABELS, shifts=shifts)
         with contextlib.chdir(name):
-            tuned = atomistic.train(entries, finetune=pretrained)
+            tuned = train(entries, finetune=pretrained)
             results.append(loss_by_hand(tuned, atomistic.read_frames("data", ["O", "H"]), 0)[1][:2])
     np.testing.assert_allclose(*results, rtol=1e-8)
     same = jax.tree.map(np.array_equal, tuned.parameters, pretrained.parameters)
     assert all(jax.tree.leaves(same["descriptor"])) and not any(jax.tree.leaves(same["fitting"]))
     with pytest.raises(ValueError, match=r"model.fitting_net.neuron = \[7\] .* the model to fine-tune has \[6\]"):
-        atomistic.train(changed(model__fitting_net__neuron=[7]), finetune=pretrained)
+        train(changed(JOB, model__fitting_net__neuron=[7]), finetune=pretrained)
 
 
 def test_knots_are_placed_anew_once_the_weights_have_outgrown_them(unbroken):
@@ -159,18 +162,15 @@ def test_knots_are_placed_anew_once_the_weights_have_outgrown_them(unbroken):
     assert knots.refreshed(model) is model and worn > 1e-3 and fresh < 1e-5
 
 
-def test_the_gradient_of_a_loss_on_hessians_is_that_of_the_networks():
-    write_system("data", labels=["hessian"])
-    entries, rows = changed(loss={"start_pref_f": 1, "start_pref_h": 3}, training__numb_steps=1), []
-    atomistic.train(entries, hessian_atoms=5, devices=jax.devices()[:1], report=rows.append)
+def test_the_gradient_is_that_of_the_loss_on_the_networks():
+    train(changed(JOB, training__numb_steps=1))
     frames = atomistic.read_frames("data", ["O", "H"], hessians=True)
-    errors = loss_by_hand(atomistic.load("model.ckpt-0.dp"), frames, 0)[1]
-    assert rows[0]["rmse_h_trn"] == pytest.approx(errors[2], rel=1e-6)
-    assert_first_step_follows(lambda model: loss_by_hand(model, frames, [0.02, 1, 3, 0])[0])
+    assert_first_step_follows(lambda model: loss_by_hand(model, frames, [2, 10, 3, 0.5])[0])
 
 
 @pytest.mark.slow
 def test_sampled_rows_of_hessians_in_systems_of_several_sizes_on_all_devices():
+    Path("data/set.000/hessian.npy").unlink()
     write_system("data/more", 4, 3, seed=1, labels=["hessian"])
     entries = changed(loss__start_pref_h=1, loss__limit_pref_h=1, learning_rate={"start_lr": 1e-30, "stop_lr": 0})
     entries = changed(entries, training__numb_steps=150, training__disp_freq=1, training__save_freq=0)

@@ -1,7 +1,10 @@
 """The learning curve: a file in DeePMD-kit's columns, and a picture of it."""
 
+import functools
+import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +18,7 @@ _TITLES = {
     "rmse_h": "Hessian error (eV/Å²)",
     "rmse_v": "virial error (eV/atom)",
 }
+_SECONDS_BETWEEN_PICTURES = 30
 _SETS = {"trn": "training", "val": "validation"}
 
 
@@ -27,6 +31,7 @@ class Curve:
 
     def __init__(self, path: Path, loss: Loss, has_validation: bool, first_step: int) -> None:
         self._path, self._shown = path, [True, *map(loss.has, TERMS)]
+        self._drawn = time.monotonic()
         self._names = [name for name, is_shown in zip(_TITLES, self._shown) if is_shown]
         self._columns = [f"{name}_{end}" for name in self._names for end in ("val", "trn")[not has_validation :]]
         header = f"# {'step':5}{''.join(f' {name:>12}' for name in self._columns)}   lr"
@@ -51,19 +56,31 @@ class Curve:
         self._rows.append([step, *errors, rate])
         return dict(zip(["step", *self._columns, "lr"], self._rows[-1]))
 
-    def draw(self) -> None:
+    def draw(self, *, unless_recent: bool = False) -> None:
+        if unless_recent and time.monotonic() < self._drawn + _SECONDS_BETWEEN_PICTURES:
+            return
+        from matplotlib import ticker
         from matplotlib.figure import Figure
 
         steps, *columns, _ = np.reshape(self._rows, (-1, len(self._columns) + 2)).T
         by_name = dict(zip(self._columns, columns))
-        figure = Figure((3.6 * len(self._names), 3.2), layout="constrained")
+        figure = Figure((3.6 * len(self._names), 3.2))
+        figure.subplots_adjust(left=0.2 / len(self._names), right=0.98, bottom=0.15, top=0.9, wspace=0.3)
         for axes, name in zip(figure.subplots(1, len(self._names)), self._names):
             for end, label in _SETS.items():
                 values = by_name.get(f"{name}_{end}", np.zeros(len(steps)))
                 if (is_shown := values > 0).any():
                     axes.semilogy(steps[is_shown], values[is_shown], ".-", label=label, linewidth=1, markersize=2)
             axes.set(xlabel="step", title=_TITLES[name])
+            axes.yaxis.set_major_formatter("{x:g}")  # the default's typesetting takes a second
+            axes.yaxis.set_minor_formatter(ticker.FuncFormatter(functools.partial(_minor_label, axes)))
         if figure.axes[0].lines:
             figure.axes[0].legend()
         with atomic_write(picture_path(self._path)) as scratch:
             figure.savefig(scratch, format="png")
+        self._drawn = time.monotonic()
+
+
+def _minor_label(axes: Any, value: float, _: Any) -> str:
+    low, high = axes.get_ylim()
+    return f"{value:g}" if high < 4 * low or (high < 100 * low and f"{value:e}"[0] in "25") else ""

@@ -41,7 +41,7 @@ class Gradients:
     def __init__(self, loss: Loss, padding: Padding, systems: Systems, devices: Sequence[Any], rows: int) -> None:
         self._loss, self._padding, self._devices, self._rows = loss, padding, devices, rows
         self._everywhere = NamedSharding(Mesh(np.array(devices), ("all",)), PartitionSpec())
-        self._gradient = jax.jit(_gradient, static_argnums=(0, 1), out_shardings=self._everywhere)
+        self._gradient = jax.jit(_gradient, static_argnums=(0, 1), in_shardings=self._everywhere, out_shardings=self._everywhere)
         self._shape_of = np.zeros(len(padding.frames), int)
         for i, shape in enumerate(padding.shapes):
             self._shape_of[shape.members] = i
@@ -112,34 +112,42 @@ def _sum(first: Any, second: Any) -> Any:
 def _gradient(
     loss: Loss, mesh: Mesh | None, parameters: Any, model: Potential, prefactors: Array, batch: Batch, rows: Any
 ) -> tuple[Tally, Any]:
-    def tally(model: Potential, prefactors: Array, batch: Batch, rows: Rows | None) -> Tally:
-        of_frame = functools.partial(_of_frame, loss, 1 if mesh is None else mesh.shape["atoms"], model, prefactors)
-        sums = jax.tree.map(lambda array: array.sum(0), jax.vmap(of_frame)(batch, rows))
-        return sums if mesh is None else jax.lax.psum(sums, "frames")
+    shares = 1 if mesh is None else mesh.shape["atoms"]
 
-    def total(parameters: Any) -> tuple[Array, Tally]:
-        whole, shared = PartitionSpec(), tally
-        if mesh is not None:
-            by_row = PartitionSpec("frames", "atoms" if mesh.shape["atoms"] > 1 else None)
-            specs = whole, whole, PartitionSpec("frames"), by_row
-            shared = jax.shard_map(tally, mesh=mesh, in_specs=specs, out_specs=whole)
-        found = shared(model.with_parameters(parameters), prefactors, batch, rows)
-        return found.loss, found
+    def on_one_device(parameters: Any, model: Potential, prefactors: Array, batch: Batch, rows: Any) -> Any:
+        def total(parameters: Any) -> tuple[Array, Tally]:
+            of_frame = functools.partial(_of_frame, loss, shares, model.with_parameters(parameters), prefactors)
+            sums = jax.tree.map(lambda array: array.sum(0), jax.vmap(of_frame)(batch, rows))
+            return sums.loss, sums
 
-    gradient, found = jax.grad(total, has_aux=True)(parameters)
-    return found, gradient
+        gradient, tally = jax.grad(total, has_aux=True)(parameters)
+        if mesh is None:
+            return tally, gradient
+        # Each of the devices that share a frame has its whole loss, so together they count it that many times.
+        return jax.lax.psum((tally, jax.lax.pmean(gradient, "atoms")), "frames")
+
+    if mesh is not None:
+        whole, by_frame, by_row = PartitionSpec(), PartitionSpec("frames"), PartitionSpec("frames", "atoms")
+        specs = whole, whole, whole, by_frame, by_row
+        spread = jax.shard_map(on_one_device, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
+        return spread(parameters, model, prefactors, batch, rows)
+    return on_one_device(parameters, model, prefactors, batch, rows)
 
 
 def _of_frame(loss: Loss, shares: int, model: Potential, prefactors: Array, frame: Batch, rows: Rows | None) -> Tally:
     hessian = None
     if rows is not None:
-        inputs = {"fparam": frame.fparam, "aparam": frame.aparam}
-        errors = model.hessian_rows(frame.positions, frame.cell, frame.neighbors, rows.atoms, **inputs) - rows.labels
-        sums = ((errors**2).sum((1, 2, 3)) * rows.weights).sum(), rows.weights.sum()
+        sums = _hessian_error(model, frame, rows), rows.weights.sum()
         squares, weight = sums if shares == 1 else jax.lax.psum(sums, "atoms")
         hessian = squares, weight > 0
     found = predict_frame(frame, model) if shares == 1 else predict_frame(_own_atoms(frame, shares), model, "atoms")
     return loss.of_frame(prefactors, frame, found, hessian)
+
+
+def _hessian_error(model: Potential, frame: Batch, rows: Rows) -> Array:
+    inputs = {"fparam": frame.fparam, "aparam": frame.aparam}
+    errors = model.hessian_rows(frame.positions, frame.cell, frame.neighbors, rows.atoms, **inputs) - rows.labels
+    return ((errors**2).sum((1, 2, 3)) * rows.weights).sum()
 
 
 def _own_atoms(frame: Batch, shares: int) -> Batch:

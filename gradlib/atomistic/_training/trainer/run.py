@@ -74,15 +74,14 @@ class Run:
             self._require_finite("loss", np.isfinite(tally.loss), step, frames)
             if step > first and (step % saved == 0 or step == last):  # now the weights are known to be good
                 self._save(step)
-                curve.draw()
+                curve.draw(unless_recent=True)
             if step < last:
                 numbers = np.array([rate, 1 / len(frames)], self._model.dtype)
                 self._parameters, self._state, is_finite = self._update(
                     self._parameters, self._state, gradient, numbers
                 )
                 self._require_finite("loss's gradient", is_finite, step, frames)
-        if first == last:
-            curve.draw()
+        curve.draw()
         return self._present_model()
 
     def _tally(self, step: int, prefactors: np.ndarray, frames: Sequence[int]) -> tuple[Tally, Any]:

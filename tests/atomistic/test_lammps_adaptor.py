@@ -1,0 +1,176 @@
+"""`to_lammps`, with a stand-in for ML-IAP's data. tests/in_lammps has the real one."""
+
+import os
+import pickle
+import sys
+import types as python_types
+
+import hypothesis
+import hypothesis.strategies as st
+import numpy as np
+import pytest
+
+from gradlib import atomistic
+from gradlib.atomistic._adaptors import lammps, ranks
+from gradlib.atomistic._loading import from_tree
+from gradlib.cli import main
+from tests.atomistic import oracle
+from tests.atomistic.trees import model_tree, random_structure
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+TREE = model_tree(type_one_side=True, sel=[30, 30], fitting={"numb_fparam": 1, "numb_aparam": 2})
+INPUTS = {"fparam": [0.4], "aparam": [0.3, -0.2]}
+
+
+class Rank:
+    """The first `count` atoms and their pairs, as ML-IAP shows them."""
+
+    def __init__(self, cutoff, positions, types, cell, count=None):
+        found = oracle.pairs_within(positions, cell, None, cutoff)[:count]
+        pairs = [(i, j, shift) for i, own in enumerate(found) for j, shift in reversed(list(zip(*own)))]
+        self.nlistatoms, self.npairs = len(found), len(pairs)
+        self.forces, self.virial = np.zeros_like(positions), np.zeros((3, 3))
+        if found:  # LAMMPS's views of nothing raise
+            self.ielems, self.numneighs = np.int32(types[:count]), np.int32([len(own[0]) for own in found])
+        if pairs:
+            self.first, self.second, shifts = map(np.array, zip(*pairs))
+            self.jelems = np.int32(types[self.second])
+            self.rij = positions[self.second] - positions[self.first] + (0 if cell is None else shifts @ cell)
+
+    def update_pair_forces(self, slopes):
+        assert slopes.dtype == np.float64 and slopes.flags.carray and slopes.shape == self.rij.shape
+        np.add.at(self.forces, self.first, slopes)
+        np.add.at(self.forces, self.second, -slopes)
+        self.virial -= self.rij.T @ slopes
+
+
+def computed(unified, *structure, **options):
+    data = Rank(2 * unified.rcutfac, *structure, **options)
+    for compute in unified.compute_descriptors, unified.compute_gradients, unified.compute_forces:
+        compute(data)
+    return data
+
+
+def assert_like_evaluate(model, structure, tolerance=1e-11):
+    data, want = computed(atomistic.to_lammps(model), *structure), model.evaluate(*structure)
+    for found, expected in zip((data.energy, data.eatoms, data.forces, data.virial), want):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=tolerance)
+
+
+@pytest.fixture(scope="module")
+def unified(tmp_path_factory):
+    """From the command's file, and compiled for the most crowded of the structures here."""
+    folder = tmp_path_factory.mktemp("lammps")
+    from_tree(TREE).tabulated().save(folder / "model.dp")
+    words = ["lammps", folder / "model.dp", "-o", folder / "model.pkl", "--fparam", 0.4, "--aparam", 0.3, -0.2]
+    assert main(list(map(str, words))) == 0
+    unified = pickle.loads((folder / "model.pkl").read_bytes())
+    computed(unified, *random_structure(9))
+    return unified
+
+
+def test_energies_forces_and_virial_are_the_oracles(unified):
+    structure, rng = random_structure(7), np.random.default_rng(0)
+    data, direction, strain = computed(unified, *structure), rng.normal(size=(7, 3)), rng.normal(size=(3, 3))
+    inputs = {"fparam": np.array(INPUTS["fparam"]), "aparam": np.tile(INPUTS["aparam"], (7, 1))}
+    want = oracle.atomic_energies(TREE, *structure, **inputs)
+    assert unified.element_types == ["O", "H"] and data.energy == pytest.approx(want.sum(), abs=1e-8)
+    np.testing.assert_allclose(data.eatoms, want, rtol=0, atol=1e-8)
+    slope = -(data.forces * direction).sum() - (data.virial * strain).sum()
+    assert slope == pytest.approx(oracle.slope(TREE, *structure, direction, strain, **inputs), abs=1e-8)
+
+
+def test_drifting_numbers_of_atoms_and_pairs_compile_nothing(unified, compilations):
+    @hypothesis.given(st.integers(1, 300), st.integers(0, 99))
+    def check(copies, seed):
+        """Many copies of a rank's atoms have its energies again and again, however they fall into blocks."""
+        one = computed(unified, *random_structure(3 + seed % 5, seed=seed))
+        many = python_types.SimpleNamespace(nlistatoms=copies * one.nlistatoms, npairs=copies * one.npairs)
+        vars(many).update({k: np.concatenate([vars(one)[k]] * copies) for k in ("ielems", "numneighs", "jelems", "rij")})
+        many.update_pair_forces = lambda slopes: np.testing.assert_allclose(-many.rij.T @ slopes, copies * one.virial)
+        unified.compute_forces(many)
+        np.testing.assert_allclose(many.eatoms, np.tile(one.eatoms, copies), rtol=1e-12)
+
+    check()
+    assert not compilations
+
+
+def test_ranks_with_no_atoms_and_no_pairs(unified):
+    assert computed(unified, *random_structure(), count=0).energy == 0
+    lonely = np.array([[0.0, 0, 0], [9, 0, 0]]), np.array([1, 0]), None
+    want = oracle.atomic_energies(TREE, *lonely, fparam=np.array([0.4]), aparam=np.tile(INPUTS["aparam"], (2, 1)))
+    np.testing.assert_allclose(computed(unified, *lonely).eatoms, want, rtol=0, atol=1e-8)
+
+
+def test_refusals(unified, tmp_path):
+    data = Rank(3.0, *random_structure())
+    data.jelems[3] = -1
+    with pytest.raises(ValueError, match="NULL in pair_coeff"):
+        unified.compute_forces(data)
+    data.jelems[3], data.numneighs[0] = 0, 6000
+    with pytest.raises(ValueError, match=r"6000 neighbours.*units metal"):
+        unified.compute_forces(data)
+    with pytest.raises(ValueError, match="needs fparam"):
+        atomistic.to_lammps(unified.model)
+    with pytest.raises(ValueError, match="PyTorch"):
+        unified.pickle(tmp_path / "model.pt")
+    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+        lammps.restored(2)
+
+
+def test_a_python_driver_shows_its_units(unified, monkeypatch):
+    class Driver:
+        def command(self, units):
+            self.extract_global = {"units": units}.get
+            return computed(unified, *random_structure(3)).energy
+
+    monkeypatch.setitem(sys.modules, "lammps", python_types.SimpleNamespace(lammps=Driver))
+    assert np.isfinite(Driver().command("metal"))
+    with pytest.raises(ValueError, match=r"must say `units metal`.*`units real`"):
+        Driver().command("real")
+
+
+@pytest.mark.parametrize(
+    ("bound_to", "variables", "cores"),
+    [
+        (16, {}, 16),
+        (16, {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, 4),
+        (2, {"MPI_LOCALNRANKS": "4"}, 2),
+        (8, {"SLURM_STEP_TASKS_PER_NODE": "8(x2),3"}, 2),
+        (16, {"OMPI_COMM_WORLD_LOCAL_SIZE": "32"}, 1),
+    ],
+)
+def test_a_rank_keeps_to_its_cores(monkeypatch, bound_to, variables, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16 if pid else bound_to)), raising=False)
+    monkeypatch.setattr(os, "environ", variables.copy())
+    ranks.limit_xla_threads()
+    assert ranks.own_cores() == cores == int(os.environ.get("PJRT_NPROC", bound_to))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:more neighbours")
+@pytest.mark.parametrize(
+    ("tree", "is_tabulated"),
+    [
+        (model_tree([("se_e2_a", {}), ("se_e3", {"rcut": 2.0})]), False),
+        (model_tree(type_one_side=True, sel=[3, 4]), True),
+        (model_tree("se_atten_v2", sel=[9]), True),
+    ],
+    ids=["two cutoffs", "sel by type overflows", "sel in all overflows"],
+)
+def test_other_layouts_of_slots(tree, is_tabulated):
+    model = from_tree(tree)
+    assert_like_evaluate(model.tabulated() if is_tabulated else model, random_structure(9))
+
+
+@pytest.mark.slow
+def test_atoms_closer_than_the_tables_go_through_the_networks_and_coincident_ones_are_refused():
+    model = from_tree(model_tree("se_r", types=1)).tabulated(min_distance=0.8)
+    positions, types, cell = random_structure(types=1)
+    positions[1] = positions[0] + 0.2
+    assert_like_evaluate(model, (positions, types, cell))
+    data = Rank(3.0, positions, types, cell)
+    data.rij[0] = 0
+    with pytest.raises(ValueError, match="two atoms coincide"):
+        atomistic.to_lammps(model).compute_forces(data)
