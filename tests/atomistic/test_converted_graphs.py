@@ -34,17 +34,9 @@ def test_an_atom_ener_that_the_conversion_left_out_of_the_offsets_comes_back():
     np.testing.assert_allclose(lone_atoms, [-3.5, -1.25], rtol=1e-14)
 
 
-@pytest.mark.parametrize(
-    ("tree", "cause"),
-    [
-        (converted(out_std=2), "out_std"),
-        (converted("se_r", exclude_types=[[0, 1]]), "exclude_types"),
-        (converted("se_atten_v2"), "smooth_type_embedding"),
-    ],
-)
-def test_what_gradlib_cannot_follow_is_refused(tree, cause):
-    with pytest.raises(ValueError, match=f"{cause}.*TensorFlow graph"):
-        from_tree(tree)
+def test_what_gradlib_cannot_follow_is_refused():
+    with pytest.raises(ValueError, match=r"out_std.*TensorFlow graph"):
+        from_tree(tree := converted(out_std=2))
     assert from_tree(tree | {"backend": "PyTorch"}).rcut == 3
 
 

@@ -23,9 +23,12 @@ SE_A = """one_side two_side wide exclude exclude_one_side resnet_dt_gelu davg_ze
 THREE_BODY = ["se_e3", "se_e3_tebd", "hybrid_se_a_se_e3"]
 SEEDED = [*(f"se_a_{name}" for name in SE_A.split()), "se_r", "se_atten_strip", "se_atten_v2", *THREE_BODY]
 NAMES = [*SEEDED, "trained_water", "trained_mo", "trained_cu_float32"]
+BEYOND_ORACLE = [f"attention_{name}" for name in ("v2", "concat", "not_smooth", "lmax4")]
+BEYOND_ORACLE += ["zbl_two_types", "zbl_exclusions", "dpa4c_8", "dpa4c_16_gaussian", "dpa4c_128"]
 CASES = [("trained_water", "tabulated"), ("trained_cu_float32", "tabulated")]
+CASES += [pytest.param(name, "dense", marks=pytest.mark.slow) for name in BEYOND_ORACLE[1::3]]
 if everything := os.environ.get("GRADLIB_ALL_MODELS"):
-    CASES = [(name, form) for name in NAMES for form in ("dense", "tabulated")]
+    CASES = [(name, form) for name in NAMES + BEYOND_ORACLE for form in ("dense", "tabulated")]
 
 
 def read(shared, name):
@@ -84,7 +87,7 @@ def test_the_trained_hybrid_matches_its_dense_form(shared):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("dpa3", "'dpa3'"), ("dipole", "'dipole'"), ("attention", "attn_layer = 1"), ("no_networks", "networks is null")],
+    [("dpa3", "'dpa3'"), ("dipole", "'dipole'"), ("no_networks", "networks is null")],
 )
 def test_unsupported_files_are_refused_by_name(shared, name, cause):
     with pytest.raises(ValueError, match=f"refuse_{name}.dp: .*{cause}"):

@@ -119,12 +119,11 @@ def test_saving_warns_where_a_converted_graph_would_differ(tmp_path):
         atomistic.load(tmp_path / "plain.dp")
 
 
-def test_a_frozen_graph_keeps_its_rules_or_is_refused(tmp_path):
+def test_a_frozen_graph_keeps_its_rules_and_is_marked_where_deepmd_lacks_them(tmp_path):
     rules = {"gradlib": {"format_version": 1, "rules": "tensorflow"}}
     two_sided = model_tree(exclude_types=[[0, 0]]) | rules
-    with pytest.raises(ValueError, match=r"cannot save.*exclude_types"):
-        from_tree(two_sided).save(tmp_path / "model.dp")
-    assert not list(tmp_path.iterdir())
+    from_tree(two_sided).save(tmp_path / "model.dp")
+    assert "exclude_types" in formats.read_model(tmp_path / "model.dp")["gradlib"]["only"]
 
     for layer in two_sided["model"]["descriptor"]["embeddings"]["networks"][0]["layers"]:
         layer["@variables"] |= {key: 0 * layer["@variables"][key] for key in "wb"}

@@ -1,6 +1,8 @@
 """What gradlib saves, opened by DeePMD-kit itself."""
 
 import importlib
+import json
+import re
 import warnings
 
 import jax
@@ -11,8 +13,10 @@ from ase.calculators.singlepoint import SinglePointCalculator
 from ase.io import write
 
 from gradlib import atomistic
+from gradlib.atomistic import formats
+from gradlib.atomistic.formats.pair_table import read_pair_table
 from tests.atomistic.conftest import quick_compilation  # noqa: F401
-from tests.atomistic.formats.model_files import MODELS, readable, references
+from tests.atomistic.formats.model_files import MODELS, assert_tree_gives_reference, readable, references
 
 pytest.importorskip("deepmd", reason="DeePMD-kit is not installed; these tests run in an environment of their own")
 pytestmark = [
@@ -31,9 +35,10 @@ DESCRIPTORS = {
     "se_atten_v2": {"type": "se_atten_v2", **ATTEN},
     "se_e3_tebd": {"type": "se_e3_tebd", "tebd_input_mode": "strip", "sel": 28, **CUTOFFS},
     "hybrid": {"type": "hybrid", "list": [SE_A, SE_E3]},
+    "attention": {**ATTEN, "type": "se_atten", "attn_layer": 2, "attn": 3, "lmax": 2},
+    "dpa4c": {"type": "dpa4c", "rcut": 4.1, "channels": 8, "lmax": 3, "radial_modes": 1, "precision": "float64"},
 }
-# No weights make these graphs' excluded networks zero, so saving them is refused.
-UNSAVABLE = "_exclude_"
+ONLY_OURS = "_exclude_|_se_r|compressed_|_atten_[csv]|expt_attention"
 
 
 def save(model, path):
@@ -101,12 +106,16 @@ def shaken(model):
     return model.with_parameters(jax.tree.map(lambda w: np.asarray(w) + rng.normal(0, 0.1, w.shape), model.parameters))
 
 
-@pytest.mark.parametrize("name", [name for name in readable("*.p[bt]*") if UNSAVABLE not in name])
-def test_a_loaded_model_keeps_the_energies_of_its_file(tmp_path, name):
+@pytest.mark.parametrize("name", readable("*.p[bt]*"))
+def test_a_loaded_model_keeps_the_energies_of_its_file_or_deepmd_refuses_it(tmp_path, name):
     inputs, expected = references(name)["roomy"]
     tolerance = 1e-5 if "float32" in name else 1e-7 if "compressed" in name else 1e-8 if "gelu" in name else 1e-11
     path = save(atomistic.load(MODELS / name), tmp_path / "model.dp")
-    assert_same_energies(path, inputs, expected["atomic_energy"], tolerance)
+    if re.search(ONLY_OURS, name):
+        with pytest.raises(RuntimeError, match="only gradlib opens"):
+            evaluate_in_deepmd(path, **inputs)
+    else:
+        assert_same_energies(path, inputs, expected["atomic_energy"], tolerance)
 
 
 @pytest.mark.parametrize("name", [name for name in readable("*.pth") if "compressed" not in name])
@@ -114,7 +123,7 @@ def test_a_model_that_has_forgotten_its_file_in_jit(tmp_path, name):
     inputs, expected = references(name)["roomy"]
     path = save(jax.jit(lambda model: model)(atomistic.load(MODELS / name)), tmp_path / "model.dp")
     assert_same_energies(path, inputs, expected["atomic_energy"], 1e-5 if "float32" in name else 1e-11)
-    if name in ("se_a_options.pth", "se_atten_v2.pth", "v30_hybrid.pth"):
+    if name in ("se_a_options.pth", "attention.pth", "v30_hybrid.pth", "zbl.pth"):
         assert_converts_to_torch(path, inputs, expected["atomic_energy"], expected["forces"])
 
 
@@ -167,3 +176,60 @@ def test_a_created_model(tmp_path, frames, name):
     assert_same_energies(path, ATOMS, expected.atomic_energy)
     if name in ("hybrid", "se_atten_v2"):
         assert_converts_to_torch(path, ATOMS, expected.atomic_energy, expected.forces)
+
+
+def test_a_pair_table_that_stops_short_is_continued_like_deepmds(tmp_path):
+    from deepmd.utils.pair_tab import PairTab
+
+    r = np.linspace(0.2, 1.5, 14)
+    np.savetxt(path := tmp_path / "table.txt", np.column_stack([r, 1 / r, 2 / r, 3 / r]))
+    rows = read_pair_table(str(path), 2, 4.05)[2]
+    np.testing.assert_allclose(rows.ravel(), PairTab(str(path), 4.05).tab_data, atol=1e-10)
+
+
+def follow(refusal):
+    """Runs the command that a refusal advises."""
+    from deepmd.main import main
+
+    [command] = re.findall(r"`dp (.*?)`", str(refusal.value))
+    main(command.replace("NAME", "first").split())
+
+
+def test_the_advice_for_a_format_that_we_cannot_write_and_for_one_that_we_cannot_read(tmp_path, monkeypatch):
+    require_backend("pt")
+    monkeypatch.chdir(tmp_path)
+    model = atomistic.load(MODELS / "se_r.pth")
+    with pytest.raises(ValueError, match="convert-backend") as refusal:
+        model.save("model.pth")
+    save(model, "model.dp")
+    follow(refusal)
+    assert_tree_gives_reference(formats.read_model("model.pth"), "se_r", 1e-12)
+
+    (tmp_path / "model.dp").unlink()
+    with monkeypatch.context() as without_our_reader, pytest.raises(ValueError, match="convert-backend") as refusal:
+        without_our_reader.setattr(formats.models, "_SIGNATURES", {})
+        atomistic.load("model.pth")
+    follow(refusal)
+    assert_tree_gives_reference(formats.read_model("model.dp"), "se_r", 1e-12)
+
+
+def test_the_advice_for_a_multi_task_checkpoint(tmp_path, monkeypatch):
+    require_backend("pt")
+    from deepmd.main import main
+
+    from tests.data import make_models
+
+    monkeypatch.chdir(tmp_path)
+    make_models.write_training_data(model := make_models.case())
+    job, heads = make_models.training_input(model), ("first", "second")
+    data = {"training_data": job["training"].pop("training_data")}
+    job["loss_dict"] = dict.fromkeys(heads, job.pop("loss"))
+    job["training"]["data_dict"] = dict.fromkeys(heads, data)
+    job["model"] = {"shared_dict": {"names": model["type_map"]}}
+    job["model"]["model_dict"] = dict.fromkeys(heads, model | {"type_map": "names"})
+    (tmp_path / "input.json").write_text(json.dumps(job))
+    main(["--pt", "train", "input.json"])
+    with pytest.raises(ValueError, match="first, second") as refusal:
+        atomistic.load("model.ckpt.pt")
+    follow(refusal)
+    assert atomistic.load("frozen_model.pth").type_map == ("O", "H")

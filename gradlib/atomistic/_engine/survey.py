@@ -26,7 +26,7 @@ class Findings(NamedTuple):
     """Whether the model's own is too small."""
     beyond_tables: Any
     coincident: Any
-    """One more than the number of an atom that coincides with another."""
+    """One more than the number of an atom that coincides with another, or is closer than a pair table reaches."""
 
     @classmethod
     def of(cls, array: Any) -> "Findings":
@@ -82,13 +82,34 @@ def of_slots(model: Model, slots: Slots, atoms: Array, types: Array) -> Array:
         counts = jnp.stack([slots.count_by_type(flags, len(model.type_map)) for flags in inside], axis=-2)
     needed, crowded = _crowding_of_each(model, counts, types, jnp)
     is_beyond = beyond_tables(model, closest_seen(model, slots, types), jnp)
-    coincident = jnp.where(_closest(slots, slots.filled) < COINCIDENT, atoms + 1, 0)
+    is_too_close = _closest(slots, slots.filled) < COINCIDENT
+    if model.short_range is not None:
+        settings = model.parts[0].settings
+        counted = slots.filled & ~slots.of_pairs(settings.pair_matrix(settings.dropped), types)
+        is_too_close |= _closest(slots, counted) < model.short_range.start
+    coincident = jnp.where(is_too_close, atoms + 1, 0)
     columns = jnp.stack([*jnp.unstack(needed, axis=-1), crowded, is_beyond, coincident], dtype=jnp.int32)
     return columns.reshape(len(columns), -1).max(1)
 
 
 def _closest(slots: Slots, counted: Array) -> Array:
     return jnp.sqrt(jnp.where(counted, squared_lengths(slots.vectors), jnp.inf).min(-1, initial=jnp.inf))
+
+
+def too_close(model: Model, atom: str) -> ValueError:
+    """For an atom in `Findings.coincident`."""
+    if model.short_range is not None and (start := model.short_range.start) > COINCIDENT:
+        return ValueError(f"{atom} and another are closer than {start:g} Å, where the model's pair table starts")
+    return ValueError(f"{atom} coincides with another, to within {COINCIDENT:g} Å")
+
+
+def warn_if_on_tangents(model: Model, form: Model) -> None:
+    """A compressed graph has nothing else to go on, and DeePMD-kit does the same."""
+    if form is not model and not model.has_networks:
+        warn(
+            f"some atoms are closer than {model.min_distance:.3g} Å, where the tables of this compressed graph end. "
+            "It follows their tangents there, which is not what it was trained to give"
+        )
 
 
 def warn_if_crowded(model: Model, needed: np.ndarray, crowded: Any) -> None:

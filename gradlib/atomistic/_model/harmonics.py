@@ -2,13 +2,15 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 
-def solid_harmonics(x: Any, y: Any, z: Any, lmax: int) -> list[list[Any]]:
+def solid_harmonics(axes: Iterable[Any], lmax: int) -> list[list[Any]]:
     """For each degree l from 1: 2l + 1 polynomials with `Y(a) . Y(b) = |a|^l |b|^l P_l(cos)`. Takes JAX or NumPy."""
+    x, y, z = axes
     square = x * x + y * y + z * z
     # By degree, then by order m: the parts that go with cos(m phi) and, from m = 1, with sin(m phi).
     found: list[list[tuple[Any, ...]]] = [[(1.0,)], [(z,), (x, y)]]
@@ -30,6 +32,6 @@ def coupling(degrees: tuple[int, int, int]) -> np.ndarray:
     heights, weights = np.polynomial.legendre.leggauss(count)
     z, angle = np.meshgrid(heights, np.linspace(0, 2 * np.pi, count, endpoint=False))
     radius = np.sqrt(1 - z**2)
-    values = solid_harmonics(radius * np.cos(angle), radius * np.sin(angle), z, max(degrees))
+    values = solid_harmonics([radius * np.cos(angle), radius * np.sin(angle), z], max(degrees))
     integrals = np.einsum("q,ipq,jpq,kpq->ijk", weights, *(values[degree - 1] for degree in degrees))
     return np.where(np.abs(integrals) > 1e-12, integrals / np.linalg.norm(integrals), 0)

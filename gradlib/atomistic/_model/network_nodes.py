@@ -23,7 +23,7 @@ def read_collection(node: Node, keys: Keys, types: int, inputs: int) -> Networks
     if all(entry is None for entry in entries):
         raise ValueError(
             f"{node.name('networks')} is null: the file holds no networks, as happens when a compressed TensorFlow "
-            "graph is converted. Load that graph itself"
+            "graph is converted. Load that graph itself, or the uncompressed graph"
         )
     if node.integer("ndim") != ndim:
         node.fail("ndim", f"{ndim} for this model")

@@ -29,7 +29,7 @@ class ShortRange:
     smin_alpha: float = dataclasses.field(metadata=STATIC)
 
     def blended(self, energies: Array, fitting: Fitting, settings: Settings, slots: Slots, centres: Array) -> Array:
-        """The `energies` of a block from `fitting`, giving way to the pairs' as an atom's nearest neighbours close in."""
+        """The `energies` of a block from `fitting`, giving way to the pairs' as the nearest neighbours close in."""
         if not slots.filled.shape[-1]:
             return energies
         taken = taken_slots(settings, slots, centres)

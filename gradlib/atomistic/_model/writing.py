@@ -19,7 +19,8 @@ def to_tree(model: Model) -> Tree:
     tree, model = model.source.tree(), jax.tree.map(np.asarray, model)
     ours = _our_entries(model)
     tree = tree or _new_tree(model)
-    node, types = nodes.without_zbl(tree["model"]) | {"type": "standard"}, len(model.type_map)
+    node: Tree = nodes.without_zbl(tree["model"]) | {"type": "standard"}
+    types = len(model.type_map)
     for part, part_node in zip(model.parts, _part_nodes(node["descriptor"]), strict=True):
         part.write(part_node)
     own, shared = np.asarray(model.fitting.biases, np.float64).sum(1)

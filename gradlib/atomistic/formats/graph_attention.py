@@ -38,8 +38,8 @@ def read_mixed(clues: Clues, type_embedding: Network | None, others: list[Networ
         raise mismatch("se_atten")
     (curve, *linear), types, axes = clues.curves, len(clues.type_map), clues.axis_neuron()
     gates, gate, allowed = None, None, np.ones((types, types + 1), bool)
-    for node in clues.trial.nodes_of(clues.environment):
-        if node.op == "GatherV2" and not clues.trial.sources[looked_up := clues.trial.graph.inputs(node)[0]]:
+    for step in clues.trial.nodes_of(clues.environment):
+        if step.op == "GatherV2" and not clues.trial.sources[looked_up := clues.trial.graph.inputs(step)[0]]:
             values, origin = clues.trial.values[looked_up], clues.trial.graph.origin(looked_up)
             if values.shape == (allowed.size,):
                 allowed = values.reshape(allowed.shape) != 0
@@ -74,7 +74,7 @@ def read_mixed(clues: Clues, type_embedding: Network | None, others: list[Networ
         "ln_eps": weights.ln_eps,
     }
     node = clues.node("dpa1", entries, [curve], 0)
-    nodes.add_type_embedding(node, type_embedding.nodes(), gate and gate.nodes())
+    nodes.add_type_embedding(node, type_embedding.nodes(), None if gate is None else gate.nodes())
     nodes.add_attention(node, weights.layers, None)
     if gates is not None and gate is None:
         node["@variables"]["stored_gates"] = gates[:types]

@@ -171,11 +171,13 @@ def _angles(environment: Environment, a: int, b: int) -> np.ndarray:
 def _by_angle(clues: Clues) -> ByPair:
     """The curve of each pair of types of neighbour, if the curves are fed the products of directions."""
     inputs: dict[Node, np.ndarray] = {curve.input: clues.input_of(curve).ravel() for curve in clues.curves}
-    sel, served = clues.environment.sel, {}
+    sel = clues.environment.sel
+    served: ByPair = {}
     for a, b in itertools.combinations_with_replacement(np.flatnonzero(sel).tolist(), 2):
-        fitting = [curve for curve in clues.curves if inputs[curve.input].size == len(sel) * sel[a] * sel[b]]
-        q = _angles(clues.environment, a, b).ravel() if fitting else None
-        served |= {(a, b): curve for curve in fitting if q is not None and agree(q, inputs[curve.input])}
+        for curve in clues.curves:
+            fed = inputs[curve.input]
+            if fed.size == len(sel) * sel[a] * sel[b] and agree(_angles(clues.environment, a, b).ravel(), fed):
+                served[a, b] = curve
     return served
 
 

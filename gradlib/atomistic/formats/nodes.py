@@ -132,7 +132,7 @@ def hybrid(parts: list[Tree]) -> Tree:
     return {"@class": "Descriptor", "type": "hybrid", "@version": 1, "list": parts}
 
 
-def fitting(options: Tree, type_map: list[str], nets: Tree, variables: dict[str, np.ndarray | None]) -> Tree:
+def fitting(options: Tree, type_map: list[str], nets: Tree, variables: Tree) -> Tree:
     """`variables` has bias_atom_e, and the statistics of fparam and aparam if the nets take those."""
     unused = ("case_embd", "fparam_avg", "fparam_inv_std", "aparam_avg", "aparam_inv_std")
     arrays: Tree = {**dict.fromkeys(unused), **variables}

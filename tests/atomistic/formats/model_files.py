@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -17,6 +18,15 @@ MODELS = Path(__file__).parents[2] / "data" / "models"
 
 def readable(pattern):
     return sorted(path.name for path in MODELS.glob(pattern) if "refuse" not in path.name)
+
+
+_FEATURES = "atten(tion|_[^v]|_v2.pb)|zbl|dpa4c|compressed_|v[0-9]+_se_r|v(3|20)_hybrid|_se_e3.pb|type_embedding"
+BEYOND_ORACLE = [name for name in readable("*.p[bt]*") if re.search(_FEATURES, name)]
+"""The files whose features the NumPy oracle lacks. They go through the library itself."""
+
+
+def within_oracle(pattern):
+    return [name for name in readable(pattern) if name not in BEYOND_ORACLE]
 
 
 def references(name):
@@ -40,11 +50,13 @@ def assert_tree_gives_reference(tree, name, tolerance):
 
 def assert_model_gives_reference(model, name, tolerance):
     for label, (inputs, expected) in references(name).items():
-        if label == "crowded":
+        if label == "crowded" and "dpa4c" not in name and "expt_attention" not in name:  # these have no sel
             with pytest.warns(UserWarning, match="more neighbours"):
                 result = model.evaluate(**inputs)
         else:
             result = model.evaluate(**inputs)
+        # The energy of a smooth graph with exclusions changes under rotation. We give the virial's symmetric part.
+        expected["virial"] = (expected["virial"] + expected["virial"].T) / 2
         for key, value in expected.items():
             np.testing.assert_allclose(getattr(result, key), value, 0, tolerance * np.abs(value).max(), err_msg=key)
 

@@ -11,14 +11,14 @@ from tests.atomistic.formats.model_files import (
     assert_refused,
     assert_same_tree,
     assert_tree_gives_reference,
-    readable,
     references,
+    within_oracle,
 )
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
-@pytest.mark.parametrize("name", readable("*.pb.gz"))
+@pytest.mark.parametrize("name", within_oracle("*.pb.gz"))
 def test_tree_gives_the_graphs_energies(name):
     # TensorFlow's own gelu has 0.044715 as a float32 number, which is off by 3e-8 of itself.
     tolerance = 2e-6 if "float32" in name else 1e-8 if "gelu" in name else 1e-12
@@ -37,13 +37,26 @@ def test_the_crowded_structure_tells_the_overflow_rules_apart():
     assert np.abs(oracle.atomic_energies(tree, **inputs) - expected["atomic_energy"]).max() > 1e-8
 
 
-@pytest.mark.parametrize("name", ["published_mo.pb", "published_water.pb", "se_a_two_side.pth", "se_atten_v2.pth"])
+FROZEN = """published_mo.pb published_water.pb se_a_two_side.pth se_atten_v2.pth attention.pb hybrid.pb
+    compressed_se_a.pb compressed_hybrid.pb compressed_se_atten_v2.pb expt_dpa4c.pt expt_se_e2_a.pt
+    published_li_hybrid.pb published_mo_hybrid.pb published_w_hybrid.pb"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FROZEN.split())
 def test_reference_frozen_files(shared, name):
     expected = np.load(shared / "deepmd" / "frozen" / f"{name}.npz")
-    model = atomistic.load(shared / "deepmd" / "frozen" / name)
-    result = model.evaluate(expected["coord"], expected["atype"], expected["cell"])
+    model, structure = (
+        atomistic.load(shared / "deepmd" / "frozen" / name),
+        [expected[k] for k in ("coord", "atype", "cell")],
+    )
+    result = model.evaluate(*structure)
     for ours, theirs in (result.energy, "energy"), (result.forces, "force"), (result.virial, "virial"):
         np.testing.assert_allclose(ours, expected[theirs], 0, 1e-10 * np.abs(expected[theirs]).max())
+    if "hessian" in expected:
+        np.testing.assert_allclose(
+            model.hessian(*structure), expected["hessian"], 0, 1e-8 * abs(expected["hessian"]).max()
+        )
 
 
 def test_a_graph_tabulates_and_gives_hessians():
@@ -115,21 +128,15 @@ def test_a_graph_without_element_names_numbers_its_types(tmp_path):
 @pytest.mark.parametrize(
     ("name", "cause", "cause_without_script"),
     [
-        ("compressed", "compressed", "compressed"),
         ("dipole", "'dipole'", "'dipole'"),
-        ("hybrid", "hybrid", "hybrid"),
         ("modifier", "modifier", "modifier"),
-        ("se_atten", "se_atten", "se_atten"),
-        ("se_e3", "se_e3", "descriptor"),
-        ("se_r", "se_e2_r", "se_e2_r"),
         ("silut", "activation", "activation"),
-        ("type_embedding", "type_embedding", "type_embedding"),
+        ("stripped_se_a", "se_a_ebd_v2", "not understood"),
         ("zbl", "use_srtab", "use_srtab"),
     ],
 )
 def test_other_graphs_are_refused(tmp_path, name, cause, cause_without_script):
-    message = assert_refused(MODELS / f"v3_refuse_{name}.pb.gz", cause)
-    assert f"dp convert-backend v3_refuse_{name}.pb model.dp" in message
+    assert "convert-backend" not in assert_refused(MODELS / f"v3_refuse_{name}.pb.gz", cause)  # that would not help
     graph = EditedGraph(f"v3_refuse_{name}")
     graph.remove("train_attr/")
     assert_refused(graph.write(tmp_path), cause_without_script)
@@ -188,6 +195,34 @@ def test_a_graph_that_computes_something_else_is_refused(tmp_path, edit, cause):
     assert_refused(graph.write(tmp_path), cause)
 
 
+@pytest.mark.parametrize(
+    ("name", "node", "value"),
+    [
+        ("v3_atten_smooth", "attention_layer_1/add/y", 19.0),
+        ("v3_atten_smooth", "attention_layer_0/l2_normalize/Maximum/y", 100.0),
+        ("v3_atten_strip", "truediv/y", 27.0),
+        ("v3_se_r", "filter_type_all/mul/y", 0.25),
+        ("v3_se_e3", "filter_type_all/mul_5/y", 0.02),
+    ],
+)
+def test_other_arithmetic_in_any_descriptor_is_refused(tmp_path, name, node, value):
+    graph = EditedGraph(name)
+    graph.set_constant(node, value)
+    assert_refused(graph.write(tmp_path), "descriptor is not that of")
+
+
+def test_a_graph_whose_sel_was_changed_keeps_its_old_divisor(tmp_path):
+    graph = EditedGraph("v3_two_side")
+    graph.set_constant("descrpt_attr/original_sel", [15, 25])
+    for centre in range(2):
+        graph.set_constant(graph.nodes[f"filter_type_{centre}/truediv"].input[1], 40.0)
+    changed, plain = (formats.read_model(path) for path in (graph.write(tmp_path), MODELS / "v3_two_side.pb.gz"))
+    ours, theirs = (
+        tree["model"]["fitting"]["nets"]["networks"][1]["layers"][0]["@variables"] for tree in (changed, plain)
+    )
+    np.testing.assert_allclose(ours["w"], theirs["w"] * (30 / 40) ** 2, rtol=1e-15)
+
+
 @pytest.mark.parametrize("name", ["v3_three_types.pb.gz", "v2_atom_ener.pb.gz"])
 def test_saving_keeps_a_graphs_values(tmp_path, name):
     atomistic.load(MODELS / name).save(tmp_path / "model.yaml")
@@ -198,8 +233,12 @@ def test_saving_keeps_a_graphs_values(tmp_path, name):
     np.testing.assert_allclose(oracle.atomic_energies(saved, **inputs), expected["atomic_energy"], 0, 1e-12)
 
 
-def test_saving_is_refused_where_it_would_change_the_values(tmp_path):
+def test_a_file_that_deepmd_would_get_wrong_is_marked_for_gradlib_alone(tmp_path):
     """Here every layer has a skip connection, so no weights make the excluded pair's network zero."""
-    with pytest.raises(ValueError, match="exclude_types"):
-        atomistic.load(MODELS / "v3_exclude_two_side.pb.gz").save(tmp_path / "model.dp")
-    assert not list(tmp_path.iterdir())
+    model = atomistic.load(MODELS / "v3_exclude_two_side.pb.gz")
+    with pytest.raises(ValueError, match=r"exclude_types.*Save it as \.dp"):
+        model.save(tmp_path / "model.pb")
+    model.save(tmp_path / "model.dp")
+    saved = formats.read_model(tmp_path / "model.dp")
+    assert saved["model"]["type"] != "standard"
+    assert_tree_gives_reference(saved, "v3_exclude_two_side", 1e-12)

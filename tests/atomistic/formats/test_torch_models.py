@@ -18,6 +18,7 @@ from tests.atomistic.formats.model_files import (
     assert_tree_gives_reference,
     members,
     readable,
+    within_oracle,
     write_archive,
 )
 
@@ -38,7 +39,7 @@ def script_of(name):
     return Archive((MODELS / name).read_bytes()).root.attributes["model_def_script"]
 
 
-@pytest.mark.parametrize("name", readable("*.pth"))
+@pytest.mark.parametrize("name", within_oracle("*.pth"))
 def test_tree_gives_the_frozen_models_energies(name):
     # The compressed model's values come from DeePMD-kit's coarse tables.
     tolerance = {"se_a_float32.pth": 2e-6, "compressed.pth": 1e-7}.get(name, 1e-12)
@@ -46,7 +47,7 @@ def test_tree_gives_the_frozen_models_energies(name):
     assert atomistic.load(MODELS / name).type_map[:2] == ("O", "H")
 
 
-@pytest.mark.parametrize("name", readable("*.pt"))
+@pytest.mark.parametrize("name", [name for name in readable("*.pt") if "expt" not in name])
 def test_a_checkpoint_gives_the_tree_of_its_frozen_model(name):
     assert_same_tree(formats.read_model(MODELS / name), formats.read_model(MODELS / f"{name}h"))
 
@@ -73,23 +74,18 @@ def test_the_code_folder_is_not_read(tmp_path):
     assert_same_tree(formats.read_model(path), formats.read_model(MODELS / "se_r.pth"))
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("refuse_attention.pth", "attn_layer = 1"),
-        ("refuse_attention.pt", "attn_layer = 1"),
-        ("refuse_dpa2.pth", "'dpa2'"),
-        ("refuse_zbl.pth", "use_srtab"),
-    ],
-)
-def test_other_models_are_refused_by_name(name, cause):
-    assert f"dp convert-backend {name} model.dp" in assert_refused(MODELS / name, cause)
+def test_another_descriptor_is_refused_by_name_with_no_advice_that_would_fail():
+    assert "convert-backend" not in assert_refused(MODELS / "refuse_dpa2.pth", "'dpa2'")
+
+
+def test_a_checkpoint_of_the_exportable_backend():
+    assert_tree_gives_reference(formats.read_model(MODELS / "expt_hybrid.pt"), "expt_hybrid", 1e-12)
 
 
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause"),
     [
-        ("se_atten.pth", "strip", "concat", "tebd_input_mode = 'concat'"),
+        ("se_atten.pth", "strip", "concat", "filter_layers_strip"),
         ("se_a.pt", "ener", "dipole", "fitting type = 'dipole'"),
         ("se_a.pt", "standard", "linear_ener", "model type = 'linear_ener'"),
         ("se_a.pt", "axis_neuron", "novel_option", "novel_option = 2"),

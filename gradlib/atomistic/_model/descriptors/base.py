@@ -87,6 +87,11 @@ class Descriptor:
         return False
 
     @property
+    def is_isotropic(self) -> bool:
+        """Whether no rotation changes the features."""
+        return True
+
+    @property
     def size(self) -> int:
         return self.width
 

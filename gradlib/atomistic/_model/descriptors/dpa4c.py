@@ -103,7 +103,7 @@ class Dpa4c(Descriptor):
         x = jnp.minimum(r / rcut, 1)
         switch = jnp.where(live, (1 - x) ** 4 * (1 + x * (4 + x * (10 + x * (20 + 35 * x)))), 0)
         axes = (jnp.where(live, axis, 0) / r for axis in jnp.unstack(slots.vectors, axis=-1))
-        columns = [switch**2 * column for degree in solid_harmonics(*axes, self.lmax) for column in degree]  # type: ignore[call-arg]
+        columns = [switch**2 * column for degree in solid_harmonics(axes, self.lmax) for column in degree]
         whole = Segment(None, r, jnp.stack(columns, axis=-1), switch, taken, live, r, slots.vectors)
         return Environment(in_segments(self.settings, slots, whole), padded)
 
@@ -210,7 +210,7 @@ class Dpa4c(Descriptor):
     def random_node(
         cls, schema: Schema, options: Node, type_map: list[str], data: Statistics, rng: np.random.Generator
     ) -> Tree:
-        checked = dpa4c_nodes.checked_options(options) | {"exclude_types": options.items("exclude_types")}
+        checked: Tree = dpa4c_nodes.checked_options(options) | {"exclude_types": options.items("exclude_types")}
         size = _size(checked["channels"], checked["lmax"])
         return dpa4c_nodes.node(checked, type_map, dpa4c_nodes.random_arrays(checked, len(type_map), size, rng))
 

@@ -34,6 +34,11 @@ class Embedded(Descriptor):
         mean, deviation = jax.lax.stop_gradient((self.mean, self.deviation))
         return environment(self.settings, mean, deviation, slots, centres)
 
+    @property
+    def is_isotropic(self) -> bool:
+        """A file may scale the three directions differently, although training never does."""
+        return not np.ptp(np.asarray(self.deviation)[:, 1:], axis=1).any()
+
     @staticmethod
     def network_keys(settings: Settings) -> list[tuple[int, ...]]:
         """The types that each embedding network serves, as DeePMD keys them."""

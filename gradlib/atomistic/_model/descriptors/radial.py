@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors.embedded import Embedded
-from gradlib.atomistic._model.environment import Environment, Settings
+from gradlib.atomistic._model.environment import Settings
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._tuning import tuning
 from gradlib.atomistic.formats.typed_nodes import Node

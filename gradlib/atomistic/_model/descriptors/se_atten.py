@@ -79,12 +79,12 @@ class SeAtten(Gated):
 
     def environment(self, slots: Slots, centres: Array) -> Environment:
         found = super().environment(slots, centres)
-        if self.graph_switch is None:
+        if (start := self.graph_switch) is None:
             return found
         mean, deviation = jax.lax.stop_gradient((self.mean[centres, None], self.deviation[centres, :1]))
 
         def as_in_graph(segment: Segment) -> Segment:
-            left = 1 - self.graph_switch * (segment.s * deviation + mean)
+            left = 1 - start * (segment.s * deviation + mean)
             switch, excluded = jnp.where(segment.live, (1 - left**3).clip(0, 1), 0), segment.taken & ~segment.live
             s, rows = (
                 jnp.where(excluded, mean, segment.s),
@@ -153,7 +153,7 @@ class SeAtten(Gated):
             return segment.rows
         inverse = 1 / (segment.r + self.settings.protection)
         size = segment.switch * inverse / jax.lax.stop_gradient(self.deviation[centres, :1])
-        _, *higher = solid_harmonics(*jnp.unstack(segment.vectors * inverse[..., None], axis=-1), self.lmax)
+        _, *higher = solid_harmonics(jnp.unstack(segment.vectors * inverse[..., None], axis=-1), self.lmax)
         columns = jnp.stack([column for degree in higher for column in degree], axis=-1)
         return jnp.concatenate([segment.rows, jnp.where(segment.live[..., None], size[..., None] * columns, 0)], -1)
 
@@ -208,6 +208,12 @@ class SeAtten(Gated):
     @property
     def is_sum_over_slots(self) -> bool:
         return self.attention is None
+
+    @property
+    def is_isotropic(self) -> bool:
+        """In a smooth graph an excluded neighbour has a fixed direction."""
+        is_fixed = self.graph_switch is not None and self.settings.excluded and np.any(self.mean)
+        return super().is_isotropic and not is_fixed
 
     @property
     def takes_pooled_slots(self) -> bool:

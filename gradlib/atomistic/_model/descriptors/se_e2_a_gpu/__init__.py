@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradlib.atomistic._model.descriptors.base import Descriptor
+from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.descriptors.se_e2_a_gpu import describing, pulling
 from gradlib.atomistic._model.descriptors.se_e2_a_gpu.staging import Operands
 from gradlib.atomistic._model.environment import occupancy
 from gradlib.atomistic._neighbors.slots import Slots
 
 
-def features(part: Descriptor, axes: int, slots: Slots, centres: Array) -> Array:
+def features(part: Embedded, axes: int, slots: Slots, centres: Array) -> Array:
     """[atoms, axes * M]: axis by axis, so that a warp's lanes write side by side."""
     assert part.table is not None
     _, live, padded = occupancy(part.settings, slots, centres)
