@@ -44,7 +44,8 @@ def _rows(model: Potential, crystals: list[tuple[str, ase.Atoms, tuple[int, int,
 
 def _compare(phonons: Phono3py, for_forces: Potential, for_constants: Potential) -> list[Any]:
     whole, *displaced = (
-        (each.positions, each.symbols, each.cell) for each in (phonons.supercell, *phonons.supercells_with_displacements)
+        (each.positions, each.symbols, each.cell)
+        for each in (phonons.supercell, *phonons.supercells_with_displacements)
     )
 
     def exact() -> np.ndarray:

@@ -7,7 +7,8 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from gradlib.cli.arguments import check_outputs
+from gradlib.cli.arguments import add_parameters, add_reading, check_outputs, positive_integer
+from gradlib.cli.models import add_dtype, add_model
 
 FILES = {
     2: ("phonopy.yaml", "FORCE_CONSTANTS", "band.yaml", "total_dos.dat", "phonons.png"),
@@ -17,12 +18,12 @@ FILES = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a DeePMD model: .dp, .yaml, .pth, .pt or .pb")
+    add_model(parser)
     parser.add_argument("structure", metavar="STRUCTURE", help="such as POSCAR, CIF, extxyz or LAMMPS data")
     parser.add_argument(
         "--supercell",
         metavar=("A", "B", "C"),
-        type=_count,
+        type=positive_integer,
         nargs=3,
         required=True,
         help="the copies of the cell along each of its vectors",
@@ -34,20 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--mesh",
         metavar=("A", "B", "C"),
-        type=_count,
+        type=positive_integer,
         nargs=3,
         help="the wave vectors for the density of states, along the primitive cell's axes (default: by its size)",
     )
     parser.add_argument("--frame", type=int, default=-1, help="the frame to take, counted from 0 (default: the last)")
-    parser.add_argument("--format", help="ASE's or dpdata's name for the file's format, if it is not recognised")
-    parser.add_argument(
-        "--elements", metavar="SYMBOL", nargs="+", help="the elements of types 1, 2, ..., if the file only numbers them"
-    )
-    parser.add_argument("--fparam", metavar="X", type=float, nargs="+", help="frame parameters (default: the file's)")
-    parser.add_argument(
-        "--aparam", metavar="X", type=float, nargs="+", help="atom parameters, for every atom (default: the file's)"
-    )
-    parser.add_argument("--dtype", choices=["float32", "float64"], help="the precision (default: the model's)")
+    add_reading(parser)
+    add_parameters(parser)
+    add_dtype(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -66,13 +61,7 @@ def run(args: argparse.Namespace) -> None:
 
     import jax
 
-    from gradlib.cli.phonons_job import run
+    from gradlib.cli import phonons_job
 
     with jax.enable_x64(True):
-        run(args, paths)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"must be a positive integer, but was {text!r}")
-    return int(text)
+        phonons_job.run(args, paths)

@@ -20,6 +20,7 @@ from gradlib._core.memory import require_room
 from gradlib.atomistic.formats import ase_data
 from gradlib.cli import console, phonons_files
 from gradlib.cli.evaluating.frames import Frame, checked_frames
+from gradlib.cli.models import load_model
 
 _MOST_FORCE = 0.01  # eV/Å
 _MOST_STRESS = 0.5  # GPa
@@ -29,9 +30,9 @@ _POINTS_ON_SEGMENT = 51
 
 
 def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
-    model = atomistic.load(args.model, args.dtype)
+    model = load_model(args.model, args)
     chosen = {"structures": [args.structure], "frames": slice(args.frame, args.frame + 1 or None)}
-    with checked_frames(model, argparse.Namespace(**vars(args), **chosen)) as (_, frames):
+    with checked_frames([model], argparse.Namespace(**vars(args), **chosen)) as (_, frames):
         frame = next(frames)
     with console.working_on(frame.place):
         if not frame.atoms.pbc.all() or not len(frame.atoms):

@@ -3,12 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from ase import units
 from ase.build import bulk
 from ase.calculators.emt import EMT
+from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType
+from scipy.optimize import minimize
 
 from gradlib import atomistic
 from gradlib.atomistic import Potential
@@ -113,20 +114,19 @@ def test_a_short_fit_to_a_row_of_emts_hessian_lowers_the_error_of_the_phonons():
         matrices = np.fft.fftn(np.reshape(row, (3, 3, 3, 3, 3)), axes=(0, 1, 2)).reshape(27, 3, 3)[1:]
         return np.sqrt(np.linalg.eigvalsh(matrices) / crystal.get_masses()[0]) * units.second / (2e12 * np.pi)
 
-    def with_top(layers):
-        return model.with_parameters(model.parameters | {"fitting": [model.parameters["fitting"][0], *layers]})
+    def loss(weights):
+        fitted = model.with_parameters(model.parameters | {"fitting": unravel(weights)})
+        row = fitted.hessian_rows(positions, cell, neighbors, [0])[0]
+        return jnp.sum((row - target) ** 2), row
 
-    def loss(layers):
-        row = with_top(layers).hessian_rows(positions, cell, neighbors, [0])[0]
-        return jnp.mean((row - target) ** 2), row
+    def with_gradient(weights):
+        (value, _), gradient = step(weights)
+        return float(value), np.asarray(gradient)
 
-    step, optimizer = quick_jit(jax.grad(loss, has_aux=True)), optax.adam(2e-4)
-    layers, errors = model.parameters["fitting"][1:], []
-    state = optimizer.init(layers)
-    for _ in range(15):
-        gradient, row = step(layers)
-        updates, state = optimizer.update(gradient, state)
-        layers = optax.apply_updates(layers, updates)
-        errors.append(np.sqrt(np.mean((frequencies(row) - frequencies(target)) ** 2)))
-    print(errors)
-    assert errors[-1] < 0.8 * errors[0]
+    step, (start, unravel) = (
+        quick_jit(jax.value_and_grad(loss, has_aux=True)),
+        ravel_pytree(model.parameters["fitting"]),
+    )
+    end = minimize(with_gradient, start, jac=True, method="L-BFGS-B", options={"maxiter": 20}).x
+    before, after = (np.abs(frequencies(step(w)[0][1]) - frequencies(target)).max() for w in (start, end))
+    assert after < before / 2

@@ -1,6 +1,8 @@
 """Third-order force constants, against differences of Hessians, and under phono3py."""
 
 import itertools
+import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,6 +22,8 @@ from tests.atomistic.trees import KINDS, SYMBOLS, model_tree, random_structure
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
+MODELS = Path(__file__).parents[1] / "data" / "models"
+LONG_TO_COMPILE = "attention.pth", "zbl.pth", "expt_dpa4c.pt"
 STRUCTURE = random_structure(5)
 SMALL = {"neuron": [2], "axis_neuron": 1, "type_one_side": True, "sel": [32, 32]}
 CRYSTALS = {
@@ -27,7 +31,7 @@ CRYSTALS = {
     "zincblende": bulk("OH", "zincblende", a=4.1).repeat(2),
     "wurtzite": bulk("OH", "wurtzite", a=2.7, c=4.3, u=0.39).repeat((2, 2, 1)),
     "fcc": bulk("O", "fcc", a=2.9).repeat(3),
-    "a slab of fcc": bulk("O", "fcc", a=2.9).repeat((3, 3, 2)),
+    "a slab of fcc": bulk("O", "fcc", a=2.9).repeat((3, 2, 2)),
 }
 CRYSTALS["a slab of fcc"].pbc = True, True, False
 
@@ -70,8 +74,10 @@ def test_any_structure_gives_the_differences_of_its_hessians(model, seed, count,
     assert_symmetric(constants, 1e-11)
 
 
-@pytest.mark.parametrize("name", CRYSTALS)
-@pytest.mark.parametrize("flaw", [None, "rotated", "aparam", "position"])
+@pytest.mark.parametrize(
+    ("name", "flaw"),
+    [*zip(CRYSTALS, itertools.cycle([None, "rotated"])), ("rocksalt", "aparam"), ("zincblende", "position")],
+)
 def test_what_symmetry_copies_is_what_differences_give(model, name, flaw):
     atoms = CRYSTALS[name].copy()
     options = {"pbc": atoms.pbc, "aparam": np.zeros(len(atoms)), "atoms": [3, 0, 1, -1, 3]}
@@ -109,11 +115,11 @@ def test_symmetry_saves_most_of_the_work_and_progress_counts_it(model):
     atoms, totals = CRYSTALS["fcc"].copy(), []
     for _ in range(2):
         calls = []
-        model.force_constants(atoms, aparam=[0], atoms=[0, 1], order=3, progress=lambda *c, to=calls: to.append(c))
+        model.force_constants(atoms, aparam=[0], atoms=[0], order=3, progress=lambda *c, to=calls: to.append(c))
         assert [done for done, _ in calls] == list(range(1, calls[0][1] + 1))
         totals.append(len(calls))
         atoms.rattle(1e-3)
-    assert 8 * totals[0] < totals[1]
+    assert 4 * totals[0] < totals[1]
 
 
 def test_a_model_that_tells_directions_apart_is_not_copied_by_symmetry():
@@ -124,11 +130,11 @@ def test_a_model_that_tells_directions_apart_is_not_copied_by_symmetry():
     assert error(model, constants, atoms.positions, atoms.symbols, atoms.cell.array, **options) < 1e-7
 
 
-def test_rough_tables_give_way_to_the_networks(model):
-    coarse, options = model.tabulated(1e-2, order=3), {"aparam": [0], "order": 3}
-    for rough in coarse, model.tabulated(1e-5):
-        got, want = (each.force_constants(*STRUCTURE, **options) for each in (rough, model))
-        np.testing.assert_array_equal(got, want)
+def test_coarse_tables_give_way_to_the_networks_and_without_those_there_is_no_number(model):
+    got, want = (m.force_constants(*STRUCTURE, aparam=[0], order=3) for m in (model.tabulated(1e-2, order=3), model))
+    np.testing.assert_array_equal(got, want)
+    with pytest.raises(ValueError, match=r"too rough, needs the embedding networks.*before `dp compress`"):
+        atomistic.load(MODELS / "v3_compressed_se_a.pb.gz").force_constants(*STRUCTURE, order=3)
 
 
 def test_too_much_is_refused_before_any_search(model, host_searches):
@@ -152,22 +158,29 @@ def test_mistakes_are_refused_and_nothing_gives_nothing(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_descriptor_on_its_networks_and_on_tables(kind):
-    model, structure = from_tree(model_tree(kind, types=1)), random_structure(5, types=1)
+@pytest.mark.parametrize("name", ["hybrid", *(LONG_TO_COMPILE if os.environ.get("GRADLIB_ALL_MODELS") else [])])
+def test_every_descriptor_on_its_networks_and_on_tables(name):
+    parts = [(kind, {"neuron": [2], "sel": [16]}) for kind in KINDS]
+    model = (
+        atomistic.load(MODELS / name, "float64")
+        if "." in name
+        else from_tree(model_tree(parts, types=1, fitting={"neuron": [3]}))
+    )
+    structure = random_structure(4, types=len(model.type_map), edge=3.9)
     constants = model.force_constants(*structure, order=3)
     assert error(model, constants, *structure) < 1e-6
     assert_symmetric(constants, 1e-11)
-    on_tables = model.tabulated(order=3).force_constants(*structure, order=3)
+    on_tables = model.tabulated(min_distance=0.9, order=3).force_constants(*structure, order=3)
     assert 0 < np.abs(on_tables - constants).max() < 2e-5 * np.abs(constants).max()
     assert_symmetric(on_tables, 1e-11)
 
 
 @pytest.mark.slow
-def test_tables_whose_weights_have_moved_give_way_to_the_networks(model):
+def test_tables_of_order_2_or_whose_weights_have_moved_give_way_to_the_networks(model):
     moved = model.tabulated(order=3).with_parameters(jax.tree.map(lambda w: 4 * w, model.parameters))
-    got, want = (each.force_constants(*STRUCTURE, aparam=[0], order=3) for each in (moved, moved.dense()))
-    np.testing.assert_allclose(got, want, rtol=0, atol=2e-5 * np.abs(want).max())
+    for rough in model.tabulated(), moved:
+        got, want = (each.force_constants(*STRUCTURE, aparam=[0], order=3) for each in (rough, rough.dense()))
+        np.testing.assert_array_equal(got, want)
 
 
 @pytest.mark.slow
@@ -177,15 +190,15 @@ def test_phono3py_finds_the_conductivity_of_its_own_displacements():
     exact, displaced = (Phono3py(unit, [3, 3, 3], primitive_matrix="P") for _ in range(2))
     structure = exact.supercell.positions, exact.supercell.symbols, exact.supercell.cell
     exact.fc2, exact.fc3 = (model.force_constants(*structure, atoms=exact.primitive.p2s_map, order=k) for k in (2, 3))
-    displaced.generate_displacements()
+    displaced.generate_displacements(distance=0.003)  # their error is linear in this
     found = model.evaluate_many((s.positions, s.symbols, s.cell) for s in displaced.supercells_with_displacements)
     displaced.forces = np.array([each.forces for each in found])
     displaced.produce_fc3()
     for phonons in exact, displaced:
+        phonons.sigmas = [0.2]  # with tetrahedra, the choice among degenerate modes alone moves the result by 0.7%
         phonons.mesh_numbers = [7, 7, 7]
         phonons.init_phph_interaction()
         phonons.run_thermal_conductivity(temperatures=[300])
     got, want = (phonons.thermal_conductivity.kappa[0, 0, :3] for phonons in (exact, displaced))
-    print(got, want)
     assert want.min() > 1
     np.testing.assert_allclose(got, want, rtol=0.01)

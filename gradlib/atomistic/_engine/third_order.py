@@ -17,7 +17,8 @@ from gradlib.atomistic._engine.forms import forms
 from gradlib.atomistic._engine.responses import Centres, Progress
 from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._model import tables
-from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.descriptors.embedded import Embedded
+from gradlib.atomistic._model.model import Model, require_networks
 from gradlib.atomistic._neighbors import symmetry
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure
@@ -85,20 +86,17 @@ def force_constants(
 
 def _smooth_forms(model: Model) -> list[Model]:
     """`forms`, less tables that are coarse, or were made for other weights: third derivatives suffer most."""
+    require_networks(model, "order=3, for which tables of order 2 are too rough,")
     *faster, fallback = forms(model, 3)
-    if (fallback.table_order or 3) < 3:
-        raise ValueError(
-            f"third-order force constants need networks or tables of order 3, but this model has only tables of order "
-            f"{fallback.table_order}, whose third derivatives are rough; load the model that it was compressed from"
-        )
     bound = 2 * tables.DEFAULT_TOLERANCE[model.dtype.name]
-    is_fine = faster and all(part.table is None or tables.worst_error(part) <= bound for part in model.parts)
+    is_fine = faster and all(tables.worst_error(part) <= bound for part in model.parts)
     return [*faster, fallback] if is_fine else [fallback]
 
 
 def _is_isotropic(model: Model) -> bool:
     """A file may scale the three directions differently, although training never does."""
-    return not any(np.ptp(np.asarray(part.deviation)[:, 1:], axis=1).any() for part in model.parts)
+    scales = (np.asarray(part.deviation)[:, 1:] for part in model.parts if isinstance(part, Embedded))
+    return not any(np.ptp(each, axis=1).any() for each in scales)
 
 
 def _originals_and_copies(
