@@ -79,6 +79,7 @@ def test_paths_and_names_of_types_keep_their_case():
         ('{"a": 1, "A": 2}', "json", "'a' is given twice"),
         ("a: 1\na: 2", "yaml", "'a' is given twice"),
         ("a:\n\tb: 1", "yaml", "line 2 .*indented with a tab"),
+        ("a:\xa01\nb: 2", "yaml", "Line 1 has a no-break space"),
         ("a: [1", "yaml", "not valid YAML"),
         ("a: !!python/name:os.getcwd", "yaml", "not valid YAML"),
         (" \n", "json", "it is empty"),

@@ -72,7 +72,9 @@ def _without_twins(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 def _syntax_error(language: str, cause: str | None, lines: list[str], number: int) -> str:
     line, advice = lines[number - 1].strip(), ""
-    if language == "JSON":
+    if spaced := [i for i, each in enumerate(lines[:number], 1) if "\N{NO-BREAK SPACE}" in each]:
+        advice = f". Line {spaced[0]} has a no-break space, which does not count as a space"
+    elif language == "JSON":
         advice = (
             ". JSON has double quotes, no comma before a closing bracket, no comments but keys that begin with _, "
             "true, false and null in lower case, and numbers such as 0.5 or 1e-3"
