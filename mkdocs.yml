@@ -12,6 +12,7 @@ nav:
       - potentials.md
       - training.md
       - dynamics.md
+      - lammps.md
       - many-devices.md
       - command-line.md
       - formats.md

@@ -13,7 +13,7 @@ from ase import units
 from ase.md.verlet import VelocityVerlet
 
 from benchmarks import systems
-from benchmarks.harness import print_table, relative_error, require_agreement, summary
+from benchmarks.harness import Timing, print_table, relative_error, require_agreement, summary
 from benchmarks.lammps_runs import Lammps, WithGradlib
 from benchmarks.peer_lammps import WithDeepmd
 from gradlib import atomistic
@@ -68,9 +68,19 @@ def rows_of(name: str, options: argparse.Namespace, folder: Path) -> list[list[o
             require_agreement(f"{name}, {route}", found[route], exact, 1e-2 if route == THEIRS else tolerance)
             times[route].append(seconds)
     timings = {route: summary(seconds) for route, seconds in times.items()}
+
+    def speed_up(timing: Timing) -> str:
+        return f"{timings[THEIRS].seconds / timing.seconds:.2f}" if options.peer else "-"
+
     return [
-        [name, len(atoms), route, timing.per(len(atoms)), f"{relative_error(found[route], exact):.0e}"]
-        + [f"{timings[THEIRS].seconds / timing.seconds:.2f}" if options.peer else "-"]
+        [
+            name,
+            len(atoms),
+            route,
+            timing.per(len(atoms)),
+            f"{relative_error(found[route], exact):.0e}",
+            speed_up(timing),
+        ]
         for route, timing in timings.items()
     ]
 
@@ -82,7 +92,9 @@ def print_memory(options: argparse.Namespace, folder: Path) -> None:
         positions, types, cell = systems.water_box((length * options.copies, options.copies, options.copies))
         atoms = ase.Atoms(np.take(["O", "H"], types), positions, cell=cell, pbc=True)
         ranks = engine.memory(atoms, SKIN, cuts)
-        rows += [[len(atoms), f"{i} of {len(ranks)}", n, f"{peak / 1e6:.0f} MB"] for i, (n, peak) in enumerate(ranks, 1)]
+        rows += [
+            [len(atoms), f"{i} of {len(ranks)}", n, f"{peak / 1e6:.0f} MB"] for i, (n, peak) in enumerate(ranks, 1)
+        ]
     print_table("Memory in LAMMPS, for water", ["atoms in all", "rank", "its atoms", "its peak memory"], rows)
 
 

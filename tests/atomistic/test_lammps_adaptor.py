@@ -87,7 +87,9 @@ def test_drifting_numbers_of_atoms_and_pairs_compile_nothing(unified, compilatio
         """Many copies of a rank's atoms have its energies again and again, however they fall into blocks."""
         one = computed(unified, *random_structure(3 + seed % 5, seed=seed))
         many = python_types.SimpleNamespace(nlistatoms=copies * one.nlistatoms, npairs=copies * one.npairs)
-        vars(many).update({k: np.concatenate([vars(one)[k]] * copies) for k in ("ielems", "numneighs", "jelems", "rij")})
+        vars(many).update(
+            {k: np.concatenate([vars(one)[k]] * copies) for k in ("ielems", "numneighs", "jelems", "rij")}
+        )
         many.update_pair_forces = lambda slopes: np.testing.assert_allclose(-many.rij.T @ slopes, copies * one.virial)
         unified.compute_forces(many)
         np.testing.assert_allclose(many.eatoms, np.tile(one.eatoms, copies), rtol=1e-12)

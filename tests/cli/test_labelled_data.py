@@ -64,7 +64,9 @@ def test_hessians_and_labels_under_other_names(gradlib):
 
 def test_deviations_in_the_columns_that_dp_gen_reads(gradlib):
     arrays, types = write_system("data", 2)
-    status, _, err = gradlib("deviation", "data", "--models", "0.dp", "1.dp", "2.dp", "-o", "model_devi.out", "--atomic")
+    status, _, err = gradlib(
+        "deviation", "data", "--models", "0.dp", "1.dp", "2.dp", "-o", "model_devi.out", "--atomic"
+    )
     assert (status, err) == (0, "")
     names = "step max_devi_v min_devi_v avg_devi_v max_devi_f min_devi_f avg_devi_f devi_e atm_devi_f(N)"
     assert Path("model_devi.out").read_text().splitlines()[0].split() == ["#", *names.split()]

@@ -109,12 +109,12 @@ def test_ten_steps_end_where_deepmd_kits_do(loss, optimizer):
 def test_deviations():
     from deepmd.infer import DeepPot, calc_model_devi
 
-    (arrays, types), paths = write_system("data"), [f"{seed}.dp" for seed in range(3)]
+    (arrays, types), paths = write_system("data", frames=1), [f"{seed}.dp" for seed in range(3)]
     frames = atomistic.read_frames("data", ["O", "H"])
     for seed, path in enumerate(paths):
         atomistic.create(changed()["model"], frames, key=jax.random.key(seed)).save(path)
-    words = ["--atomic", "--relative", "0.1", "--relative-v", "0.2", "--frequency", "5"]
+    words = ["--atomic", "--relative", "0.1", "--relative-v", "0.2"]
     assert main(["deviation", "data", "--models", *paths, "-o", "ours", *words]) == 0
-    options = {"atomic": True, "relative": 0.1, "relative_v": 0.2, "frequency": 5}
+    options = {"atomic": True, "relative": 0.1, "relative_v": 0.2}  # the last fails there on several frames
     want = calc_model_devi(arrays["coord"], arrays["box"], types, list(map(DeepPot, paths)), **options)
-    np.testing.assert_allclose(np.loadtxt("ours"), want, rtol=1e-5)
+    np.testing.assert_allclose(np.loadtxt("ours", ndmin=2), want, rtol=1e-5)

@@ -80,7 +80,7 @@ class PairEvaluator:
         def evaluate_block(task: tuple[np.ndarray, int]) -> np.ndarray:
             members, size = task
             pairs, sites = slots.block(layout, members, size)
-            own, by_vector, findings = map(np.asarray, functions[size](sites))
+            own, by_vector, findings = map(np.asarray, functions[size](sites))  # type: ignore[arg-type]
             energies[members] = own[0, : len(members)]
             _as_records(slopes)[pairs.ravel()] = _as_records(by_vector.reshape(-1, 3).astype(np.float64, copy=False))
             return findings

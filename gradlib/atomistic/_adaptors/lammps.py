@@ -93,7 +93,7 @@ class Unified:
             return restored, (FORMAT_VERSION, path.read_bytes(), *inputs)
 
     def _compute(self, data: Any) -> None:
-        # Views of no atoms or no pairs raise. With `ghostneigh`, the ghosts come after the atoms, with pairs of their own.
+        # Views of no atoms or no pairs raise. With `ghostneigh`, ghosts and their pairs come last.
         if not (n := data.nlistatoms):
             data.energy = 0.0
             return
@@ -119,8 +119,9 @@ def restored(version: int, *contents: Any) -> Unified:
 
 def _require_metal_units() -> None:
     """The interface does not tell. But where Python drives LAMMPS, the call that led here is a method of its own."""
-    driver = getattr(sys.modules.get("lammps"), "lammps", None)
-    for frame, _ in traceback.walk_stack(sys._getframe()) if driver else ():
+    if (driver := getattr(sys.modules.get("lammps"), "lammps", None)) is None:
+        return
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__") == driver.__module__ and isinstance(
             caller := frame.f_locals.get("self"), driver
         ):  # type: ignore[arg-type]

@@ -41,7 +41,7 @@ class Shape(NamedTuple):
 class Padding:
     """Checks the frames and sorts them into shapes. `baseline` holds the terms of the offsets to take from energies."""
 
-    def __init__(self, model: Potential, frames: Sequence[Frame], baseline: np.ndarray, max_shapes: int = 4) -> None:
+    def __init__(self, model: Potential, frames: Sequence[Frame], baseline: Any, max_shapes: int = 4) -> None:
         self._model, self.frames, self._baseline = model, frames, baseline
         compositions, needed, self.closest = _survey(model, frames)
         groups = _similar_sizes(compositions.sum(1), max_shapes)

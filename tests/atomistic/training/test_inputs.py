@@ -222,7 +222,7 @@ def test_a_group_of_an_hdf5_file():
                 file[f"{name}/set.000/{label}.npy"] = array.reshape(2, -1)
     assert [len(frame.types) for frame in systems_of("all.hdf5#/small").frames] == [3, 3]
     assert len(systems_of("all.hdf5").spans) == 2
-    with pytest.raises(ValueError, match="all.hdf5#/other cannot be read"):
+    with pytest.raises(ValueError, match=r"all\.hdf5#/other cannot be read"):
         systems_of("all.hdf5#/other")
 
 
@@ -234,5 +234,5 @@ def test_hessians_are_read_on_request_without_virtual_atoms():
     np.testing.assert_array_equal(short.hessian, np.delete(np.delete(arrays["hessian"][1], [3, 4, 5], 0), [3, 4, 5], 1))
     assert atomistic.read_frames("data", ["O", "H"])[0].hessian is None
     np.save("data/set.000/hessian", np.zeros((2, 80)))
-    with pytest.raises(ValueError, match="hessian.npy, frame 0: a frame must have 81 numbers"):
+    with pytest.raises(ValueError, match=r"hessian\.npy, frame 0: a frame must have 81 numbers"):
         atomistic.read_frames("data", ["O", "H"], hessians=True)

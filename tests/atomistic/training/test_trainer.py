@@ -109,7 +109,9 @@ def test_a_broken_run_keeps_the_old_model_and_ends_like_an_unbroken_one(unbroken
     Path("input.json").write_text(json.dumps(changed(JOB, training__max_ckpt_keep=2)))
     assert main(["train", "input.json", "-o", "model.dp", "--restart", "--hessian-atoms", "5"]) == 0
     assert capsys.readouterr().out.startswith("step 4 ")
-    np.testing.assert_array_equal(weights(atomistic.load("model.dp")), weights(atomistic.load(unbroken[0] / "model.dp")))
+    np.testing.assert_array_equal(
+        weights(atomistic.load("model.dp")), weights(atomistic.load(unbroken[0] / "model.dp"))
+    )
     assert Path("lcurve.out").read_text() == (unbroken[0] / "lcurve.out").read_text()
     assert sorted(path.name for path in Path().glob("*ckpt*")) == ["model.ckpt-10.dp", "model.ckpt-9.dp"]
 
@@ -158,7 +160,9 @@ def test_fine_tuning_does_not_see_the_zero_of_energy_and_spares_frozen_weights(u
 def test_knots_are_placed_anew_once_the_weights_have_outgrown_them(unbroken):
     model = atomistic.load(unbroken[0] / "model.ckpt-0.dp")
     steeper = model.with_parameters(jax.tree.map(lambda array: 8 * np.asarray(array), model.parameters))
-    worn, fresh = (max(map(max, (t.error for t in m.measured().tables.values()))) for m in (steeper, knots.refreshed(steeper)))
+    worn, fresh = (
+        max(map(max, (t.error for t in m.measured().tables.values()))) for m in (steeper, knots.refreshed(steeper))
+    )
     assert knots.refreshed(model) is model and worn > 1e-3 and fresh < 1e-5
 
 
@@ -213,18 +217,27 @@ def test_a_float32_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(
     entries["training"]["training_data"]["systems"] = str(Path("data").resolve())
     Path("input.json").write_text(json.dumps(entries))
     command = [sys.executable, "-m", "gradlib", "train", "../input.json", "-o", "model.dp", "--restart"]
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(Path("cache").resolve()), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(Path("cache").resolve()),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
     options = {"env": os.environ | cache, "stdout": subprocess.DEVNULL}
     for name, signs in ("whole", []), ("killed", ["model.ckpt-110.dp", ".*ckpt-220.dp"]):
         Path(name).mkdir()
         for sign in signs:  # the second is the scratch file of a checkpoint that is being written
             with subprocess.Popen(command, cwd=name, **options) as process:
-                while process.poll() is None and not any(Path(name).glob(sign)) and not Path(name, "model.ckpt-220.dp").exists():
+                while (
+                    process.poll() is None
+                    and not any(Path(name).glob(sign))
+                    and not Path(name, "model.ckpt-220.dp").exists()
+                ):
                     time.sleep(0.001)
                 process.kill()
             assert process.returncode == -signal.SIGKILL and not Path(name, "model.dp").exists()
         subprocess.run(command, cwd=name, check=True, **options)
-    whole, killed, first, last = map(atomistic.load, ["whole/model.dp", "killed/model.dp", *checkpoints.existing(Path("whole/model.ckpt"))[::3]])
+    whole, killed, first, last = map(
+        atomistic.load, ["whole/model.dp", "killed/model.dp", *checkpoints.existing(Path("whole/model.ckpt"))[::3]]
+    )
     assert whole.dtype == np.float32 and not np.array_equal(*(m.tables["se_e2_a O"].knots for m in (first, last)))
     np.testing.assert_array_equal(weights(killed), weights(whole))
     assert Path("killed/lcurve.out").read_text() == Path("whole/lcurve.out").read_text()

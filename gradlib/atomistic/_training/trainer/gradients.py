@@ -41,7 +41,9 @@ class Gradients:
     def __init__(self, loss: Loss, padding: Padding, systems: Systems, devices: Sequence[Any], rows: int) -> None:
         self._loss, self._padding, self._devices, self._rows = loss, padding, devices, rows
         self._everywhere = NamedSharding(Mesh(np.array(devices), ("all",)), PartitionSpec())
-        self._gradient = jax.jit(_gradient, static_argnums=(0, 1), in_shardings=self._everywhere, out_shardings=self._everywhere)
+        self._gradient = jax.jit(
+            _gradient, static_argnums=(0, 1), in_shardings=self._everywhere, out_shardings=self._everywhere
+        )
         self._shape_of = np.zeros(len(padding.frames), int)
         for i, shape in enumerate(padding.shapes):
             self._shape_of[shape.members] = i

@@ -50,9 +50,9 @@ def run(
         raise ValueError("finetune must be a single model, but was an ensemble")
     found = checkpoints.existing(recipe.checkpoint_prefix)
     resumed = checkpoints.read(found[-1]) if restart and found else None
+    architecture = pretrained if resumed is None or resumed.origin["finetune"] is None else resumed.model
     with blaming(os.fspath(source)) if is_file else contextlib.nullcontext():
-        was_finetuned = resumed is not None and resumed.origin["finetune"] is not None
-        start = Start(recipe.model, recipe.training.integer("seed"), resumed.model if was_finetuned else pretrained)  # type: ignore[union-attr]
+        start = Start(recipe.model, recipe.training.integer("seed"), architecture)
     origin = {"model": start.entries, "finetune": None if pretrained is None else _checksum(pretrained)}
     if resumed is not None:
         _require_same_origin(origin, resumed.origin, found[-1])
@@ -75,8 +75,8 @@ def run(
         resumed = Checkpoint(0, model, (zeros, zeros), baseline, origin)
 
     gradients = Gradients(recipe.loss, padding, training, devices, hessian_atoms)
-    steady = Run(recipe, resumed._replace(model=model), start.frozen, (training, validation), padding, gradients)
-    model = knots.for_use(steady.until(steps, schedule, progress, report))
+    loop = Run(recipe, resumed._replace(model=model), start.frozen, (training, validation), padding, gradients)
+    model = knots.for_use(loop.until(steps, schedule, progress, report))
     if recipe.training.flag("change_bias_after_training"):
         model = _offsets.refitted(model, training.frames)
     if output is not None:
@@ -91,7 +91,7 @@ def _check_files(recipe: Recipe, output: Any) -> None:
         ".yml",
     ):
         raise ValueError(
-            f"cannot write {output}: its name must end in .dp or .yaml. From that, `dp convert-backend` makes the others"
+            f"cannot write {output}: it must end in .dp or .yaml, from which `dp convert-backend` makes the others"
         )
     Path(recipe.training.text("save_dir")).mkdir(parents=True, exist_ok=True)
     for path in (

@@ -1,5 +1,7 @@
 """Tables whose knots follow the weights."""
 
+import numpy as np
+
 from gradlib.atomistic._model.tables import DEFAULT_MIN_DISTANCE
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._warning import warn
@@ -22,8 +24,8 @@ def refreshed(model: Potential) -> Potential:
     if not model.is_tabulated:
         return model
     bound = _WEAR * (tolerance := _TOLERANCE[model.dtype.name])
-    errors = [table.error for table in model.measured().tables.values()]
-    return model if all(error and max(error) <= bound for error in errors) else _tabulated(model, tolerance, None)  # type: ignore[type-var, operator]
+    errors = [table.error or [np.inf] * 3 for table in model.measured().tables.values()]
+    return model if (np.array(errors) <= bound).all() else _tabulated(model, tolerance, None)
 
 
 def for_use(model: Potential) -> Potential:

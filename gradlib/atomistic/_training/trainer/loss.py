@@ -58,7 +58,7 @@ class Loss:
         is_real, atoms = frame.is_atom.any(), jnp.maximum(frame.is_atom.sum(), 1).astype(prefactors.dtype)
         energy, forces, virial = map(jnp.subtract, found, frame.labels)
         errors = [energy / atoms, forces, jnp.zeros_like(energy), jnp.where(frame.has_virial, virial / atoms, 0)]
-        sizes = [1, 3 * atoms, 1, 9]
+        sizes: list[Any] = [1, 3 * atoms, 1, 9]
         squares = jnp.stack([(error**2).sum() / size for error, size in zip(errors, sizes)])
         if hessian is not None:
             squares = squares.at[TERMS.index("h")].set(hessian[0])
