@@ -8,19 +8,23 @@ import numpy as np
 from matplotlib.figure import Figure
 from phonopy import Phonopy
 from phonopy.file_IO import write_FORCE_CONSTANTS
+from phonopy.phonon.band_structure import BandStructure
+from phonopy.phonon.dos import TotalDos
 
 from gradlib._core.files import atomic_write
 
 
 def write(paths: dict[str, Path], phonon: Phonopy, constants: dict[int, np.ndarray]) -> None:
+    bands, states = phonon.band_structure, phonon.total_dos
+    assert bands is not None and states is not None
     with contextlib.ExitStack() as stack:
         scratch = {name: stack.enter_context(atomic_write(path)) for name, path in paths.items()}
         phonon.save(scratch["phonopy.yaml"], settings={"force_constants": True})
         # phonopy's own runs replace phonopy.yaml by one without the constants.
         write_FORCE_CONSTANTS(constants[2], scratch["FORCE_CONSTANTS"], phonon.primitive.p2s_map)
-        phonon.band_structure.write_yaml(filename=scratch["band.yaml"])
-        phonon.total_dos.write(filename=scratch["total_dos.dat"])
-        _picture(phonon).savefig(scratch["phonons.png"], format="png", dpi=150)
+        bands.write_yaml(filename=scratch["band.yaml"])
+        states.write(filename=scratch["total_dos.dat"])
+        _picture(bands, states).savefig(scratch["phonons.png"], format="png", dpi=150)
         if 3 in constants:  # phono3py reads these, but need not be installed to write them
             phonon.save(scratch["phono3py.yaml"], settings={"force_constants": False})
             for name, key, order in ("fc2.hdf5", "force_constants", 2), ("fc3.hdf5", "fc3", 3):
@@ -29,11 +33,10 @@ def write(paths: dict[str, Path], phonon: Phonopy, constants: dict[int, np.ndarr
                     file["p2s_map"] = phonon.primitive.p2s_map
 
 
-def _picture(phonon: Phonopy) -> Figure:
+def _picture(bands: BandStructure, states: TotalDos) -> Figure:
     figure = Figure(figsize=(9, 4.5), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(4, 1))
-    bands, states = phonon.band_structure, phonon.total_dos
-    labels = iter(bands.labels)
+    labels = iter(bands.labels or ())
     ticks = {0.0: next(labels)}
     for distances, frequencies, is_joined in zip(bands.distances, bands.frequencies, bands.path_connections):
         left.plot(distances, frequencies, "C0", linewidth=1.2)

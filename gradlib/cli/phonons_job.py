@@ -1,6 +1,7 @@
 """The work of `gradlib phonons`: the constants of phonopy's own supercell, and its bands and density of states."""
 
 import argparse
+import itertools
 import math
 import warnings
 from pathlib import Path
@@ -12,6 +13,7 @@ from ase import units
 from ase.cell import Cell
 from ase.dft.kpoints import parse_path_string
 from phonopy import Phonopy
+from phonopy.phonon.mesh import Mesh
 from phonopy.structure.atoms import PhonopyAtoms
 from phonopy.structure.cells import guess_primitive_matrix
 
@@ -103,7 +105,7 @@ def _run_spectra(phonon: Phonopy, mesh: list[int] | None) -> tuple[float, float]
     """Leaves the bands and the density of states in `phonon`, and gives the lowest and the highest frequency."""
     path = Cell(phonon.primitive.cell).bandpath(npoints=0)
     stretches = parse_path_string(path.path)
-    ends = [(a, b) for names in stretches for a, b in zip(names, names[1:])]  # noqa: RUF007
+    ends = [pair for names in stretches for pair in itertools.pairwise(names)]
     joined = [i < len(names) - 2 for names in stretches for i in range(len(names) - 1)]
     points = [np.linspace(path.special_points[a], path.special_points[b], _POINTS_ON_SEGMENT) for a, b in ends]
     labels = [name.replace("G", "Γ") for names in stretches for name in names]
@@ -115,6 +117,7 @@ def _run_spectra(phonon: Phonopy, mesh: list[int] | None) -> tuple[float, float]
         report(2, 3)
         phonon.run_total_dos()
     bands, on_mesh = phonon.band_structure, phonon.mesh
+    assert bands is not None and isinstance(on_mesh, Mesh)
     frequencies = np.concatenate([*bands.frequencies, on_mesh.frequencies])
     if (lowest := frequencies.min()) < -_LEAST_IMAGINARY:
         where = np.concatenate([*bands.qpoints, on_mesh.qpoints])[frequencies.min(1).argmin()]

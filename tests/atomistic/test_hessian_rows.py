@@ -64,6 +64,7 @@ def test_rows_are_the_oracles_or_nan():
         rows_of(model, POSITIONS, CELL, neighbors, 1.5)
 
 
+@pytest.mark.slow
 def test_the_gradient_is_that_of_differences():
     tree = model_tree("se_e3", types=1, neuron=[2], fitting={"neuron": [3]})
     assert_is_the_gradient(from_tree(tree), random_structure(4, types=1))

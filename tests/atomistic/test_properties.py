@@ -123,6 +123,7 @@ def test_atomic_energies_are_the_oracles_or_nan(model):
     assert np.isnan(model.atomic_energies(positions + np.eye(6, 3), cell, neighbors)).all()
 
 
+@pytest.mark.slow
 def test_atomic_virials_are_deepmd_kits(shared):
     want = np.load(shared / "deepmd/models/trained_water.atomic_virial.npz")
     model = atomistic.load(shared / "deepmd/models/trained_water.dp")

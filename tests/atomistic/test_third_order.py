@@ -102,6 +102,7 @@ def test_spglibs_symmetries_are_found_in_any_cell(name):
     assert len(site.group.rotations) * (want.equivalent_atoms == want.equivalent_atoms[1]).sum() == len(want.rotations)
 
 
+@pytest.mark.slow
 def test_symmetries_at_the_edge_of_the_tolerance_do_no_harm(model):
     atoms, options = bulk("O", "fcc", a=2.9).repeat((3, 3, 1)), {"aparam": [0], "atoms": [0], "order": 3}
     want = model.force_constants(atoms, **options)
@@ -111,6 +112,7 @@ def test_symmetries_at_the_edge_of_the_tolerance_do_no_harm(model):
         np.testing.assert_allclose(model.force_constants(shaken, **options), want, atol=1e-6 * np.abs(want).max())
 
 
+@pytest.mark.slow
 def test_symmetry_saves_most_of_the_work_and_progress_counts_it(model):
     atoms, totals = CRYSTALS["fcc"].copy(), []
     for _ in range(2):

@@ -45,6 +45,7 @@ def expected(model, loaded, order):
     return atomistic.load(model).force_constants(*structure, aparam=aparam, atoms=[0, 3], order=order)
 
 
+@pytest.mark.filterwarnings("ignore:.*Point group symmetries of supercell")
 def test_phonopy_and_phono3py_read_the_files(gradlib, model, crystal, monkeypatch):
     stages, progress = [], console.progress
     monkeypatch.setattr(console, "progress", lambda stage: stages.append(stage) or progress(stage))
@@ -106,7 +107,7 @@ def test_mistakes_are_refused_before_anything_is_written(refusal, model, crystal
 
 
 def test_a_failure_while_writing_leaves_the_old_files(gradlib, model, crystal, monkeypatch):
-    def fail(phonon):
+    def fail(*_):
         raise OSError("no space left")
 
     Path("out").mkdir()

@@ -125,7 +125,8 @@ def _plan(atom: int, felt: np.ndarray, crystal: Symmetry | None) -> _Plan:
     """One pair of a centre and a second atom from each orbit of the symmetries, the busiest centres first."""
     site = symmetry.lone_site(atom, len(felt)) if crystal is None else crystal.around(atom)
     entries: list[tuple[int, np.ndarray]] = []
-    for centre in np.flatnonzero((felt == atom).any(1) & (site.group.images.min(0) == np.arange(len(felt)))):
+    is_first = site.group.images.min(0) == np.arange(len(felt))
+    for centre in np.flatnonzero((felt == atom).any(1) & is_first).tolist():
         second = felt[centre][felt[centre] >= 0]
         second = second[_weights(site, centre, second) > 0]
         entries += [(centre, second[start : start + _MOST_IN_TASK]) for start in range(0, len(second), _MOST_IN_TASK)]
