@@ -13,6 +13,7 @@ nav:
       - training.md
       - dynamics.md
       - lammps.md
+      - properties.md
       - many-devices.md
       - command-line.md
       - formats.md
@@ -61,7 +62,9 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false}
             extensions: [scripts/fenced_doctests.py]
-            inherited_members: [dense, dtype, error, is_tabulated, order, rcut, rows, sel, width]
+            inherited_members:
+              [atomic_virials, dense, dtype, elastic_constants, error, force_constants, heat_flux, hessian, hessian_rows,
+               is_tabulated, order, rcut, rows, sel, width]
             show_root_toc_entry: false
             show_source: false
             separate_signature: true

@@ -3,7 +3,19 @@
 import subprocess
 import sys
 
-NAMES = ("lammps", "kernels", "fitting", "evaluate", "training", "trainer", "dynamics", "edges", "ops", "attention")
+NAMES = (
+    "lammps",
+    "kernels",
+    "fitting",
+    "evaluate",
+    "training",
+    "trainer",
+    "dynamics",
+    "properties",
+    "edges",
+    "ops",
+    "attention",
+)
 
 
 def main() -> int:

@@ -33,7 +33,7 @@ LAYERS = {
     "cli": 4,
 }
 ATOMISTIC_LAYERS = {"_tuning": 0, "formats": 0, "_neighbors": 1, "_model": 2, "_engine": 3, "_arguments": 4}
-ATOMISTIC_LAYERS |= {"_potential": 5, "_loading": 6, "_ensemble": 6, "_training": 7, "_adaptors": 7}
+ATOMISTIC_LAYERS |= {"_derivatives": 5, "_potential": 6, "_loading": 7, "_ensemble": 7, "_training": 8, "_adaptors": 8}
 
 
 def test_importing_touches_no_device_changes_no_setting_and_loads_nothing_heavy():

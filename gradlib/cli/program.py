@@ -18,6 +18,7 @@ from gradlib.cli import console
 COMMANDS = (
     "demo",
     "evaluate",
+    "phonons",
     "tabulate",
     "train",
     "test",

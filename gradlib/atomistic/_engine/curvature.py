@@ -58,9 +58,11 @@ def curvature(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], A
 
 
 def _plain(part: Callable[[Slots, Array], Array], slots: Slots, centres: Array, w: Array) -> Expansion:
+    at_rest = part(slots, centres)  # a stop_gradient in its place would spoil the derivatives of the curvature
+
     def expand(displacements: Array) -> tuple[Array, float]:
         features = part(slots._replace(vectors=slots.vectors + displacements), centres)
-        return jnp.matmul(features - jax.lax.stop_gradient(features), w, precision="highest"), 0.0
+        return jnp.matmul(features - at_rest, w, precision="highest"), 0.0
 
     return expand
 
