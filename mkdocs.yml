@@ -63,7 +63,8 @@ plugins:
             docstring_options: {warn_missing_types: false}
             extensions: [scripts/fenced_doctests.py]
             inherited_members:
-              [atomic_virials, dense, dtype, elastic_constants, error, force_constants, heat_flux, hessian, hessian_rows,
+              [atomic_virials, dense, dtype, elastic_constants, error, force_constants, has_networks, heat_flux,
+               hessian, hessian_rows,
                is_tabulated, order, rcut, rows, sel, width]
             show_root_toc_entry: false
             show_source: false

@@ -28,9 +28,9 @@ SILU = {"neuron": [256] * 3, "activation_function": "silu", "resnet_dt": False}
 NEO = {"type_map": ELEMENTS, "descriptor": {"type": "dpa4c", "channels": 64}, "fitting_net": SILU}
 DPA1 = {"type_map": ["O", "H"], "descriptor": ATTENTION, "fitting_net": {"neuron": [240] * 3}}
 # Each with its dtype, and the endings of the files that DeePMD-kit runs it from.
-# Exporting dpa4c as .pte takes over 18 GB.
+# Exporting dpa4c as .pte takes over 18 GB, and compressing it needs CUDA.
 CASES = {
-    "dpa4c Neo": (NEO, "float32", (".pt2", ".compressed.pt2")),
+    "dpa4c Neo": (NEO, "float32", (".pt2",)),
     "se_atten, 2 layers": (DPA1, "float64", (".pth", ".compressed.pth", ".pt2")),
 }
 MANY_TYPES = {
@@ -60,8 +60,7 @@ def routes(model: atomistic.Potential, stem: Path, endings: tuple[str, ...]) -> 
     for ending in endings:
         command = ["convert-backend", saved, f"{stem}{ending}"]
         if ending.startswith(".compressed"):
-            backend, source = "--pt" if ending.endswith(".pth") else "--pt-expt", f"{stem}{Path(ending).suffix}"
-            command = [backend, "compress", "-i", source, "-o", f"{stem}{ending}"]
+            command = ["--pt", "compress", "-i", f"{stem}.pth", "-o", f"{stem}{ending}"]
         if not Path(f"{stem}{ending}").exists():
             done = subprocess.run([sys.executable, "-m", "deepmd", *command], capture_output=True, cwd=stem.parent)
             if done.returncode:

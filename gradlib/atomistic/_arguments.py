@@ -17,7 +17,7 @@ from gradlib.atomistic._forks import require_jax
 from gradlib.atomistic._model.model import Model, is_ensemble, needs_of
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors, checked_geometry, require_fit
 from gradlib.atomistic._neighbors.structure import Structure, blaming, checked_structure, floats
-from gradlib.atomistic.formats import ase_data
+from gradlib.atomistic.formats import ase_data, type_names
 
 if TYPE_CHECKING:
     import ase
@@ -37,7 +37,7 @@ def structure_of(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) 
     if is_atoms(atoms := positions):
         if types is not None or cell is not None:
             raise ValueError("types and cell must be left out beside an ase.Atoms, which has its own, but were given")
-        positions, types, cell = atoms.positions, ase_data.symbols(atoms), atoms.cell.array
+        positions, types, cell = atoms.positions, type_names.names_of(atoms), atoms.cell.array
         pbc = atoms.pbc if pbc is None else pbc
     elif types is None:
         raise TypeError(f"types must be given unless positions is one ase.Atoms, but that was a {type(atoms).__name__}")

@@ -3,11 +3,12 @@
 import dataclasses
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradlib.atomistic._model.model import is_ensemble, own_precision
+from gradlib.atomistic._model.model import is_ensemble, own_precision, without_tables
 from gradlib.atomistic._potential import Potential
 from gradlib.tabulate.table import Table
 
@@ -30,11 +31,10 @@ def stack(models: Sequence[Potential]) -> Potential:
     if any(map(is_ensemble, models)):
         raise ValueError("models must be single models, but held an ensemble")
     with own_precision(models[0]):
-        ensemble = jax.tree.map(lambda *arrays: jnp.stack(arrays), *map(_without_tables, models))
-        if not ensemble.is_tabulated:
-            return ensemble
-        by_part = zip(*([part.table for part in model.parts if part.table is not None] for model in models))
-        parts = (dataclasses.replace(part, table=Table.stack(each)) for part, each in zip(ensemble.parts, by_part))
+        ensemble = jax.tree.map(lambda *arrays: jnp.stack(arrays), *map(_stackable, models))
+        by_part: Any = zip(*([part.table for part in model.parts] for model in models))
+        tables = (None if each[0] is None else Table.stack(each) for each in by_part)
+        parts = (dataclasses.replace(part, table=table) for part, table in zip(ensemble.parts, tables))
         return dataclasses.replace(ensemble, parts=tuple(parts))
 
 
@@ -49,7 +49,8 @@ def members(model: Potential) -> list[Potential]:
         )
 
 
-def _without_tables(model: Potential) -> Potential:
+def _stackable(model: Potential) -> Potential:
+    """Less its tables, whose lengths differ."""
     return dataclasses.replace(model, parts=tuple(dataclasses.replace(part, table=None) for part in model.parts))
 
 
@@ -58,6 +59,7 @@ def _difference(a: Potential, b: Potential) -> str:
         "type_map": (a.type_map, b.type_map),
         "dtype": (a.dtype.name, b.dtype.name),
         "being tabulated": (a.is_tabulated, b.is_tabulated),
+        "having networks": (a.has_networks, b.has_networks),
         "its descriptors": (list(a.descriptor_types), list(b.descriptor_types)),
     }
     for first, second in zip(a.parts, b.parts):
@@ -66,5 +68,5 @@ def _difference(a: Potential, b: Potential) -> str:
     for name, (first_value, second_value) in facts.items():
         if first_value != second_value:
             return f"{name}: {second_value} against {first_value}"
-    shapes = [jax.tree.flatten(jax.tree.map(lambda array: str(array.shape), model.dense())) for model in (a, b)]
+    shapes = [jax.tree.flatten(jax.tree.map(lambda array: str(array.shape), without_tables(model))) for model in (a, b)]
     return "" if shapes[0] == shapes[1] else "the layers of its networks, or the options of its fitting net"

@@ -201,6 +201,8 @@ class Potential(Derivatives):
     ) -> "Potential":
         """The same model, with a table standing in for each embedding network. It keeps the networks.
 
+        A model from a compressed graph has none, so it is returned as it is, and any argument is refused.
+
         Args:
             tol: bounds the relative error of each table's value and `order` derivatives. The default is 1e-7 in
                 float64 and 1e-5 in float32.
@@ -243,7 +245,7 @@ class Potential(Derivatives):
 
     @property
     def parameters(self) -> dict[str, Any]:
-        """The networks' weights and nothing else, in plain dicts and lists. An array's first axis picks the network."""
+        """The weights and nothing else, in plain dicts and lists. A layer's first axis picks the network."""
         parts = [{name: networks.weights for name, networks in part.networks.items()} for part in self.parts]
         return {"descriptor": parts, "fitting": self.fitting.networks.weights}
 

@@ -23,6 +23,33 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--elements", metavar="SYMBOL", nargs="+", help="the elements of types 1, 2, ..., if a file only numbers them"
     )
+    parser.add_argument(
+        "--types",
+        metavar="ELEMENT=TYPE",
+        type=_element_and_type,
+        nargs="+",
+        help="for a model whose types are not elements: O=OW H=HW, or by a LAMMPS file's numbers, 3=D",
+    )
+
+
+def _element_and_type(text: str) -> tuple[str, str]:
+    element, _, name = text.partition("=")
+    if not element or not name:
+        raise argparse.ArgumentTypeError(f"must be like H=D, but was {text!r}")
+    return element.capitalize(), name
+
+
+def chosen_types(args: argparse.Namespace, type_maps: Sequence[Sequence[str]]) -> dict[str | int, str] | None:
+    """`--types`, checked against each model's."""
+    from gradlib.atomistic.formats import type_names
+
+    if args.types is None:
+        return None
+    if len(choice := dict(args.types)) < len(args.types):
+        raise ValueError("--types must name each element once; for two types of one element, see the column type_name")
+    for type_map in type_maps:
+        type_names.require_known(choice, type_map)
+    return choice
 
 
 def add_parameters(parser: argparse.ArgumentParser) -> None:

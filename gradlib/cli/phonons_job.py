@@ -19,7 +19,7 @@ from phonopy.structure.cells import guess_primitive_matrix
 
 from gradlib import atomistic
 from gradlib._core.memory import require_room
-from gradlib.atomistic.formats import ase_data
+from gradlib.atomistic.formats import ase_data, type_names
 from gradlib.cli import console, phonons_files
 from gradlib.cli.evaluating.frames import Frame, checked_frames
 from gradlib.cli.models import load_model
@@ -39,13 +39,15 @@ def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
     with console.working_on(frame.place):
         if not frame.atoms.pbc.all() or not len(frame.atoms):
             raise ValueError("it must be a crystal: atoms in a cell that is periodic along all three axes")
-        inputs = _inputs(model, frame)
+        if not frame.atoms.numbers.all():
+            raise ValueError("its atoms must be elements, for their masses; give a file that names them, and --types")
+        inputs, names = _inputs(model, frame), type_names.names_of(frame.atoms)
         if args.order == 3:  # now, since phonopy takes long over a large supercell
             p, n = len(_phonopy(frame.atoms, inputs, [1, 1, 1]).primitive), len(frame.atoms) * math.prod(args.supercell)
             require_room("the third-order force constants", (p, n, n, 3, 3, 3), 1.25, "take a smaller --supercell")
         force, stress = _unrest(model, frame.atoms, inputs)
         phonon = _phonopy(frame.atoms, inputs, args.supercell)
-        constants = {order: _constants(model, phonon, inputs, order) for order in range(2, args.order + 1)}
+        constants = {order: _constants(model, phonon, names, inputs, order) for order in range(2, args.order + 1)}
         phonon.force_constants = constants[2]
         lowest, highest = _run_spectra(phonon, args.mesh)
 
@@ -84,18 +86,22 @@ def _unrest(model: atomistic.Potential, atoms: ase.Atoms, inputs: dict[str, Any]
 def _phonopy(atoms: ase.Atoms, inputs: dict[str, Any], supercell: list[int]) -> Phonopy:
     masses, aparam = atoms.arrays.get("masses"), inputs.get("aparam")
     unit = PhonopyAtoms(symbols=list(atoms.symbols), cell=atoms.cell.array, positions=atoms.positions, masses=masses)
-    # phonopy takes atoms of one element to be alike, so isotopes and atom parameters rule out its symmetry.
-    kinds = np.column_stack([atoms.numbers, *(column for column in (masses, aparam) if column is not None)])
+    # phonopy takes atoms of one element to be alike, so isotopes, types and atom parameters rule out its symmetry.
+    types = np.unique(type_names.names_of(atoms), return_inverse=True)[1]
+    kinds = np.column_stack([atoms.numbers, types, *(column for column in (masses, aparam) if column is not None)])
     is_plain = len(np.unique(kinds, axis=0)) == len(np.unique(atoms.numbers))
     primitive = guess_primitive_matrix(unit) if is_plain else np.eye(3)
     return Phonopy(unit, supercell, primitive_matrix=primitive, is_symmetry=is_plain)
 
 
-def _constants(model: atomistic.Potential, phonon: Phonopy, inputs: dict[str, Any], order: int) -> np.ndarray:
+def _constants(
+    model: atomistic.Potential, phonon: Phonopy, names: np.ndarray, inputs: dict[str, Any], order: int
+) -> np.ndarray:
     supercell = phonon.supercell
+    originals = [supercell.u2u_map[atom] for atom in supercell.s2u_map]
     if "aparam" in inputs:
-        inputs = inputs | {"aparam": inputs["aparam"][[supercell.u2u_map[atom] for atom in supercell.s2u_map]]}
-    structure = supercell.positions, supercell.symbols, supercell.cell
+        inputs = inputs | {"aparam": inputs["aparam"][originals]}
+    structure = supercell.positions, names[originals], supercell.cell
     with console.progress(f"force constants of order {order}") as report:
         rows = phonon.primitive.p2s_map
         return model.force_constants(*structure, **inputs, atoms=rows, order=order, progress=report)

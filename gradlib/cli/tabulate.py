@@ -1,6 +1,6 @@
 """Replace a model's embedding networks by tables, and report their size and accuracy.
 
-The new file keeps the networks, so DeePMD-kit opens it too.
+The new file keeps the networks, so DeePMD-kit opens it too. A compressed graph keeps the tables that it has.
 """
 
 import argparse
@@ -54,7 +54,7 @@ def _print_tables(model: "Potential") -> None:
     tables = model.tables
     sizes = [table.knots.nbytes + table.coefficients.nbytes for table in tables.values()]
     rows = [
-        [name, table.rows, table.width, _size(size), *(f"{error:.1e}" for error in table.error or ())]
+        [name, table.rows, table.width, _size(size), *([f"{e:.1e}" for e in table.error or ()] or "---")]
         for (name, table), size in zip(tables.items(), sizes)
     ]
     console.print_table(["network", "rows", "width", "size", "value error", "slope error", "curvature error"], rows)

@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from gradlib import atomistic
+from gradlib import Table, atomistic
 from gradlib.atomistic import formats
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic.formats import nodes
 from tests.atomistic.formats.model_files import (
     MODELS,
     EditedGraph,
@@ -49,6 +51,18 @@ def test_what_needs_the_networks_is_refused(model, action):
     with pytest.raises(ValueError, match="compressed TensorFlow graph") as refusal:
         action(model)
     assert "convert-backend" not in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_tables_of_deepmds_usual_step_give_third_order_constants():
+    tree = formats.read_model(MODELS / "v3_two_side.pb.gz")
+    dense, inputs = from_tree(tree), references(NAME)["roomy"][0]
+    curves, knots = dense.parts[0].curves, np.arange(-1, 12, 0.01)
+    rows = [Table.from_function(lambda x, i=i: curves[i](x[None]), knots).coefficients[1:-1] for i in range(4)]
+    tree["model"]["descriptor"]["stored_tables"] = nodes.stored_tables([(knots, np.asarray(each)) for each in rows])
+    ours, theirs = (each.force_constants(**inputs, atoms=[0], order=3) for each in (from_tree(tree), dense))
+    assert not from_tree(tree).has_networks
+    assert_close(ours, theirs, 2e-5)
 
 
 def test_a_file_of_format_3_opens_whole():

@@ -136,8 +136,9 @@ def test_atoms_closer_than_a_pair_table_reaches_give_no_number():
     tree = formats.read_model(MODELS / "zbl.pth")
     tree["model"]["models"][1]["tab"]["@variables"]["tab_info"][0] = 1.9
     model, inputs = from_tree(tree), roomy("zbl")
-    with pytest.raises(ValueError, match=r"closer than 1\.9 Å, where the model's pair table starts"):
-        model.evaluate(**inputs)
+    for function in model.evaluate, model.hessian:
+        with pytest.raises(ValueError, match=r"closer than 1\.9 Å, where the model's pair table starts"):
+            function(**inputs)
 
 
 @pytest.mark.parametrize(

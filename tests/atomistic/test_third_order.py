@@ -135,7 +135,7 @@ def test_a_model_that_tells_directions_apart_is_not_copied_by_symmetry():
 def test_coarse_tables_give_way_to_the_networks_and_without_those_there_is_no_number(model):
     got, want = (m.force_constants(*STRUCTURE, aparam=[0], order=3) for m in (model.tabulated(1e-2, order=3), model))
     np.testing.assert_array_equal(got, want)
-    with pytest.raises(ValueError, match=r"too rough, needs the embedding networks.*before `dp compress`"):
+    with pytest.raises(ValueError, match=r"only 1e-03, needs the embedding networks.*before `dp compress`"):
         atomistic.load(MODELS / "v3_compressed_se_a.pb.gz").force_constants(*STRUCTURE, order=3)
 
 

@@ -1,5 +1,6 @@
 """A potential as an ASE calculator."""
 
+import copy
 import functools
 import operator
 import os
@@ -19,6 +20,7 @@ from gradlib.atomistic._engine.responses import checked_atoms
 from gradlib.atomistic._ensemble import members
 from gradlib.atomistic._loading import load
 from gradlib.atomistic._potential import Potential
+from gradlib.atomistic.formats import type_names
 
 if TYPE_CHECKING:
     from ase.vibrations import VibrationsData
@@ -32,7 +34,7 @@ class Calculator(ase.calculators.calculator.Calculator):
     """An ASE calculator of `energy`, `free_energy`, `energies` and `forces`; given a volume, `stress` and `stresses`.
 
     It warns and raises like `Potential.evaluate`. A float64 model runs in float64 whatever `jax_enable_x64` is, and
-    that setting is left alone. `set` changes `skin`, `fparam` or `aparam`.
+    that setting is left alone. `set` changes any argument but the model.
 
     Args:
         model_or_path: a `Potential`, or a file that `load` reads. Or a committee: a list of those, or an ensemble from
@@ -42,13 +44,15 @@ class Calculator(ase.calculators.calculator.Calculator):
             and the cell's strain have used this up. It changes no value.
         fparam: the frame parameters. The default is `atoms.info["fparam"]`, and then the model's own.
         aparam: the atom parameters. The default is `atoms.arrays["aparam"]`, and then `atoms.info["aparam"]`.
+        types: for a model whose types are not elements: `{"O": "OW", "H": "HW"}`, or a type's name for each atom. The
+            default is `atoms.arrays["type_name"]`, and then the elements.
 
     Attributes:
         model: the `Potential`, or a tuple of them if a list was given.
     """
 
     implemented_properties = ["energy", "free_energy", "energies", "forces", "stress", "stresses"]  # noqa: RUF012
-    default_parameters = {"skin": 0.5, "fparam": None, "aparam": None}  # noqa: RUF012
+    default_parameters = {"skin": 0.5, "fparam": None, "aparam": None, "types": None}  # noqa: RUF012
 
     def __init__(
         self,
@@ -57,6 +61,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         skin: float = 0.5,
         fparam: ArrayLike | None = None,
         aparam: ArrayLike | None = None,
+        types: type_names.Choice | None = None,
     ) -> None:
         listed = model_or_path if isinstance(model_or_path, list | tuple) else None
         if listed is not None and not listed:
@@ -70,19 +75,23 @@ class Calculator(ase.calculators.calculator.Calculator):
         self._evaluators = [Evaluator(member, self.default_parameters["skin"]) for member in self._members]
         self._used_inputs: list[dict[str, Any]] = []
         self._wants_virials, self._virials = False, np.zeros((0, 3, 3))
-        super().__init__(skin=skin, fparam=fparam, aparam=aparam)
+        super().__init__(skin=skin, fparam=fparam, aparam=aparam, types=types)
 
     @property
     def model(self) -> Potential | tuple[Potential, ...]:
         return self._model
 
     def set(self, **parameters: Any) -> dict[str, Any]:
-        """Changes `skin`, `fparam` or `aparam`, and returns those that changed."""
+        """Changes `skin`, `fparam`, `aparam` or `types`, and returns those that changed."""
         if unknown := sorted(parameters.keys() - self.default_parameters.keys()):
-            raise ValueError(f"the calculator's parameters are skin, fparam and aparam, but {unknown[0]} was given")
+            raise ValueError(f"the calculator's parameters are skin, fparam, aparam and types, but {unknown[0]} was given")
         if "skin" in parameters:
             parameters["skin"] = arguments.checked_number("skin", parameters["skin"], zero=True)
         parameters |= {name: _copied(name, parameters[name]) for name in _INPUTS if name in parameters}
+        if "types" in parameters:
+            parameters["types"] = copy.copy(parameters["types"])
+            for member in self._members:
+                type_names.require_known(parameters["types"], member.type_map)
         changed = {name: new for name, new in parameters.items() if not np.array_equal(new, self.parameters[name])}
         self.parameters.update(changed)
         if changed:
@@ -94,6 +103,8 @@ class Calculator(ase.calculators.calculator.Calculator):
         changes = super().check_state(atoms, tol)
         if changes:
             return changes
+        if not np.array_equal(*(each.arrays.get(type_names.COLUMN, ()) for each in (atoms, self.atoms))):
+            return [type_names.COLUMN]
         pairs = list(zip(self._inputs(atoms), self._used_inputs))
         return [name for name in _INPUTS if not all(np.array_equal(new[name], old[name]) for new, old in pairs)]
 
@@ -128,7 +139,7 @@ class Calculator(ase.calculators.calculator.Calculator):
 
         It is [3n, 3n], or [3m, 3m] among the m atoms of `indices`, in their order. Constraints are not applied.
         """
-        atoms = self._given_or_last(atoms)
+        atoms = self._named(self._given_or_last(atoms))
         chosen = None if indices is None else checked_atoms(indices, len(atoms), "indices")
 
         def of_member(model: Potential, inputs: dict[str, Any]) -> np.ndarray:
@@ -155,9 +166,14 @@ class Calculator(ase.calculators.calculator.Calculator):
         return VibrationsData.from_2d(atoms, self.get_hessian(atoms, chosen), chosen.tolist())  # type: ignore[arg-type]
 
     def _evaluate(self, member: int, atoms: ase.Atoms) -> tuple[Evaluation, np.ndarray | None]:
-        job = arguments.for_host(self._members[member], atoms, None, None, None, **self._used_inputs[member])
+        job = arguments.for_host(
+            self._members[member], self._named(atoms), None, None, None, **self._used_inputs[member]
+        )
         evaluator = self._evaluators[member]
         return evaluator.with_atomic_virials(*job) if self._wants_virials else (evaluator(*job), None)
+
+    def _named(self, atoms: ase.Atoms) -> ase.Atoms:
+        return type_names.with_names(atoms, self.parameters["types"])
 
     def _get_name(self) -> str:
         return "gradlib"

@@ -15,7 +15,6 @@ from gradlib.atomistic._engine.sums import Sums, add_blocks
 from gradlib.atomistic._model.model import Model, needs_of
 from gradlib.atomistic._neighbors import building, staleness
 from gradlib.atomistic._neighbors.building import Search
-from gradlib.atomistic._neighbors.pairs import COINCIDENT
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.structure import Structure
 from gradlib.atomistic._threads import fold_in_parallel
@@ -83,12 +82,13 @@ class Evaluator:
                 sums = _sums(form, by_block.inputs_on_device(structure, neighbors, fparam, aparam), neighbors, shares)
                 needed, crowded, beyond_tables, coincident = survey.Findings.of(sums.findings)
                 if coincident:
-                    raise ValueError(f"atom {coincident - 1} coincides with another, to within {COINCIDENT:g} Å")
+                    raise survey.too_close(form, f"atom {coincident - 1}")
                 if beyond_tables:
                     form, *slower = slower
                 elif can_pool(form, crowded) or not neighbors.layout.is_pooled:
                     break
         survey.warn_if_crowded(self._model, needed, crowded)
+        survey.warn_if_on_tangents(self._model, form)
         n, offsets = len(structure.types), self._model.fitting.offsets(np.float64, np)
         energies, forces = sums.energies[:n] + offsets[structure.types], -sums.by_position[:n]
         by_block.require_finite(self._model, energies, forces)

@@ -36,6 +36,9 @@ def surveyed(forms: Sequence[Model], structure: Structure) -> Surveyed:
     survey.warn_if_crowded(model, needed, crowded)
     closest = search.closest(survey.ignored_pairs(model))
     form = next((form for form in forms[:-1] if not survey.beyond_tables(form, closest, np)), model)
+    survey.warn_if_on_tangents(forms[0], form)
+    if model.short_range is not None and search.closest(survey.dropped_pairs(model)) < model.short_range.start:
+        raise survey.too_close(model, "an atom")
     return Surveyed(form, building.for_host(search, 0.0, pooled=can_pool(form, crowded)), crowded)
 
 

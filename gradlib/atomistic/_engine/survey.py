@@ -62,6 +62,11 @@ def ignored_pairs(model: Model) -> np.ndarray:
     return np.all([settings.pair_matrix(settings.excluded + settings.dropped) for settings in every], axis=0)
 
 
+def dropped_pairs(model: Model) -> np.ndarray:
+    """[types, types]: whether not even a pair table sees it."""
+    return model.parts[0].settings.pair_matrix(model.parts[0].settings.dropped)
+
+
 def beyond_tables(model: Model, distances: Any, xp: Any) -> Any:
     return distances < (0 if model.min_distance is None else xp.asarray(model.min_distance) * _ROUNDING)
 
@@ -84,8 +89,7 @@ def of_slots(model: Model, slots: Slots, atoms: Array, types: Array) -> Array:
     is_beyond = beyond_tables(model, closest_seen(model, slots, types), jnp)
     is_too_close = _closest(slots, slots.filled) < COINCIDENT
     if model.short_range is not None:
-        settings = model.parts[0].settings
-        counted = slots.filled & ~slots.of_pairs(settings.pair_matrix(settings.dropped), types)
+        counted = slots.filled & ~slots.of_pairs(dropped_pairs(model), types)
         is_too_close |= _closest(slots, counted) < model.short_range.start
     coincident = jnp.where(is_too_close, atoms + 1, 0)
     columns = jnp.stack([*jnp.unstack(needed, axis=-1), crowded, is_beyond, coincident], dtype=jnp.int32)

@@ -17,7 +17,6 @@ from gradlib.atomistic._engine.forms import forms
 from gradlib.atomistic._engine.responses import Centres, Progress
 from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._model import tables
-from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.model import Model, require_networks
 from gradlib.atomistic._neighbors import symmetry
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
@@ -28,6 +27,7 @@ from gradlib.atomistic._tuning import tuning
 
 _TOGETHER = 16  # second atoms for each centre, whose directions fill the matrix products
 _MOST_IN_TASK = 48
+_ROUGHEST = 2e-5  # of stored tables: what those of order 3 reach
 _COPIED_TOGETHER = 64  # second atoms of a row
 
 
@@ -59,7 +59,7 @@ def force_constants(
     felt = centres.felt(every, every)
 
     # Of neighbours at one distance, a crowded atom drops some and keeps others.
-    is_symmetric = all(structure.pbc) and not crowded and _is_isotropic(form)
+    is_symmetric = all(structure.pbc) and not crowded and all(part.is_isotropic for part in form.parts)
     labels = structure.types[:, None] if aparam is None else np.column_stack([structure.types, aparam])
     crystal = Symmetry(structure, labels) if is_symmetric else None
     computed, copied = _originals_and_copies(wanted, crystal, n)
@@ -86,17 +86,14 @@ def force_constants(
 
 def _smooth_forms(model: Model) -> list[Model]:
     """`forms`, less tables that are coarse, or were made for other weights: third derivatives suffer most."""
-    require_networks(model, "order=3, for which tables of order 2 are too rough,")
+    if not model.has_networks:
+        if (error := max(tables.third_order_error(part.table) for part in model.parts)) > _ROUGHEST:
+            require_networks(model, f"order=3, which these tables would give to only {error:.0e},")
+        return forms(model, 3)
     *faster, fallback = forms(model, 3)
     bound = 2 * tables.DEFAULT_TOLERANCE[model.dtype.name]
     is_fine = faster and all(tables.worst_error(part) <= bound for part in model.parts)
     return [*faster, fallback] if is_fine else [fallback]
-
-
-def _is_isotropic(model: Model) -> bool:
-    """A file may scale the three directions differently, although training never does."""
-    scales = (np.asarray(part.deviation)[:, 1:] for part in model.parts if isinstance(part, Embedded))
-    return not any(np.ptp(each, axis=1).any() for each in scales)
 
 
 def _originals_and_copies(

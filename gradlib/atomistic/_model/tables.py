@@ -18,7 +18,7 @@ from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.model import M, Model, require_networks, without_tables
 from gradlib.atomistic._model.network import at_scalar
 from gradlib.atomistic._tracing import broadcasting
-from gradlib.tabulate import building, measuring
+from gradlib.tabulate import building, hermite, measuring
 from gradlib.tabulate.record import TableError, with_error
 from gradlib.tabulate.table import Table
 
@@ -183,6 +183,17 @@ def worst_error(part: Descriptor) -> float:
         return 0.0
     errors = part.table.error or measured(part).table.error  # type: ignore[union-attr]
     return math.inf if errors is None else float(np.array(errors)[: part.table.order + 1].max())
+
+
+def third_order_error(table: Any) -> float:
+    """That of stored tables, relative to the largest entry. A quintic's is half of its jump at a knot."""
+    errors = [0.0]
+    for index in range(len(table.knots)):
+        own = stored_tables.member(table, index)
+        offsets = np.diff(own.knots.astype(np.float64))[:, None] * [0, 1]
+        ends = hermite.derivatives(own.coefficients[1:-1].astype(np.float64), offsets, 4)[:, :, 3]
+        errors += [np.abs(ends[1:, 0] - ends[:-1, 1]).max(initial=0) / 2 / np.abs(ends).max()] if ends.any() else []
+    return max(errors)
 
 
 def follows_networks(part: Descriptor) -> bool:

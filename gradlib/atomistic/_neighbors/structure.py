@@ -9,6 +9,8 @@ import numpy as np
 
 Periodicity = tuple[bool, bool, bool]
 
+_NAMING = "say which atoms have which type, with the calculator's types={ELEMENT: TYPE} or with --types ELEMENT=TYPE"
+
 
 class Structure(NamedTuple):
     """Atoms that have been checked, as NumPy arrays."""
@@ -68,7 +70,8 @@ def type_indices(type_map: Sequence[str], types: Any, atoms: int) -> np.ndarray:
         symbols, inverse = np.unique(given.astype(str), return_inverse=True)
         for symbol in symbols.tolist():
             if symbol not in type_map:
-                raise ValueError(f"the element {symbol!r} is unknown to this model, whose type_map is {known}")
+                advice = "" if all(map(_is_like_symbol, type_map)) else f"; {_NAMING}"
+                raise ValueError(f"the element {symbol!r} is unknown to this model, whose type_map is {known}{advice}")
         return np.array([type_map.index(symbol) for symbol in symbols], np.int32)[inverse]
     if atoms and given.dtype.kind not in "iu":
         raise TypeError(f"types must be integers or element symbols, but had dtype {given.dtype}")
@@ -79,6 +82,10 @@ def type_indices(type_map: Sequence[str], types: Any, atoms: int) -> np.ndarray:
             f"or indices from 0 to {len(type_map) - 1} into its type_map, which is {known}"
         )
     return given.astype(np.int32)
+
+
+def _is_like_symbol(name: str) -> bool:
+    return len(name) <= 2 and name.isalpha() and name.istitle() and name not in ("D", "T")
 
 
 def floats(name: str, values: Any) -> np.ndarray:

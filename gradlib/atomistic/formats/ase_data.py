@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradlib.atomistic.formats import type_names
+
 if TYPE_CHECKING:
     import ase
 
@@ -39,7 +41,7 @@ def labelled(atoms: "ase.Atoms", keys: Mapping[str, str], hessians: bool = False
             raise ValueError(f"stress must be 6 or 9 numbers, but was {stress.tolist()}")
         full = voigt_6_to_full_3x3_stress(stress) if stress.size == 6 else stress
         found["virial"] = -atoms.cell.volume * full
-    structure = {"symbols": atoms.get_chemical_symbols(), "positions": atoms.positions, "cell": atoms.cell.array}
+    structure = {"symbols": type_names.names_of(atoms).tolist(), "positions": atoms.positions, "cell": atoms.cell.array}
     return found | structure | {"pbc": atoms.pbc}
 
 
@@ -68,13 +70,6 @@ def require_angstrom(atoms: "ase.Atoms") -> None:
         is_stated = re.fullmatch(f"(?i)(length|distance|pos(itions?)?|coord\\w*|cell|lattice)?{UNIT_ENDING}", str(key))
         if is_stated and not re.fullmatch(r"(?i)([\W_]*(ev|ang\w*|å|aa?|metal|ase))+\W*", str(unit)):
             raise ValueError(f"it says {key}={unit}, but lengths must be in Å, and labels in eV or a unit of their own")
-
-
-def symbols(atoms: "ase.Atoms") -> np.ndarray:
-    """`get_chemical_symbols`, without its loop over the atoms."""
-    from ase.data import chemical_symbols
-
-    return np.array(chemical_symbols)[atoms.numbers]
 
 
 def _entry(pattern: str, *places: Mapping[Any, Any]) -> Any:

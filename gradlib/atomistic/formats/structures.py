@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import ase.io
+import numpy as np
 from ase.io.formats import PEEK_BYTES, UnknownFileTypeError, filetype, get_compression, ioformats
 from xopen import xopen
 
-from gradlib.atomistic.formats import ase_data, deepmd_data
+from gradlib.atomistic.formats import ase_data, deepmd_data, type_names
 from gradlib.atomistic.formats.structure_files import cif, lammps, molecules, poscar, vasp_output, xyz
-from gradlib.atomistic.formats.structure_files.text import Step, element, open_text
+from gradlib.atomistic.formats.structure_files.text import SYMBOLS, Step, element, open_text
 
 _TEXT_READERS: dict[str, Callable[..., Iterator[Step | str]]] = {
     **dict.fromkeys(("extxyz", "xyz"), xyz.read),
@@ -114,9 +115,11 @@ def _steps(path: Path, format: str, elements: Sequence[str] | None) -> Iterator[
     if format == "deepmd":
         for system in deepmd_data.systems(path):
             for _, arrays in deepmd_data.frames(*system, elements):
-                symbols = [element(name) for name in arrays.pop("symbols")]
+                names = [name.capitalize() if name.capitalize() in SYMBOLS else name for name in arrays.pop("symbols")]
+                symbols = [name if name in SYMBOLS else "X" for name in names]
                 atoms = ase.Atoms(symbols, **{key: arrays.pop(key, None) for key in ("positions", "cell", "pbc")})
                 atoms.arrays |= {key: arrays.pop(key) for key in ("forces", "aparam") if key in arrays}
+                atoms.arrays |= {type_names.COLUMN: np.array(names)} if "X" in symbols else {}
                 atoms.info |= arrays
                 yield atoms
     elif format in _TEXT_READERS:
@@ -143,7 +146,7 @@ def _steps(path: Path, format: str, elements: Sequence[str] | None) -> Iterator[
 
 def _checked(atoms: ase.Atoms) -> ase.Atoms:
     ase_data.require_angstrom(atoms)
-    if unknown := {*atoms.numbers.tolist()} - {*range(1, len(ase.data.chemical_symbols))}:
+    if unknown := {*atoms.numbers.tolist()} - {*range(type_names.COLUMN not in atoms.arrays, len(SYMBOLS) + 1)}:
         raise ValueError(f"no element has the atomic number {min(unknown)}")
     return atoms
 

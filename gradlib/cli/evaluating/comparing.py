@@ -11,6 +11,7 @@ from gradlib import atomistic
 from gradlib._core.files import atomic_write
 from gradlib.atomistic import Frame, Potential
 from gradlib.cli import console
+from gradlib.cli.arguments import chosen_types
 from gradlib.cli.models import load_model
 
 _UNITS = {"energy": "eV/atom", "force": "eV/Å", "virial": "eV/atom", "Hessian": "eV/Å²"}
@@ -23,7 +24,7 @@ Pairs = dict[str, np.ndarray]
 def run(args: argparse.Namespace) -> None:
     model = load_model(args.model, args)
     options = {"elements": args.elements, "format": args.format, "keys": dict(args.keys), "hessians": args.hessians}
-    frames = atomistic.read_frames(list(dict.fromkeys(args.data)), model.type_map, **options)
+    frames = atomistic.read_frames(list(dict.fromkeys(args.data)), _names_in_data(model, args), **options)
     if args.hessians and all(frame.hessian is None for frame in frames):
         raise ValueError("--hessians was given, but no frame has a hessian.npy or a key hessian")
     for frame in frames:
@@ -44,6 +45,15 @@ def run(args: argparse.Namespace) -> None:
     rows = [[name, len(own), *_errors(_joined(own), list(whole))] for name, own in [*systems.items(), ("all", every)]]
     console.print_table(header, [["", "", *(f"({_UNITS[name]})" for name in whole for _ in range(2))], *rows])
     print(f"\nWrote {args.plot}")
+
+
+def _names_in_data(model: Potential, args: argparse.Namespace) -> list[str]:
+    """What the data calls each of the model's types."""
+    choice = chosen_types(args, [model.type_map]) or {}
+    elements = {name: str(element) for element, name in choice.items()}
+    if len(elements) < len(choice) or any(element.isdecimal() for element in elements.values()):
+        raise ValueError("for labelled data, --types must give each of some elements a type of its own")
+    return [elements.get(name, f"{name} (unused)" if name in choice else name) for name in model.type_map]
 
 
 def _inputs(model: Potential, frame: Frame) -> dict:

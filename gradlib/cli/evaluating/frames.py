@@ -12,9 +12,10 @@ import ase
 import numpy as np
 
 from gradlib.atomistic import Potential
-from gradlib.atomistic.formats import ase_data
+from gradlib.atomistic.formats import ase_data, type_names
 from gradlib.atomistic.formats.structures import read_structures
 from gradlib.cli import console
+from gradlib.cli.arguments import chosen_types
 
 _SOURCES = {"fparam": "an fparam key in each frame", "aparam": "an aparam column or key in each frame"}
 
@@ -53,9 +54,11 @@ def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[F
         if len(values) != (count := getattr(model, f"numb_{name}")):
             raise ValueError(f"this model takes {count or 'no'} {name}, but --{name} gave {len(values)}")
 
+    types = chosen_types(args, [model.type_map for model in models])
     for path in args.structures:
         for number, atoms in read_structures(path, format=args.format, elements=args.elements, chosen=args.frames):
             with console.working_on(f"{path}, frame {number}"):
+                atoms = type_names.with_names(atoms, types)
                 for model in models:
                     _require_parameters(model, atoms, [name for name in _SOURCES if name not in options])
                     model.validate(atoms, **options)
