@@ -24,7 +24,7 @@ BCC = bulk("Mo", a=3.16, cubic=True)
 def third_order() -> None:
     """The displacements go through the fastest tables, those of order 2. phono3py's own time to solve is left out."""
     fcc, hcp = bulk("Cu", a=3.59, cubic=True), bulk("Cu", "hcp", a=2.54)
-    crystals = [("fcc Cu", fcc, (3, 3, 3)), ("fcc Cu", fcc, (4, 4, 4)), ("hcp Cu", hcp, (5, 5, 3))]
+    crystals = [("fcc Cu", fcc, (3, 3, 3)), ("hcp Cu", hcp, (5, 5, 3))]
     rows = list(_rows(atomistic.demo_model(), crystals))
     if MOLYBDENUM.exists():
         rows += _rows(atomistic.load(MOLYBDENUM), [("bcc Mo", BCC, (4, 4, 4)), ("bcc Mo", BCC, (5, 5, 5))])
