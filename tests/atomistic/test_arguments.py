@@ -57,9 +57,9 @@ def test_a_structure_is_given_once(model, atoms):
     for arguments in (TYPES,), (None, CELL):
         with pytest.raises(ValueError, match="left out beside an ase"):
             model.evaluate(atoms, *arguments)
-    for positions in POSITIONS, [atoms]:
+    for method, positions in (model.neighbors, POSITIONS), (model.evaluate, [atoms]):
         with pytest.raises(TypeError, match="types must be given unless"):
-            model.neighbors(positions)
+            method(positions)
     atoms.cell[0] = 0
     with pytest.raises(ValueError, match="linearly independent"):
         model.validate(atoms)
