@@ -12,6 +12,7 @@ NAMES = (
     "trainer",
     "dynamics",
     "properties",
+    "descriptors",
     "edges",
     "ops",
     "attention",

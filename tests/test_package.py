@@ -33,6 +33,7 @@ LAYERS = {
     "cli": 4,
 }
 ATOMISTIC_LAYERS = {"_tuning": 0, "formats": 0, "_neighbors": 1, "_model": 2, "_engine": 3, "_arguments": 4}
+ATOMISTIC_LAYERS |= {"_frames": 3, "_offsets": 4}
 ATOMISTIC_LAYERS |= {"_derivatives": 5, "_potential": 6, "_loading": 7, "_ensemble": 7, "_training": 8, "_adaptors": 8}
 
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from gradlib._core.arguments import one_of, static, static_int
 from gradlib.atomistic import _arguments as arguments
-from gradlib.atomistic import formats
+from gradlib.atomistic import _offsets, formats
 from gradlib.atomistic._arguments import Pbc, Positions, Types
 from gradlib.atomistic._derivatives import Derivatives
 from gradlib.atomistic._engine import packing, pure, survey
@@ -20,6 +20,7 @@ from gradlib.atomistic._engine.evaluation import Evaluation, Evaluator
 from gradlib.atomistic._engine.pure import Check
 from gradlib.atomistic._engine.responses import Progress
 from gradlib.atomistic._forks import jax_can_run
+from gradlib.atomistic._frames import Frame
 from gradlib.atomistic._model import graph_rules, tables, writing
 from gradlib.atomistic._model.model import is_ensemble, needs_of, own_precision
 from gradlib.atomistic._neighbors import building
@@ -257,6 +258,14 @@ class Potential(Derivatives):
         fitting = dataclasses.replace(self.fitting, networks=self.fitting.networks.with_weights(parameters["fitting"]))
         model = dataclasses.replace(self, parts=parts, fitting=fitting)
         return model.tabulated(like=self) if self.is_tabulated else model
+
+    def with_offsets(self, frames: Iterable[Frame]) -> "Potential":
+        """The model with its energy offsets refitted to `frames`, from `read_frames`. Forces do not change.
+
+        Each element's offset moves by the least that fits the energies best, so one that the frames lack stays.
+        """
+        self._require_single("with_offsets")
+        return _offsets.refitted(static("the model", self), frames)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model, atomically, as a .dp file that DeePMD-kit opens too; as YAML if `path` ends in .yaml.

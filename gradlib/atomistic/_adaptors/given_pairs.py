@@ -11,9 +11,9 @@ from gradlib.atomistic._engine import by_block, fusing, survey
 from gradlib.atomistic._engine.forms import can_pool, forms
 from gradlib.atomistic._engine.sites import Inputs, Sites, site_findings
 from gradlib.atomistic._model.model import Model, needs_of
-from gradlib.atomistic._neighbors.host_search import _slots
+from gradlib.atomistic._neighbors.host_search import pairs_in_slots
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
-from gradlib.atomistic._neighbors.pairs import COINCIDENT, MAX_NEIGHBORS, REACH, Pairs
+from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, REACH, Pairs
 from gradlib.atomistic._threads import in_parallel
 from gradlib.atomistic._tuning import tuning
 
@@ -92,11 +92,12 @@ class PairEvaluator:
         found = np.array(list(each))
         needed, crowded, _, coincident = survey.Findings.of(found.max(0))
         if coincident:
-            raise ValueError(f"two atoms coincide, to within {COINCIDENT:g} Å; {_ADVICE}")
+            raise ValueError(f"{survey.too_close(form, 'an atom')}; {_ADVICE}")
         if is_pooled and not can_pool(form, crowded):
             self._is_crowded = True
             return self._evaluate(form, given, atoms, energies, slopes)
         survey.warn_if_crowded(self._model, needed, crowded)
+        survey.warn_if_on_tangents(self._model, form)
         beyond = [members for (members, _), own in zip(tasks, found) if survey.Findings.of(own).beyond_tables]
         return np.concatenate([atoms[:0], *beyond])
 
@@ -149,7 +150,7 @@ class _Slotting:
             pairs, filled = self._bounds[atoms, None] + np.arange(width), np.arange(width) < given.counts[atoms, None]
         else:
             found: Any = None, given.other_types, None, self._distances, self._bounds
-            pairs, filled = _slots(self._segment_of, Pairs(*found), layout.segments, atoms)
+            pairs, filled = pairs_in_slots(self._segment_of, Pairs(*found), layout.segments, atoms)
         filled[len(members) :] = False
         pairs = np.where(filled, pairs, -1)
         if len(given.vectors):

@@ -57,7 +57,7 @@ class HostSearch:
 
         def fill_chunk(start: int) -> None:
             rows = slice(start, start + _CHUNK)
-            chosen, filled = _slots(types, pairs, layout.segments, atoms.ravel()[rows])
+            chosen, filled = pairs_in_slots(types, pairs, layout.segments, atoms.ravel()[rows])
             np.copyto(index[rows], pairs.second.take(chosen, mode="clip"), where=filled, casting="unsafe")
             pairs.shifts.take(chosen, axis=0, mode="clip", out=shifts[rows])
             shifts[rows] *= filled[..., None]
@@ -83,7 +83,7 @@ class HostSearch:
         return distances[order][first_left_out].min() / REACH**2 - self.needs.cutoffs[part]
 
 
-def _slots(types: np.ndarray, pairs: Pairs, segments: tuple[int, ...], atoms: np.ndarray) -> tuple[Any, Any]:
+def pairs_in_slots(types: np.ndarray, pairs: Pairs, segments: tuple[int, ...], atoms: np.ndarray) -> tuple[Any, Any]:
     """For each slot of `atoms`: which pair it holds, and whether it holds any."""
     starts, ends = (pairs.bounds.take(atoms + side, mode="clip")[:, None] for side in (0, 1))
     columns = np.arange(max(1, (ends - starts).max()))

@@ -56,7 +56,8 @@ class Batches:
 
         def errors(batch: Batch, model: Potential) -> np.ndarray:
             found = np.array(squared_errors(batch, model), np.float64)
-            return errors(batch, model.dense()) if model.is_tabulated and np.isnan(found).any() else found
+            can_retry = model.is_tabulated and model.has_networks
+            return errors(batch, model.dense()) if can_retry and np.isnan(found).any() else found
 
         totals, counts = np.sum([errors(batch, model) for batch in self], axis=0)
         return Labels(*np.sqrt(totals / np.where(counts > 0, counts, np.nan)).tolist())

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradlib._core.arguments import static
+from gradlib.atomistic._frames import Frame, checked_frames, parameters_of, structure_of
 from gradlib.atomistic._loading import from_tree
 from gradlib.atomistic._model.descriptors.base import Statistics
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs
@@ -18,7 +19,7 @@ from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training import statistics
 from gradlib.atomistic._training.config import Config, Part, checked_config
-from gradlib.atomistic._training.frames import Frame, checked_frames, checked_type_map, structure_of
+from gradlib.atomistic._training.frames import checked_type_map
 from gradlib.atomistic._training.initial_tree import FromData, initial_tree
 from gradlib.atomistic._warning import warn
 from gradlib.atomistic.formats.typed_nodes import is_integer
@@ -113,12 +114,6 @@ def _from_frames(config: Config, draft: Potential, frames: list[Frame]) -> FromD
         if values[0] is not None:
             scaling[f"{name}_avg"], scaling[f"{name}_inv_std"] = statistics.parameter_scaling(values, floor)
     return FromData(slots, offsets, scaling, closest)
-
-
-def parameters_of(frame: Frame, model: Potential) -> tuple[Any, Any]:
-    """The frame's fparam and aparam, checked, and each None if the model does not take it."""
-    fparam, aparam = frame.fparam if model.numb_fparam else None, frame.aparam if model.numb_aparam else None
-    return model.fitting.checked_inputs(fparam, aparam, len(frame.types), np)
 
 
 def _chosen_sel(part: Part, sums: statistics.EnvironmentSums) -> list[int]:

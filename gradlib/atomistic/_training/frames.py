@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from gradlib.atomistic._frames import Frame, checked_frames, spelled_like, structure_of  # noqa: F401
+from gradlib.atomistic._frames import Frame, spelled_like
 from gradlib.atomistic._neighbors.structure import blaming, checked_structure
 from gradlib.atomistic.formats import ase_data
 
