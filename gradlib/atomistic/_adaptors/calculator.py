@@ -84,7 +84,9 @@ class Calculator(ase.calculators.calculator.Calculator):
     def set(self, **parameters: Any) -> dict[str, Any]:
         """Changes `skin`, `fparam`, `aparam` or `types`, and returns those that changed."""
         if unknown := sorted(parameters.keys() - self.default_parameters.keys()):
-            raise ValueError(f"the calculator's parameters are skin, fparam, aparam and types, but {unknown[0]} was given")
+            raise ValueError(
+                f"the calculator's parameters are skin, fparam, aparam and types, but {unknown[0]} was given"
+            )
         if "skin" in parameters:
             parameters["skin"] = arguments.checked_number("skin", parameters["skin"], zero=True)
         parameters |= {name: _copied(name, parameters[name]) for name in _INPUTS if name in parameters}
@@ -103,7 +105,8 @@ class Calculator(ase.calculators.calculator.Calculator):
         changes = super().check_state(atoms, tol)
         if changes:
             return changes
-        if not np.array_equal(*(each.arrays.get(type_names.COLUMN, ()) for each in (atoms, self.atoms))):
+        now, before = (each.arrays.get(type_names.COLUMN, ()) for each in (atoms, self._given_or_last(None)))
+        if not np.array_equal(now, before):
             return [type_names.COLUMN]
         pairs = list(zip(self._inputs(atoms), self._used_inputs))
         return [name for name in _INPUTS if not all(np.array_equal(new[name], old[name]) for new, old in pairs)]

@@ -87,7 +87,7 @@ def read_typed(clues: Clues) -> Part:
     absent = [(a, b) for a in types for b in types if sel[b] and (a, b) not in served]
     if any((b, a) in served for a, b in absent):
         raise ValueError("the graph's exclude_types is not symmetric")
-    options = {"exclude_types": sorted({tuple(sorted(pair)) for pair in absent})}
+    options: Tree = {"exclude_types": sorted({tuple(sorted(pair)) for pair in absent})}
     if clues.environment.rows.shape[-1] == 1:
         return _se_r(clues, served, idle, options)
     # With exclusions each pair gets its own network. An excluded pair's is zero, which drops the whole block of slots
@@ -101,7 +101,8 @@ def read_typed(clues: Clues) -> Part:
 
 def _by_distance(clues: Clues) -> tuple[ByPair, list[Curve]]:
     """The curve of each (centre, neighbour) type that has one, and those that are fed nothing but zeros."""
-    environment, served, idle = clues.environment, {}, []
+    environment, idle = clues.environment, []
+    served: ByPair = {}
     firsts = {
         (a, b): row[environment.block(b), 0][:1]
         for a, row in enumerate(environment.rows)

@@ -62,7 +62,7 @@ class Network:
 
     def equals(self, other: "Network") -> bool:
         ours, theirs = ([x for layer in each.layers for x in (layer.w, layer.b)] for each in (self, other))
-        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
 
     def zeroed(self) -> "Network":
         return Network(

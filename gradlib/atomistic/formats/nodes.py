@@ -194,7 +194,7 @@ def zbl(standard: Tree, switch: Tree, start: float, step: float, rows: np.ndarra
     table |= {"ntypes": types, "rcut": rcut, "nspline": count}
     table["@variables"] = {"vdata": text, "tab_info": np.array([start, step, count, types]), "tab_data": rows.ravel()}
     whole = {key: value for key, value in standard.items() if key not in ("descriptor", "fitting")}
-    bare = whole | {"atom_exclude_types": [], "pair_exclude_types": [], "preset_out_bias": None}
+    bare: Tree = whole | {"atom_exclude_types": [], "pair_exclude_types": [], "preset_out_bias": None}
     bare["@variables"] = {"out_bias": np.zeros((1, types, 1)), "out_std": np.ones((1, types, 1))}
     parts = [standard | bare, bare | {"type": "pairtab", "tab": table, "rcut": rcut, "sel": sel}]
     parts[0]["fitting"] = standard["fitting"] | {"exclude_types": []}

@@ -27,11 +27,11 @@ def require_known(choice: Any, type_map: Sequence[str]) -> None:
 
     if isinstance(choice, str) or not isinstance(choice, Mapping | Sequence | np.ndarray | None):
         raise TypeError(f"types must be a dict such as {{'H': 'D'}}, or a name for each atom, but was {choice!r}")
-    is_mapping = isinstance(choice, Mapping)
-    for key in choice if is_mapping else ():
+    names: Any = () if choice is None else choice
+    for key in names if isinstance(names, Mapping) else ():
         if key not in chemical_symbols and not str(key).isdecimal():
             raise ValueError(f"types must go from elements or numbers to the model's types, but started at {key!r}")
-    for name in () if choice is None else choice.values() if is_mapping else choice:
+    for name in names.values() if isinstance(names, Mapping) else names:
         if name not in type_map:
             raise ValueError(f"types must be among the model's, which are {', '.join(type_map)}, but held {name!r}")
 
