@@ -107,7 +107,16 @@ def test_ten_steps_end_where_deepmd_kits_do(loss, optimizer):
 
 
 def test_deviations():
-    from deepmd.infer import DeepPot, calc_model_devi
+    from deepmd.infer import calc_model_devi
+
+    class Evaluated:
+        """DeePMD-kit computes no forces from a .dp file."""
+
+        def __init__(self, path):
+            self.found = atomistic.load(path).evaluate(arrays["coord"][0], types, arrays["box"][0])
+
+        def eval(self, *_, **__):
+            return np.reshape(self.found.energy, (1, 1)), self.found.forces[None], self.found.virial.reshape(1, 9)
 
     (arrays, types), paths = write_system("data", frames=1), [f"{seed}.dp" for seed in range(3)]
     frames = atomistic.read_frames("data", ["O", "H"])
@@ -116,5 +125,5 @@ def test_deviations():
     words = ["--atomic", "--relative", "0.1", "--relative-v", "0.2"]
     assert main(["deviation", "data", "--models", *paths, "-o", "ours", *words]) == 0
     options = {"atomic": True, "relative": 0.1, "relative_v": 0.2}  # the last fails there on several frames
-    want = calc_model_devi(arrays["coord"], arrays["box"], types, list(map(DeepPot, paths)), **options)
+    want = calc_model_devi(arrays["coord"], arrays["box"], types, list(map(Evaluated, paths)), **options)
     np.testing.assert_allclose(np.loadtxt("ours", ndmin=2), want, rtol=1e-5)
