@@ -104,7 +104,7 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="an environment that has benchmarks/lammps-requirements.txt")
     parser.add_argument("--engine", type=Path, help="an environment with LAMMPS and gradlib, as in docs/lammps.md")
     parser.add_argument("--memory", action="store_true", help="measure the memory of each rank in that LAMMPS instead")
-    parser.add_argument("--copies", type=int, default=4, help="of the water box along each axis, for --memory")
+    parser.add_argument("--copies", type=int, default=2, help="of the water box along each axis, for --memory")
     parser.add_argument("--keep", type=Path, help="a folder that keeps DeePMD-kit's compressed models between runs")
     parser.add_argument("--dtype", choices=["float64", "float32"], default="float64")
     parser.add_argument("--steps", type=int, default=40)
