@@ -29,9 +29,9 @@ run {steps}
 _MEMORY = '''run 2
 write_dump all custom {stem}.ranks proc
 python peak here """
-import os, resource
+import os, pathlib, resource
 def peak():
-    print("peak of rank", os.environ["OMPI_COMM_WORLD_RANK"], resource.getrusage(0).ru_maxrss, flush=True)
+    pathlib.Path("{stem}.peak" + os.environ["OMPI_COMM_WORLD_RANK"]).write_text(str(resource.getrusage(0).ru_maxrss))
 """
 python peak invoke
 '''
@@ -77,7 +77,7 @@ class WithGradlib(Lammps):
     def memory(self, atoms: ase.Atoms, skin: float, cuts: Sequence[float]) -> list[tuple[int, int]]:
         """The atoms and the peak resident bytes of each rank, with the box cut at these fractions."""
         balance = f"balance 0 x {' '.join(map(str, cuts))}\n" if cuts else ""
-        output = self._launch(atoms, skin, balance + _MEMORY.format(stem=self._stem.name), len(cuts) + 1)
+        self._launch(atoms, skin, balance + _MEMORY.format(stem=self._stem.name), len(cuts) + 1)
         counts = np.bincount(np.loadtxt(f"{self._stem}.ranks", int, skiprows=9), minlength=len(cuts) + 1)
-        peaks = dict(re.findall(r"peak of rank (\d+) (\d+)", output))
-        return [(count, 1024 * int(peaks[str(rank)])) for rank, count in enumerate(counts.tolist())]
+        peaks = (1024 * int(Path(f"{self._stem}.peak{rank}").read_text()) for rank in range(len(counts)))
+        return list(zip(counts.tolist(), peaks))
