@@ -4,7 +4,7 @@ The weights are random. DeePMD-kit takes minutes to compile its routes, so `--fo
 """
 
 import argparse
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,18 +21,21 @@ from benchmarks.evaluate import forces, product
 from benchmarks.harness import print_table, race, require_agreement
 from benchmarks.large_systems import AGREEMENT
 from gradlib import atomistic
+from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._model.writing import to_tree
 
 ELEMENTS = ase.data.chemical_symbols[1:119]
 ATTENTION = {"type": "se_atten_v2", "sel": 120, "neuron": [25, 50, 100], "axis_neuron": 16, "attn_layer": 2}
 SILU = {"neuron": [256] * 3, "activation_function": "silu", "resnet_dt": False}
 NEO = {"type_map": ELEMENTS, "descriptor": {"type": "dpa4c", "channels": 64}, "fitting_net": SILU}
 DPA1 = {"type_map": ["O", "H"], "descriptor": ATTENTION, "fitting_net": {"neuron": [240] * 3}}
-# Each with its dtype, and the endings of the files that DeePMD-kit runs it from.
-# Exporting dpa4c as .pte takes over 18 GB, and compressing it needs CUDA.
+# Each with its dtype, its copies of the water box, and the endings of the files that DeePMD-kit runs it from. There,
+# dpa4c takes over 18 GB to export as .pte and needs CUDA to compress, and attention as .pt2 over 24 GB for four boxes.
 CASES = {
-    "dpa4c Neo": (NEO, "float32", (".pt2",)),
-    "se_atten, 2 layers": (DPA1, "float64", (".pth", ".compressed.pth", ".pt2")),
+    "dpa4c Neo": (NEO, "float32", (2, 2, 1), (".pt2",)),
+    "se_atten, 2 layers": (DPA1, "float64", 1, (".pth", ".compressed.pth", ".pt2")),
 }
+UNPADDED = {"gradlib": {"format_version": 3, "rules": "pt-expt"}}
 MANY_TYPES = {
     "dpa4c Neo": NEO,
     "se_atten_v2, 2 layers": DPA1 | {"type_map": ELEMENTS},
@@ -70,14 +73,16 @@ def routes(model: atomistic.Potential, stem: Path, endings: tuple[str, ...]) -> 
 
 def against_deepmd(folder: Path) -> None:
     rows = []
-    for name, (config, dtype, endings) in CASES.items():
-        model, structure = created(config, dtype), water(config["type_map"], (2, 2, 1))
+    for name, (config, dtype, copies, endings) in CASES.items():
+        model, structure = created(config, dtype), water(config["type_map"], copies)
         fast, atoms = model.tabulated(), len(structure[0])
         runs = {"gradlib": lambda fast=fast, structure=structure: fast.evaluate(*structure).forces}
         for ending, path in routes(model, folder / config["descriptor"]["type"], endings).items():
             peer = peer_models.with_search(path)
             runs[ending] = lambda peer=peer, structure=structure: peer(structure)[1]
-            require_agreement(f"{name}, {ending}", runs[ending](), runs["gradlib"](), AGREEMENT[dtype])
+            # As .pt2, se_atten leaves out its padded slots, which makes it another model of the same cost.
+            like = from_tree(to_tree(model) | UNPADDED) if ending == ".pt2" else model
+            require_agreement(f"{name}, {ending}", runs[ending](), like.evaluate(*structure).forces, AGREEMENT[dtype])
         times = race(runs, repeats=5)
         rows += [
             [name, dtype, atoms, key, each.per(atoms), f"{each.seconds / times['gradlib'].seconds:.2f}"]
@@ -90,7 +95,7 @@ def against_deepmd(folder: Path) -> None:
 
 def products(folder: Path) -> None:
     rows = []
-    for name, (config, dtype, _) in CASES.items():
+    for name, (config, dtype, *_) in CASES.items():
         model, (positions, types, cell) = created(config, dtype).tabulated(), water(config["type_map"], (2, 1, 1))
         arguments = model, positions.astype(dtype), cell.astype(dtype), model.neighbors(positions, types, cell)
         first, second = jax.jit(forces), jax.jit(product)
@@ -114,7 +119,8 @@ def many_types(folder: Path) -> None:
 def first_call(path: str) -> None:
     positions, _, cell = systems.water_box()
     atomistic.load(path).tabulated().evaluate(positions, np.arange(len(positions)) % len(ELEMENTS), cell)
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+    # getrusage would give the peak of the process that started this one.
+    print(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def main() -> None:

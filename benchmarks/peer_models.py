@@ -51,7 +51,10 @@ def with_search(path: str) -> Callable[[Structure], Results]:
     except ImportError:  # its own search is quadratic in atoms, and would flatter us
         raise SystemExit('DeePMD-kit needs its fast neighbour search: pip install "vesin[torch]"') from None
     sys.modules["vesin.torch"] = vesin.torch = vesin_torch  # the name that it had before vesin 0.7
-    peer = DeepPot(path, nlist_backend="vesin")
+    try:
+        peer = DeepPot(path, nlist_backend="vesin")
+    except ValueError:  # a model that runs on a list of edges
+        peer = DeepPot(path, neighbor_graph_method="vesin")
     return lambda structure: tuple(x[0] for x in peer.eval(structure[0][None], structure[2][None], structure[1]))
 
 

@@ -90,6 +90,7 @@ def part_of(model, width, axes, dtype):
     return jax.tree.map(lambda array: array.astype(dtype), dataclasses.replace(part, table=table, axis_neuron=axes))
 
 
+@pytest.mark.slow
 def test_any_width_and_number_of_axes_pass_the_self_check(model):
     @settings(max_examples=2)
     @given(st.integers(1, 256), st.integers(1, 32), st.sampled_from(["float32", "float64"]))

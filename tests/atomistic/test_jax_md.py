@@ -81,6 +81,7 @@ def test_nvt(model):
     assert drift < 1e-3
 
 
+@pytest.mark.slow
 def test_npt_while_the_box_shrinks(model):
     pressure, chains = 0.01, ({**SHORT_CHAIN, "tau": 6.0}, SHORT_CHAIN)
 

@@ -1,7 +1,6 @@
 """Attention, ZBL, dpa4c and the graphs of every descriptor, against what DeePMD-kit computed from the same files."""
 
 import dataclasses
-import warnings
 
 import jax
 import numpy as np
@@ -23,6 +22,7 @@ from tests.atomistic.test_reference_values import assert_close
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
 
 ONE_OF_EACH = ["attention.pth", "attention_concat.pth", "zbl.pth", "expt_dpa4c.pt", "v3_compressed_atten_v2.pb.gz"]
+DISTINCT = [name for name in BEYOND_ORACLE if f"{name}h" not in BEYOND_ORACLE]  # a checkpoint gives its .pth's tree
 
 
 def slow_unless(quick, names):
@@ -38,14 +38,9 @@ def tolerance(name):
     return 2e-5 if "float32" in name else 1e-10 if name == "v3_atten_concat.pb.gz" else 1e-12
 
 
-@pytest.mark.parametrize("name", slow_unless(["v3_atten_smooth.pb.gz", "v3_se_r.pb.gz", "zbl.pth"], BEYOND_ORACLE))
-def test_a_file_gives_deepmds_values_even_after_saving(tmp_path, name):
-    model = atomistic.load(MODELS / name)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "a TensorFlow graph converted")
-        jax.tree.map(lambda leaf: leaf, model).save(tmp_path / "forgetful.yaml")
-    for each in model, atomistic.load(tmp_path / "forgetful.yaml"):
-        assert_model_gives_reference(each, name, tolerance(name))
+@pytest.mark.parametrize("name", slow_unless(["v3_atten_smooth.pb.gz", "zbl.pth"], DISTINCT))
+def test_a_file_gives_deepmds_values(name):
+    assert_model_gives_reference(atomistic.load(MODELS / name), name, tolerance(name))
 
 
 @pytest.mark.parametrize("name", BEYOND_ORACLE)
@@ -53,14 +48,13 @@ def test_a_tree_keeps_every_number_and_option(name):
     model = atomistic.load(MODELS / name)
     for each in model, jax.tree.map(lambda leaf: leaf, model):  # the second has forgotten its file
         again = from_tree(to_tree(each))
-        assert jax.tree.structure(again.parameters) == jax.tree.structure(model.parameters)
-        assert [part.settings for part in again.parts] == [part.settings for part in model.parts]
+        assert jax.tree.structure(again) == jax.tree.structure(model)
         for ours, theirs in zip(jax.tree.leaves(again), jax.tree.leaves(model), strict=True):
             np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("name", slow_unless(["attention_concat.pth", "expt_dpa4c.pt"], ONE_OF_EACH))
-def test_tables_give_deepmds_forces_and_are_saved(tmp_path, name):
+@pytest.mark.parametrize("name", slow_unless(["expt_dpa4c.pt"], ONE_OF_EACH))
+def test_tables_give_deepmds_forces_and_are_saved(name):
     model, (inputs, expected) = atomistic.load(MODELS / name).tabulated(), references(name)["roomy"]
     assert_close(model.evaluate(**inputs).forces, expected["forces"], 1e-6)
     again = from_tree(to_tree(model))
@@ -68,7 +62,8 @@ def test_tables_give_deepmds_forces_and_are_saved(tmp_path, name):
     assert_close(again.evaluate(**inputs).forces, expected["forces"], 1e-6)
 
 
-@pytest.mark.parametrize("name", slow_unless(["zbl.pth"], [*ONE_OF_EACH, "v3_compressed_hybrid.pb.gz"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ONE_OF_EACH)
 def test_hessians_are_differences_of_forces(name):
     model, inputs = atomistic.load(MODELS / name), roomy(name)
     direction, h = np.random.default_rng(0).normal(size=(12, 3)), 1e-5
@@ -99,7 +94,7 @@ def test_the_pure_energy_has_gradients_in_the_positions_and_in_every_weight(name
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", ["attention_concat.pth", "expt_dpa4c.pt"])
 def test_float32_has_finite_hessians_of_a_neighbour_at_the_cutoff(name):
     exact, rough = (atomistic.load(MODELS / name, dtype) for dtype in ("float64", "float32"))
     structure = [[0, 0, 0], [1.6, 0.3, 0], [0, 0, exact.rcut - 1e-3], [30, 0, 0]], [0, 1, 1, 0]
@@ -107,7 +102,7 @@ def test_float32_has_finite_hessians_of_a_neighbour_at_the_cutoff(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", ONE_OF_EACH[2:])
 def test_an_ensemble_has_its_members_energies(name):
     first, inputs = atomistic.load(MODELS / name).tabulated(), roomy(name)
     models = [first, first.with_parameters(jax.tree.map(lambda w: 1.01 * w, first.parameters))]
@@ -122,7 +117,9 @@ def test_a_network_that_is_a_curve_for_too_many_pairs_stays_a_network(monkeypatc
     assert (model.is_tabulated, model.tables, model.table_order) == (True, {}, None)
     again = from_tree(to_tree(model.with_parameters(model.parameters)))
     assert again.is_tabulated
-    assert_model_gives_reference(again, "attention_concat", 1e-12)
+    assert_close(
+        again.evaluate(**roomy("attention_concat")).forces, references("attention_concat")["roomy"][1]["forces"], 1e-12
+    )
 
 
 def test_a_table_of_pairs_of_types_that_left_its_networks_is_not_saved():

@@ -23,6 +23,7 @@ def water(shared):
     return ase.Atoms(np.take(["O", "H"], np.loadtxt(folder / "type.raw", int)), positions, cell=cell, pbc=True)
 
 
+@pytest.mark.slow
 def test_published_molybdenum(shared):
     dense, stored = atomistic.load(path := shared / "deepmd" / "frozen" / "published_mo.pb"), np.load(f"{path}.npz")
     fast = dense.tabulated()
@@ -33,6 +34,7 @@ def test_published_molybdenum(shared):
     np.testing.assert_allclose(fast.hessian(crystal), dense.hessian(crystal), rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_water_dynamics_on_default_tables_has_the_networks_forces(shared):
     dense, atoms = atomistic.load(shared / "deepmd" / "models" / "trained_water.dp"), water(shared)
     atoms.calc, exact = atomistic.Calculator(dense.tabulated()), atomistic.Calculator(dense)

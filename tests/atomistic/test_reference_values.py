@@ -1,7 +1,8 @@
 """DeePMD-kit's own values for the models in ../shared.
 
-Each model costs up to six compilations, so by default a few go through the library, and all go through the oracle that
-the other tests compare the library with. GRADLIB_ALL_MODELS=1 sends all through the library, dense and tabulated.
+Each model costs up to six compilations, so a few go through the library, as slow tests, and all go through the
+oracle that the other tests compare the library with. GRADLIB_ALL_MODELS=1 sends all through the library, dense and
+tabulated.
 """
 
 import os
@@ -26,7 +27,7 @@ NAMES = [*SEEDED, "trained_water", "trained_mo", "trained_cu_float32"]
 BEYOND_ORACLE = [f"attention_{name}" for name in ("v2", "concat", "not_smooth", "lmax4")]
 BEYOND_ORACLE += ["zbl_two_types", "zbl_exclusions", "dpa4c_8", "dpa4c_16_gaussian", "dpa4c_128"]
 CASES = [("trained_water", "tabulated"), ("trained_cu_float32", "tabulated")]
-CASES += [pytest.param(name, "dense", marks=pytest.mark.slow) for name in BEYOND_ORACLE[1::3]]
+CASES += [(name, "dense") for name in BEYOND_ORACLE[1::3]]
 if everything := os.environ.get("GRADLIB_ALL_MODELS"):
     CASES = [(name, form) for name in NAMES + BEYOND_ORACLE for form in ("dense", "tabulated")]
 
@@ -56,6 +57,7 @@ def test_every_model_loads_and_the_oracle_agrees_with_deepmd(shared, name):
             assert_close(oracle.atomic_energies(written, **arguments), values["atomic_energy"], 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "form"), CASES)
 def test_energies_forces_virials_and_hessians(shared, name, form):
     warnings.filterwarnings("ignore", "more neighbours")  # as a mark, it would lose to that of the module

@@ -73,6 +73,7 @@ def test_second_derivatives_through_networks(frames):
     assert_close(quick_jit(derivatives)(small_model(), positions, cell, sharded), want)
 
 
+@pytest.mark.slow
 def test_second_derivatives_through_tables(frames, tabulated):
     (positions, cell, neighbors), mesh = first(frames[0]), mesh_of(AxisType.Explicit, atoms=4)
     spread = jax.device_put(positions, NamedSharding(mesh, P("atoms")))
@@ -142,6 +143,7 @@ def test_fewer_atoms_than_devices():
     assert_close(jax.value_and_grad(model.energy)(positions, None, neighbors), (want.energy, -want.forces))
 
 
+@pytest.mark.slow
 def test_two_processes(frames, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -46,6 +46,7 @@ def run_traced(cases):
     return quick_jit(program)(arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "family", "count"),
     [("tensorflow", "array", 294), ("tensorflow", "math", 107), ("fusion", "tabulate", 32)],

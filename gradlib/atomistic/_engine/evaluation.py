@@ -12,7 +12,7 @@ from gradlib.atomistic._engine import by_block, survey
 from gradlib.atomistic._engine.forms import can_pool, forms
 from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._engine.sums import Sums, add_blocks
-from gradlib.atomistic._model.model import Model, needs_of
+from gradlib.atomistic._model.model import Model, bulk, needs_of
 from gradlib.atomistic._neighbors import building, staleness
 from gradlib.atomistic._neighbors.building import Search
 from gradlib.atomistic._neighbors.record import ListRecord
@@ -125,6 +125,7 @@ def _sums(model: Model, inputs: Inputs, neighbors: ListRecord, shares: Shares) -
         return jax.device_get(_add_all(neighbors.layout, model, inputs, neighbors.blocks, nothing()))
     size = neighbors.blocks.atoms.shape[1]
     size = size if model.is_tabulated else math.gcd(size, tuning().shared_block_on_networks)
+    size = math.gcd(size, max(_LEAST_CUT, tuning().shared_blocks[-1] // bulk(model)))
     while True:
         blocks = [
             each for each in by_block.each_alone(neighbors.blocks, size) if each.atoms[0, 0] < len(neighbors.types)

@@ -12,7 +12,7 @@ from gradlib.atomistic._engine import survey
 from gradlib.atomistic._engine.scanning import fold_blocks
 from gradlib.atomistic._engine.sites import Inputs, gather, site_energies, site_features, site_findings
 from gradlib.atomistic._engine.sums import Sums, add_blocks
-from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.model import Model, bulk
 from gradlib.atomistic._neighbors import staleness
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
@@ -52,7 +52,7 @@ def energy(model: Model, inputs: Inputs, neighbors: ListRecord) -> Array:
         return jnp.zeros((), dtype)
 
     def share(blocks: Blocks, model: Model, inputs: Inputs) -> tuple[None, Array]:
-        is_small = blocks.atoms.size <= tuning().one_step
+        is_small = blocks.atoms.size * bulk(model) <= tuning().one_step
         return None, (_summed if is_small else _summed_with_forces)(neighbors.layout, model, inputs, blocks)
 
     counts = (neighbors.types == jnp.arange(len(model.type_map), dtype=jnp.int32)[:, None]).sum(1).astype(dtype)

@@ -9,7 +9,7 @@ from jax import Array
 
 from gradlib._core.rules import vary_alike
 from gradlib.atomistic._engine.sites import Inputs
-from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.model import Model, bulk
 from gradlib.atomistic._neighbors.layout import Blocks
 from gradlib.atomistic._tracing import unless_needless
 from gradlib.atomistic._tuning import tuning
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 def steps(model: Model, count: int, size: int) -> int:
     """For `count` blocks. A CPU wants a step in its cache, and an accelerator a large one."""
+    size *= bulk(model)
     if count * size <= tuning().one_step:
         return 1
     atoms = tuning().step_on_tables if model.is_tabulated else tuning().step_on_networks

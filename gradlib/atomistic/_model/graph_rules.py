@@ -13,9 +13,9 @@ from gradlib.atomistic.formats.typed_nodes import Node
 
 
 def with_graph_cutoffs(part: Descriptor) -> Descriptor:
-    """A graph holds them as float32, and its op for directions subtracts them as such."""
+    """A graph holds them as float32, and its ops subtract them as such."""
     start, end = np.float32(part.settings.rcut_smth), np.float32(part.settings.rcut)
-    rcut = float(start) + float(end - start) if part.schemas[0].columns > 1 else float(end)
+    rcut = float(start) + float(end - start)
     return dataclasses.replace(part, settings=dataclasses.replace(part.settings, rcut=rcut, rcut_smth=float(start)))
 
 

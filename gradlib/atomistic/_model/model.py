@@ -90,7 +90,11 @@ def needs_of(model: Model) -> Needs:
     """What `model` asks of a neighbour list."""
     by_type = model.fitting.networks.count > 1 or any(part.keyed_by_centre for part in model.parts)
     every = [part.settings for part in model.parts]
-    return Needs(model.type_map, tuple(s.rcut for s in every), tuple(s.sel for s in every), by_type)
+    return Needs(model.type_map, tuple(s.rcut for s in every), tuple(s.sel for s in every), by_type, bulk(model))
+
+
+def bulk(model: Model) -> int:
+    return max(part.bulk for part in model.parts)
 
 
 def own_precision(model: Model) -> Any:

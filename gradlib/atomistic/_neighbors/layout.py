@@ -52,6 +52,8 @@ class Needs(NamedTuple):
     sel: tuple[tuple[int, ...], ...]
     """For each part: the most neighbours that count, by type or in all."""
     one_type_per_block: bool
+    bulk: int = 1
+    """Its blocks may be only the largest over this."""
 
     def layout(self, widths: Any) -> Layout:
         """The layout with `widths` [parts, segments] slots."""
@@ -61,7 +63,7 @@ class Needs(NamedTuple):
     def block_shape(self, atoms: int) -> tuple[int, int]:
         """The number and size of blocks that hold `atoms` atoms cheaply, whatever their types."""
         groups = max(1, min(len(self.type_map) if self.one_type_per_block else 1, atoms))
-        return cheapest_blocks(lambda size: max(1, (atoms + groups * (size - 1)) // size))
+        return cheapest_blocks(lambda size: max(1, (atoms + groups * (size - 1)) // size), self.bulk)
 
 
 class Blocks(NamedTuple):
@@ -77,10 +79,10 @@ class Blocks(NamedTuple):
     """[blocks, size, slots, 3]: the neighbour is at `positions[index] + shifts @ cell`."""
 
 
-def cheapest_blocks(count_for: Callable[[int], int]) -> tuple[int, int]:
+def cheapest_blocks(count_for: Callable[[int], int], bulk: int) -> tuple[int, int]:
     """The number and size of blocks that cost least, if `count_for(size)` are needed of each size."""
     sizes = *range(1, 16), *range(16, 1025, 8), *range(1280, 4097, 256)
-    shapes = [(count_for(size), size) for size in sizes if size <= tuning().largest_block]
+    shapes = [(count_for(size), size) for size in sizes if size <= max(1, tuning().largest_block // bulk)]
     return min(shapes, key=lambda shape: shape[0] * (shape[1] + tuning().block_overhead))
 
 

@@ -60,7 +60,7 @@ class Padding:
         model, atoms = self._model, int(compositions.sum(1).max())
         layout = needs_of(model).layout(-(-needed.max(0) // 4) * 4)
         groups = np.unique(compositions if layout.one_type_per_block else compositions.sum(1, keepdims=True), axis=0)
-        count, size = cheapest_blocks(lambda size: int((-(-groups // size)).sum(1).max()))
+        count, size = cheapest_blocks(lambda size: int((-(-groups // size)).sum(1).max()), needs_of(model).bulk)
         by_type = tuple((-(-compositions // size)).max(0).tolist())
         is_worth_it = sum(by_type) <= _WORTH_FIXED_TYPES * count and steps(model, sum(by_type), size) == 1
         if model.fitting.networks.count > 1 and is_worth_it:

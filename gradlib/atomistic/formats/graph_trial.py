@@ -96,7 +96,7 @@ class Trial:
         for node in self.computed:
             self.sources[node] = set().union(*(self.sources[x] for x in graph.inputs(node) if node.op != "Shape"))
         # Enough for networks of a few hundred outputs, on each slot or pair of slots.
-        room = 2**22 + sum(2**10 * each.rows.size * (2 + each.rows.shape[1] // 4) for each in self.environments)
+        room = 2**22 + sum(2**10 * each.rows.size * (2 + each.rows.shape[1]) for each in self.environments)
         self._probe = Probe(graph, min(room, limits.MAX_UNPACKED_BYTES // 8))
         self._output = graph["o_atom_energy"]
         self.values = self._probe.run(ordered, inputs)

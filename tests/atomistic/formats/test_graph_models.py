@@ -59,6 +59,7 @@ def test_reference_frozen_files(shared, name):
         )
 
 
+@pytest.mark.slow
 def test_a_graph_tabulates_and_gives_hessians():
     tree = formats.read_model(MODELS / "v3_two_side.pb.gz")
     inputs, _ = references("v3_two_side")["roomy"]

@@ -79,6 +79,7 @@ def test_the_gradient_through_tables_is_that_through_the_networks(start, trained
     assert_same_gradients(trained, next(iter(batches)))
 
 
+@pytest.mark.slow
 def test_the_gradient_of_gated_and_angular_tables():
     parts = [
         {"type": "se_atten_v2", "attn_layer": 0, "tebd_dim": 2, "axis_neuron": 2, **CUTOFFS},

@@ -101,6 +101,11 @@ class Descriptor:
         return False
 
     @property
+    def bulk(self) -> int:
+        """The scratch memory of an atom, in units of se_e2_a's. Blocks and steps are smaller by that much."""
+        return 1
+
+    @property
     def keyed_by_centre(self) -> bool:
         """Whether the centre's type picks a network, so that a block must be of one type."""
         return False

@@ -210,6 +210,10 @@ class SeAtten(Gated):
         return self.attention is None
 
     @property
+    def bulk(self) -> int:
+        return 1 if self.attention is None else 32
+
+    @property
     def is_isotropic(self) -> bool:
         """In a smooth graph an excluded neighbour has a fixed direction."""
         is_fixed = self.graph_switch is not None and self.settings.excluded and np.any(self.mean)
@@ -266,6 +270,8 @@ class SeAtten(Gated):
             nodes.add_attention(node, layers, None if self.degrees is None else self.degrees.gains)
         if self.graph_switch is not None and self.beyond_deepmd():
             node["graph_switch"] = self.graph_switch
+        else:
+            node.pop("graph_switch", None)
 
     def beyond_deepmd(self) -> str:
         settings, has_attention = self.settings, self.attention is not None
