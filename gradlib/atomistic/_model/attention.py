@@ -110,7 +110,7 @@ def read_attention(node: Node, width: int, is_graph: bool) -> Attention | None:
             inner.refuse("num_heads", "it must be 1")
         if not is_graph:
             inner.refuse_if_set("do_mask")
-        found = {}
+        found: dict[str, Any] = {}
         for name, holder, shape in [
             ("in", inner.child("in_proj"), (width, 3 * hidden)),
             ("out", inner.child("out_proj"), (hidden, width)),
