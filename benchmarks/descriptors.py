@@ -21,8 +21,6 @@ from benchmarks.evaluate import forces, product
 from benchmarks.harness import print_table, race, require_agreement
 from benchmarks.large_systems import AGREEMENT
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
-from gradlib.atomistic._model.writing import to_tree
 
 ELEMENTS = ase.data.chemical_symbols[1:119]
 ATTENTION = {"type": "se_atten_v2", "sel": 120, "neuron": [25, 50, 100], "axis_neuron": 16, "attn_layer": 2}
@@ -30,12 +28,12 @@ SILU = {"neuron": [256] * 3, "activation_function": "silu", "resnet_dt": False}
 NEO = {"type_map": ELEMENTS, "descriptor": {"type": "dpa4c", "channels": 64}, "fitting_net": SILU}
 DPA1 = {"type_map": ["O", "H"], "descriptor": ATTENTION, "fitting_net": {"neuron": [240] * 3}}
 # Each with its dtype, its copies of the water box, and the endings of the files that DeePMD-kit runs it from. There,
-# dpa4c takes over 18 GB to export as .pte and needs CUDA to compress, and attention as .pt2 over 24 GB for four boxes.
+# dpa4c takes over 18 GB to export as .pte and needs CUDA to compress. Attention as .pt2 takes eight times as long as
+# .pth, and over 24 GB for four boxes.
 CASES = {
     "dpa4c Neo": (NEO, "float32", (2, 2, 1), (".pt2",)),
-    "se_atten, 2 layers": (DPA1, "float64", 1, (".pth", ".compressed.pth", ".pt2")),
+    "se_atten, 2 layers": (DPA1, "float64", 1, (".pth", ".compressed.pth")),
 }
-UNPADDED = {"gradlib": {"format_version": 3, "rules": "pt-expt"}}
 MANY_TYPES = {
     "dpa4c Neo": NEO,
     "se_atten_v2, 2 layers": DPA1 | {"type_map": ELEMENTS},
@@ -80,9 +78,7 @@ def against_deepmd(folder: Path) -> None:
         for ending, path in routes(model, folder / config["descriptor"]["type"], endings).items():
             peer = peer_models.with_search(path)
             runs[ending] = lambda peer=peer, structure=structure: peer(structure)[1]
-            # As .pt2, se_atten leaves out its padded slots, which makes it another model of the same cost.
-            like = from_tree(to_tree(model) | UNPADDED) if ending == ".pt2" else model
-            require_agreement(f"{name}, {ending}", runs[ending](), like.evaluate(*structure).forces, AGREEMENT[dtype])
+            require_agreement(f"{name}, {ending}", runs[ending](), model.evaluate(*structure).forces, AGREEMENT[dtype])
         times = race(runs, repeats=5)
         rows += [
             [name, dtype, atoms, key, each.per(atoms), f"{each.seconds / times['gradlib'].seconds:.2f}"]
@@ -100,7 +96,7 @@ def products(folder: Path) -> None:
         arguments = model, positions.astype(dtype), cell.astype(dtype), model.neighbors(positions, types, cell)
         first, second = jax.jit(forces), jax.jit(product)
         runs = {"forces": lambda a=arguments, f=first: f(*a), "product": lambda a=arguments, f=second: f(*a, a[1])}
-        times = race(runs, repeats=5)
+        times = race(runs, repeats=15)
         ratio = times["product"].seconds / times["forces"].seconds
         rows.append([name, *(each.per(len(types)) for each in times.values()), f"{ratio:.2f}"])
     print_table("A Hessian-vector product, per atom", ["model", "forces", "product", "ratio"], rows)

@@ -1,9 +1,13 @@
-"""The refusal of results that cannot fit in memory, before any work is done on them."""
+"""The host's memory: refusing results that cannot fit before any work is done on them, and reusing scratch."""
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # of glibc's mallopt
 
 
 def memory_bytes() -> float:
@@ -22,6 +26,13 @@ def require_room(what: str, shape: tuple[int, ...], copies: float, advice: str) 
             f"{what} must fit in this machine's memory of {_gigabytes(memory)}, but an array of shape {shape} takes "
             f"{_gigabytes(size)}, and {_gigabytes(size * copies)} to make; {advice}"
         )
+
+
+def keep_freed_memory() -> None:
+    """glibc maps scratch of 32 MiB or more anew for each call. This is for the whole process, so only for a command."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def _gigabytes(size: float) -> str:

@@ -7,6 +7,7 @@ import argparse
 import os
 import sys
 
+from gradlib._core.memory import keep_freed_memory
 from gradlib.cli import console
 from gradlib.cli.arguments import check_outputs, positive_integer
 from gradlib.cli.models import add_model, load_model
@@ -31,6 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
     from gradlib import atomistic
 
+    keep_freed_memory()
     pretrained = None if args.finetune is None else load_model(args.finetune, args)
     options = {"finetune": pretrained, "restart": args.restart, "hessian_atoms": args.hessian_atoms}
     with console.progress("steps") as progress:

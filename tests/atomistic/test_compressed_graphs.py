@@ -16,6 +16,7 @@ from tests.atomistic.formats.model_files import (
     references,
 )
 from tests.atomistic.test_reference_values import assert_close
+from tests.atomistic.training import jobs
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
 
@@ -45,6 +46,7 @@ def test_it_is_tabulated_as_it_is(model):
         lambda model: model.tabulated(order=3),
         lambda model: atomistic.load(MODELS / "v3_two_side.pb.gz").tabulated(like=model),
         lambda model: model.save("model.pth"),
+        lambda model: atomistic.train(jobs.changed(model=None, training__training_data__systems=["."]), finetune=model),
     ],
 )
 def test_what_needs_the_networks_is_refused(model, action):

@@ -38,6 +38,7 @@ def edited(tree, path, value):
         ("se_e2_a", "model.descriptor.env_mat.use_exp_switch", True, "use_exp_switch = True"),
         ("se_e2_a", "model.descriptor.embeddings.networks", None, "networks is null.*uncompressed graph"),
         ("se_e2_a", "model.descriptor.embeddings.networks", [None] * 4, "networks is null"),
+        ("se_e2_a", "model.descriptor.embeddings.networks.1", None, r"networks\[1\] is missing.*Load that graph"),
         ("se_e2_a", "model.descriptor.embeddings.networks", lambda nets: nets[:3], "must have 4 entries"),
         ("se_e2_a", "model.descriptor.embeddings.@version", 2, "embeddings.@version = 2"),
         ("se_e2_a", "model.descriptor.type_one_side", True, "ndim must be 1"),

@@ -122,11 +122,8 @@ def _require_metal_units() -> None:
     if (driver := getattr(sys.modules.get("lammps"), "lammps", None)) is None:
         return
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__") == driver.__module__ and isinstance(
-            caller := frame.f_locals.get("self"), driver
-        ):  # type: ignore[arg-type]
+        caller: Any = frame.f_locals.get("self") if frame.f_globals.get("__name__") == driver.__module__ else None
+        if isinstance(caller, driver):
             if (units := caller.extract_global("units")) != "metal":
-                raise ValueError(
-                    f"the script must say `units metal`, as the model is in eV and Å, but has `units {units}`"
-                )
+                raise ValueError(f"the script must say `units metal`, for eV and Å, but has `units {units}`")
             return

@@ -16,19 +16,22 @@ from gradlib.atomistic.formats.typed_nodes import Node
 Keys = Sequence[tuple[int, ...]]
 """The types that each network of a collection serves."""
 
+_IF_COMPRESSED = (
+    "as happens when a compressed TensorFlow graph is converted. Load that graph itself, or the uncompressed graph"
+)
+
 
 def read_collection(node: Node, keys: Keys, types: int, inputs: int) -> Networks:
     node.require_version(1)
     entries, ndim = node.items("networks", []), len(keys[0])
     if all(entry is None for entry in entries):
-        raise ValueError(
-            f"{node.name('networks')} is null: the file holds no networks, as happens when a compressed TensorFlow "
-            "graph is converted. Load that graph itself, or the uncompressed graph"
-        )
+        raise ValueError(f"{node.name('networks')} is null: the file holds no networks, {_IF_COMPRESSED}")
     if node.integer("ndim") != ndim:
         node.fail("ndim", f"{ndim} for this model")
     if len(entries) != types**ndim:
         raise ValueError(f"{node.name('networks')} must have {types**ndim} entries, but had {len(entries)}")
+    if absent := [place for place in _places(keys, types) if entries[place] is None]:
+        raise ValueError(f"{node.name('networks')}[{absent[0]}] is missing, {_IF_COMPRESSED}")
     return read_networks(node.children("networks", _places(keys, types)), inputs)
 
 

@@ -26,10 +26,8 @@ def read_pair_table(path: str, types: int, rcut: float) -> tuple[float, float, n
 
     if (missing := math.ceil((rcut - distances[-1]) / step - _UNEVENNESS)) > 0:
         # A table that stops short falls to zero before the cutoff, on the curve that DeePMD-kit gives it.
-        slopes, last = (
-            [step * (energies[-1] - energies[-2]) * energies[-1].any(), 0 * energies[-1]],
-            max(missing - 1, 1),
-        )
+        slopes = [step * (energies[-1] - energies[-2]) * energies[-1].any(), 0 * energies[-1]]
+        last = max(missing - 1, 1)
         tail = CubicHermiteSpline([0, last], [energies[-1], 0 * energies[-1]], slopes)
         energies = np.vstack([energies, tail(np.arange(1, missing + 1).clip(max=last))])
     by_pair = CubicSpline(np.arange(len(energies)), energies, bc_type="clamped").c.transpose(2, 1, 0)

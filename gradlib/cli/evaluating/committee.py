@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> None:
             )
             if (value := row[_COLUMNS.index("max_devi_f")]) > largest:
                 largest, place = value, frame.place
-    print(f"{count} frames, {len(models)} models. The largest max_devi_f is {largest:.4g}, in {place}")
+    print(f"Frames: {count}. Models: {len(models)}. The largest max_devi_f is {largest:.4g}, in {place}")
     print(f"Wrote {args.output}")
 
 

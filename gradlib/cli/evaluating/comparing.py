@@ -93,9 +93,8 @@ def _plot(pairs: Pairs, path: str) -> None:
     for axes, (name, (labels, found)) in zip(figure.subplots(1, len(pairs)), pairs.items()):
         errors = np.abs(found - labels)
         stride = -(-len(errors) // _MOST_POINTS)
-        shown = np.union1d(
-            np.arange(0, len(errors), stride), np.argsort(errors)[-_MOST_POINTS // 10 :]
-        )  # no outlier lost
+        outliers = np.argsort(errors)[-_MOST_POINTS // 10 :]
+        shown = np.union1d(np.arange(0, len(errors), stride), outliers)
         axes.axline((labels[0], labels[0]), slope=1, color="grey", linewidth=0.8)
         axes.plot(labels[shown], found[shown], ".", markersize=5 if len(shown) < 1000 else 1.5, rasterized=True)
         title = f"{name} ({_UNITS[name]}), RMSE {np.sqrt(np.mean(errors**2)):.3g}"

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradlib.atomistic import _offsets
 from gradlib.atomistic._loading import load
-from gradlib.atomistic._model.model import is_ensemble
+from gradlib.atomistic._model.model import is_ensemble, require_networks
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training.padding import Padding
@@ -48,6 +48,8 @@ def run(
     pretrained = finetune if finetune is None or isinstance(finetune, Potential) else load(finetune)
     if pretrained is not None and is_ensemble(pretrained):
         raise ValueError("finetune must be a single model, but was an ensemble")
+    if pretrained is not None:
+        require_networks(pretrained, "fine-tuning")
     found = checkpoints.existing(recipe.checkpoint_prefix)
     resumed = checkpoints.read(found[-1]) if restart and found else None
     architecture = pretrained if resumed is None or resumed.origin["finetune"] is None else resumed.model
@@ -85,20 +87,13 @@ def run(
 
 
 def _check_files(recipe: Recipe, output: Any) -> None:
-    if output is not None and Path(os.fspath(output).lower().removesuffix(".gz")).suffix not in (
-        ".dp",
-        ".yaml",
-        ".yml",
-    ):
+    if output is not None and not os.fspath(output).lower().removesuffix(".gz").endswith((".dp", ".yaml", ".yml")):
         raise ValueError(
             f"cannot write {output}: it must end in .dp or .yaml, from which `dp convert-backend` makes the others"
         )
     Path(recipe.training.text("save_dir")).mkdir(parents=True, exist_ok=True)
-    for path in (
-        recipe.curve_path,
-        Path(f"{recipe.checkpoint_prefix}-0.dp"),
-        *([] if output is None else [Path(output)]),
-    ):
+    outputs = [] if output is None else [Path(output)]
+    for path in recipe.curve_path, Path(f"{recipe.checkpoint_prefix}-0.dp"), *outputs:
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"cannot write {path}: it must name a file in a folder that exists and is not read-only")
 
