@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import pytest
 
 _OPTIONS = {
     "xla_backend_optimization_level": 0,
@@ -29,3 +30,8 @@ def _accepts(options):
     except jax.errors.JaxRuntimeError:
         return False
     return True
+
+
+def slow_unless(quick, cases):
+    """The `cases` of a test, all marked as slow but the `quick` ones."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.slow) for case in cases]

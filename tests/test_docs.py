@@ -10,6 +10,7 @@ import jax
 import pytest
 
 from tests.jax_md_support import skip_if_jax_md_lags_behind_jax
+from tests.quick import slow_unless
 
 ROOT = Path(__file__).parent.parent
 
@@ -31,7 +32,7 @@ def x64_off():
     jax.config.update("jax_enable_x64", True)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", slow_unless(PAGES[:1], PAGES), ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path, monkeypatch, x64_off):
     monkeypatch.chdir(tmp_path)
     try:
@@ -63,6 +64,7 @@ np.testing.assert_allclose(loaded.evaluate(atoms).forces, want, atol=1e-9)
 """
 
 
+@pytest.mark.slow
 def test_a_new_descriptor_is_one_file_and_one_line(tmp_path):
     folder = shutil.copytree(ROOT / "gradlib", tmp_path / "gradlib") / "atomistic/_model/descriptors"
     [code] = re.findall(r"(?ms)^```py\n(.*?)^```$", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))

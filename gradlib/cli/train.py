@@ -7,7 +7,6 @@ import argparse
 import os
 import sys
 
-from gradlib._core.memory import keep_freed_memory
 from gradlib.cli import console
 from gradlib.cli.arguments import check_outputs, positive_integer
 from gradlib.cli.models import add_model, load_model
@@ -31,6 +30,7 @@ def run(args: argparse.Namespace) -> None:
     check_outputs([args.output], [args.input, *filter(None, [args.finetune])])
 
     from gradlib import atomistic
+    from gradlib._core.memory import keep_freed_memory
 
     keep_freed_memory()
     pretrained = None if args.finetune is None else load_model(args.finetune, args)

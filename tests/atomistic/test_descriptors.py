@@ -83,7 +83,11 @@ def test_dense_and_tabulated_models_agree_with_the_oracle(options):
         (MODELS["se_e2_a, exclusions, parameters, gelu"], True),
         (MODELS["se_e2_a, one side, sel too small"], False),
         (MODELS["se_atten_v2, absent types"], True),
-        ({"kind": [("se_r", {"sel": [16, 0]}), ("dpa1", {}), ("se_e3", {"rcut": 2.0})]}, False),
+        pytest.param(
+            {"kind": [("se_r", {"sel": [16, 0]}), ("dpa1", {}), ("se_e3", {"rcut": 2.0})]},
+            False,
+            marks=pytest.mark.slow,
+        ),
         ({"kind": "se_r", "fitting": {"neuron": [4, 4]}}, False),
     ],
     ids=["pooled", "crowded", "gated", "hybrid", "skip in the first layer"],

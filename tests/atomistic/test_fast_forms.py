@@ -48,6 +48,7 @@ def test_narrow_tables_give_the_oracles_values_for_the_present_weights():
     assert_like_oracle(moved.evaluate(*structure), to_tree(moved), *structure)
 
 
+@pytest.mark.slow
 def test_atoms_too_close_for_narrow_tables_get_the_whole_ones():
     tree = model_tree(type_one_side=True, **WIDE)
     fast, pair = from_tree(tree).tabulated(), (np.array([[0, 0, 0], [0.2, 0, 0]]), np.arange(2), None)

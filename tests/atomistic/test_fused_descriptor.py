@@ -143,6 +143,7 @@ def test_kernels_that_fail_the_self_check_warn_once_and_are_not_used(model, on_a
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 def test_higher_orders_vmap_and_sharding_go_the_long_way(model, tune):
     tune(GPU, largest_block=1)
     mesh = jax.make_mesh((2,), ("atoms",), devices=jax.devices("cpu")[:2])

@@ -71,6 +71,7 @@ def test_nve(model):
     assert drift < 1e-3
 
 
+@pytest.mark.slow
 def test_nvt(model):
     drift, _ = run(
         model,

@@ -1,6 +1,7 @@
 """Attention, ZBL, dpa4c and compressed graphs in the adaptors, the properties and the trainer."""
 
 import pickle
+import warnings
 
 import jax
 import numpy as np
@@ -53,11 +54,11 @@ def test_elastic_constants_are_differences_of_the_calculators_stresses(case):
     assert_close(constants[:, :3] @ [1, 2, -1], (stress(h) - stress(-h)) / (2 * h), 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:a TensorFlow graph converted")
 @pytest.mark.parametrize("name", TRAINABLE)
 def test_fine_tuning_lowers_the_error_and_saves_the_model(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    jobs.write_system("data", frames=1)
+    warnings.filterwarnings("ignore", "a TensorFlow graph converted")  # as a mark, it would lose to that of the module
+    jobs.write_system("data", atoms=3, frames=1)
     entries = jobs.changed(model=None, learning_rate__start_lr=1e-3, learning_rate__stop_lr=1e-4)
     rows = []
     trained = atomistic.train(

@@ -174,5 +174,5 @@ def test_atoms_closer_than_the_tables_go_through_the_networks_and_coincident_one
     assert_like_evaluate(model, (positions, types, cell))
     data = Rank(3.0, positions, types, cell)
     data.rij[0] = 0
-    with pytest.raises(ValueError, match="two atoms coincide"):
+    with pytest.raises(ValueError, match="an atom coincides with another"):
         atomistic.to_lammps(model).compute_forces(data)

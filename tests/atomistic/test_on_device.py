@@ -66,6 +66,7 @@ def assert_matches_the_oracle(result, tree, structure, tolerance, **options):
     assert slope == pytest.approx(oracle.slope(tree, *structure, direction, strain, **options), abs=100 * tolerance)
 
 
+@pytest.mark.slow
 def test_structures_of_several_sizes_match_the_oracle_with_no_host_search(model, host_searches):
     @settings(max_examples=4)
     @given(seed=st.integers(0, 2**31), atoms=st.integers(17, 24), edge=st.sampled_from([7.0, 14.0]))
@@ -101,7 +102,13 @@ def moved_next_to(atom, offset):
         (POSITIONS / 1e4, TYPES, CELL / 1e4, "nanometres"),
         (moved_next_to(3, 1e11), TYPES, CELL, "within 1e9 cells"),
         (moved_next_to(3, np.nan), TYPES, CELL, "must be finite"),
-        (1.05 * POSITIONS, 0 * TYPES, 1.05 * CELL, r"sel is \[16, 16\], but \[\d+, 0\] is needed"),
+        pytest.param(
+            1.05 * POSITIONS,
+            0 * TYPES,
+            1.05 * CELL,
+            r"sel is \[16, 16\], but \[\d+, 0\] is needed",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["same", "image", "crowded", "collapsed", "far", "nan", "sel"],
 )

@@ -58,6 +58,7 @@ def test_a_forked_worker_says_to_spawn_and_does_not_hang(model):
                 pool.apply_async(energy_in_a_worker, (argument,)).get(60)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_answers(model):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         assert pool.apply_async(model.evaluate, STRUCTURE).get(300).energy == pytest.approx(ENERGY, abs=1e-9)

@@ -18,6 +18,7 @@ from gradlib.atomistic._model.harmonics import coupling, solid_harmonics
 from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic.formats.model_files import BEYOND_ORACLE, MODELS, assert_model_gives_reference, references
 from tests.atomistic.test_reference_values import assert_close
+from tests.quick import slow_unless
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
 
@@ -25,17 +26,15 @@ ONE_OF_EACH = ["attention.pth", "attention_concat.pth", "zbl.pth", "expt_dpa4c.p
 DISTINCT = [name for name in BEYOND_ORACLE if f"{name}h" not in BEYOND_ORACLE]  # a checkpoint gives its .pth's tree
 
 
-def slow_unless(quick, names):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
-
-
 def roomy(name):
     return references(name)["roomy"][0]
 
 
 def tolerance(name):
-    # In this file one direction is so near the cutoff that DeePMD-kit's switch has lost digits.
-    return 2e-5 if "float32" in name else 1e-10 if name == "v3_atten_concat.pb.gz" else 1e-12
+    # In the first, a direction is so near the cutoff that DeePMD-kit's switch has lost digits. In the second, forces
+    # cancel to 3e-3 eV/Å, of which rounding is a larger share.
+    ill_conditioned = {"v3_atten_concat.pb.gz": 1e-10, "v3_compressed_one_side.pb.gz": 1e-11}
+    return 2e-5 if "float32" in name else ill_conditioned.get(name, 1e-12)
 
 
 @pytest.mark.parametrize("name", slow_unless(["v3_atten_smooth.pb.gz", "zbl.pth"], DISTINCT))
@@ -90,7 +89,7 @@ def test_the_pure_energy_has_gradients_in_the_positions_and_in_every_weight(name
         step = rng.normal(size=gradient.shape)
         moved = ([w + s * step if j == i else w for j, w in enumerate(weights)] for s in (h, -h))
         ahead, behind = (energy((structure.unflatten(each), inputs["positions"]))[0] for each in moved)
-        assert np.vdot(gradient, step) == pytest.approx((ahead - behind) / (2 * h), rel=1e-5, abs=1e-8)
+        assert np.vdot(gradient, step) == pytest.approx(float(ahead - behind) / (2 * h), rel=1e-5, abs=1e-8)
 
 
 @pytest.mark.slow
