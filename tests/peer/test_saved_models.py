@@ -38,7 +38,7 @@ DESCRIPTORS = {
     "attention": {**ATTEN, "type": "se_atten", "attn_layer": 2, "attn": 3, "lmax": 2},
     "dpa4c": {"type": "dpa4c", "rcut": 4.1, "channels": 8, "lmax": 3, "radial_modes": 1, "precision": "float64"},
 }
-ONLY_OURS = "_exclude_|_se_r|compressed_|_atten_[csv]|expt_attention"
+ONLY_OURS = "_exclude_|_se_r|compressed_|^v.*_atten_.*pb|expt_attention"
 
 
 def save(model, path):

@@ -14,6 +14,7 @@ from gradlib.atomistic.formats.tree import Tree
 from gradlib.atomistic.formats.typed_nodes import Node
 
 _SHIFT = 20.0  # in a smooth model, the score of a pair falls to minus this as either goes out of the cutoff
+_SHORTEST_IN_GRAPH = 1e-6
 
 
 @jax.tree_util.register_dataclass
@@ -76,6 +77,11 @@ class Attention(Trainable):
         x = x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + self.ln_eps)
         return x * self.norm_w[layer] + self.norm_b[layer]
 
+    def beyond_deepmd(self) -> str:
+        if self.attn_dotr and self.shortest == _SHORTEST_IN_GRAPH:
+            return "it follows a TensorFlow graph, in whose attention a direction fades before the cutoff"
+        return "only a TensorFlow graph has attn_mask" * self.attn_mask
+
     @property
     def options(self) -> Tree:
         """As a descriptor's node has them."""
@@ -129,7 +135,7 @@ def read_attention(node: Node, width: int, is_graph: bool) -> Attention | None:
         attn_dotr=node.flag("attn_dotr"),
         attn_mask=node.flag("attn_mask", False),
         ln_eps=node.number("ln_eps", 1e-5),
-        shortest=1e-6 if is_graph else 1e-12,
+        shortest=_SHORTEST_IN_GRAPH if is_graph else 1e-12,
     )
 
 

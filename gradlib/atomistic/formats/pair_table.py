@@ -9,7 +9,7 @@ _UNEVENNESS = 0.01  # of a step: distances are often printed with few digits
 
 
 def read_pair_table(path: str, types: int, rcut: float) -> tuple[float, float, np.ndarray]:
-    """The first distance, the step, and a spline [types, types, rows, 4] that reaches `rcut`."""
+    """The first distance, the step, and a spline [types, types, rows, 4] that reaches `rcut`, or zero before it."""
     try:
         columns = np.loadtxt(path, ndmin=2, encoding="utf-8-sig")
     except ValueError as error:
@@ -29,7 +29,7 @@ def read_pair_table(path: str, types: int, rcut: float) -> tuple[float, float, n
         slopes = [step * (energies[-1] - energies[-2]) * energies[-1].any(), 0 * energies[-1]]
         last = max(missing - 1, 1)
         tail = CubicHermiteSpline([0, last], [energies[-1], 0 * energies[-1]], slopes)
-        energies = np.vstack([energies, tail(np.arange(1, missing + 1).clip(max=last))])
+        energies = np.vstack([energies, tail(np.arange(last if energies[-1].any() else missing) + 1)])
     by_pair = CubicSpline(np.arange(len(energies)), energies, bc_type="clamped").c.transpose(2, 1, 0)
     rows, (first, second) = np.empty((types, types, *by_pair.shape[1:])), np.triu_indices(types)
     rows[first, second] = rows[second, first] = by_pair

@@ -65,10 +65,10 @@ def test_a_pair_table_becomes_deepmds_spline(frames, tmp_path):
 def test_a_pair_table_that_stops_short_falls_to_zero_before_the_cutoff(tmp_path):
     np.savetxt(path := tmp_path / "table.txt", TABLE[:21] * [1, 1, 2, 3])
     start, step, rows = read_pair_table(str(path), 2, 4.0)
-    assert (start, step, rows.shape) == (0, pytest.approx(0.1), (2, 2, 40, 4))
+    assert (start, step, rows.shape) == (0, pytest.approx(0.1), (2, 2, 39, 4))
     np.testing.assert_allclose(rows[:, :, 20, 3], [[1, 2], [2, 3]])
     assert (np.diff(rows[..., 3]) < 0).all()
-    np.testing.assert_allclose(rows[:, :, -1, 3], 0, atol=1e-15)
+    np.testing.assert_allclose(rows[:, :, -1].sum(-1), 0, atol=1e-15)
 
 
 @pytest.mark.parametrize(

@@ -283,7 +283,7 @@ class SeAtten(Gated):
             return "it follows a smooth TensorFlow graph, which has a switch of its own"
         if self.mean.any() and not (self.smooth and self.is_stripped):
             return "it follows a TensorFlow graph, whose padded slots have a type of their own"
-        return "only a TensorFlow graph has attn_mask" if self.attention and self.attention.attn_mask else ""
+        return "" if self.attention is None else self.attention.beyond_deepmd()
 
 
 def _read_lmax(node: Node) -> int:
