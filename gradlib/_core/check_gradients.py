@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradlib._core.arguments import static_int
+from gradlib._core.arguments import is_traced, static_int
 from gradlib._core.checking.flat import FlatFunction
 from gradlib._core.checking.jacobians import Finding, Jacobians, Tolerance
 from gradlib._core.derivative import positions, within
@@ -84,7 +84,7 @@ def _checked_positions(f: Any, args: Any, wrt: int | Sequence[int] | None) -> Se
         raise TypeError(f"f must be a function, but was {type(f).__name__}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, such as (x,), but was {type(args).__name__}")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(args)):
+    if is_traced(args):
         raise TypeError("args must be concrete, but were traced; call check_gradients outside jit, grad and vmap")
     return range(len(args)) if wrt is None else within("wrt", positions("wrt", wrt), len(args))
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from gradlib._core import arguments
-from gradlib._core.arguments import static, static_axis, static_ints
+from gradlib._core.arguments import is_traced, static, static_axis, static_ints
 
 Operand: TypeAlias = ArrayLike | Sequence[Any]
 """An array, a Python scalar or a nested list of them."""
@@ -163,7 +163,7 @@ def _read(name: str, value: Any) -> jax.Array | np.ndarray:
     if isinstance(value, jax.Array):
         return value
     try:
-        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+        traced = is_traced(value)
         array = jnp.asarray(value) if traced else np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be a rectangular array: {error}") from None

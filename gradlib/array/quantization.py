@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from gradlib._core import apply, op
-from gradlib._core.arguments import one_of, static, static_axis, static_int
+from gradlib._core.arguments import is_traced, one_of, static, static_axis, static_int
 from gradlib.array._operands import Operand, Shape, as_dtype, as_floats, static_flag
 
 
@@ -202,7 +202,7 @@ def _range(
         if end.shape not in shapes:
             raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, but had {end.shape}")
         ends.append(lax.stop_gradient(end))
-    known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((low, high)))
+    known = not is_traced((low, high))
     if ordered and known and not np.all(np.asarray(low) <= np.asarray(high)):
         raise ValueError(f"{low_name} must not be above {high_name}, but they were {low} and {high}")
     return ends[0], ends[1]

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradlib._core.arguments import static
+from gradlib._core.arguments import is_traced, static
 from gradlib.atomistic._engine.responses import checked_atoms
 from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._forks import require_jax
@@ -78,7 +78,7 @@ def for_host(
     """The structure, `fparam` and `aparam` of a host function, in NumPy values."""
     if is_ensemble(model):
         raise ValueError("this needs a single model, not an ensemble; call it on each member, or vmap `energy`")
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((model, fparam, aparam))):
+    if is_traced((model, fparam, aparam)):
         raise TypeError(
             "the model, fparam and aparam must be concrete here, but were traced; "
             "inside of JAX's transformations use `energy`, with jax.grad or jax.hessian for its derivatives"
@@ -122,7 +122,7 @@ def motion_of(positions: Any, velocities: Any, masses: Any, n: int) -> tuple[np.
 
 def indices(atoms: Any, n: int) -> Any:
     """Of some of `n` atoms, for a pure function. Their range is checked unless they are traced."""
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(atoms)):
+    if not is_traced(atoms):
         return checked_atoms(atoms, n).astype(np.int32)
     if (array := jnp.asarray(atoms)).ndim != 1 or not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"atoms must be a list of indices, but had shape {array.shape} and dtype {array.dtype}")

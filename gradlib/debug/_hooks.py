@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from gradlib._core import op
-from gradlib._core.arguments import as_array
+from gradlib._core.arguments import as_array, is_traced
 from gradlib._core.rules import vary_alike
 from gradlib._core.tangents import is_inexact
 from gradlib.debug._host import text
@@ -74,7 +74,7 @@ def insert_gradient_of(f: Callable[..., Any], x: T, *args: Any) -> T:
     if not callable(f):
         raise TypeError(f"f must be a function of the cotangent, but was {type(f).__name__}; x comes second")
     x = jax.tree.map(lambda leaf: as_array("x", leaf), x)
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
+    if not is_traced(x):
         return x
     leaves, structure = jax.tree.flatten(args)
     traced = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}

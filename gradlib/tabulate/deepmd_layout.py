@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradlib._core.arguments import is_traced
 from gradlib.tabulate import hermite
 
 _TERMS = 6
@@ -25,8 +26,8 @@ def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
     """
     if table.ndim != 2 or not table.size or table.shape[1] % _TERMS:
         raise ValueError(f"table must have shape (rows, 6 M), but had shape {table.shape}")
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(table_info))
-    info = jax.lax.stop_gradient(jnp.asarray(table_info)) if is_traced else np.asarray(table_info, "float64")
+    traced = is_traced(table_info)
+    info = jax.lax.stop_gradient(jnp.asarray(table_info)) if traced else np.asarray(table_info, "float64")
     if info.shape not in ((5,), (6,)):
         raise ValueError(
             f"table_info must be [lower, upper, max, stride0, stride1, check_frequency], but had shape {info.shape}"
@@ -34,7 +35,7 @@ def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
     with np.errstate(all="ignore"):
         rows, is_valid = _row_count(info, angular)
     index: Array | np.ndarray
-    if is_traced:
+    if traced:
         index = jnp.maximum(jnp.arange(len(table) + 1) - (len(table) - rows.astype(int)), 0)
         inside = jnp.where(is_valid & (rows <= len(table)), table[index[:-1]], jnp.nan)
     elif not is_valid:

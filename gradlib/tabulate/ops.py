@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from gradlib._core import apply, op
-from gradlib._core.arguments import one_of, static_int
+from gradlib._core.arguments import is_traced, one_of, static_int
 from gradlib.tabulate import primitives
 from gradlib.tabulate.kernels.dispatch import IMPLEMENTATIONS, Implementation
 from gradlib.tabulate.locating import locate
@@ -263,11 +263,11 @@ def checked_members(table: TableRecord, which: Any) -> Array | None:
         raise ValueError(f"which must be given for a stacked table and only then, but was {which} for {table}")
     if which is None:
         return None
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(which))
-    which = jnp.asarray(which) if is_traced else np.asarray(which)
+    traced = is_traced(which)
+    which = jnp.asarray(which) if traced else np.asarray(which)
     if not jnp.issubdtype(which.dtype, jnp.integer):
         raise TypeError(f"which must hold integers, but held {which.dtype}")
-    if not is_traced and (bad := which[(which < 0) | (which >= len(table.knots))]).size:
+    if not traced and (bad := which[(which < 0) | (which >= len(table.knots))]).size:
         raise ValueError(f"which must lie in [0, {len(table.knots)}), but held {bad[0]}")
     return jnp.asarray(which, "int32" if which.dtype.itemsize < 4 else None)
 

@@ -11,6 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from gradlib._core.arguments import is_traced
 from gradlib.atomistic._neighbors import sharding, staleness, updating
 from gradlib.atomistic._neighbors.layout import Needs
 from gradlib.atomistic._neighbors.record import ListRecord
@@ -102,7 +103,7 @@ def _open_cell(neighbors: Neighbors, cell: Any) -> Any:
     """0, or NaN for a cell that the user must mean to be periodic, if it is traced and so cannot be refused."""
     if cell is None:
         return 0
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((cell, neighbors.assumed_open))):
+    if is_traced((cell, neighbors.assumed_open)):
         return jnp.where(neighbors.assumed_open & (as_floats(cell) != 0).any(), jnp.nan, 0)
     if np.any(cell) and neighbors.assumed_open:
         raise ValueError(

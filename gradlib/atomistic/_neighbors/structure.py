@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gradlib._core.arguments import is_traced
+
 Periodicity = tuple[bool, bool, bool]
 
 _NAMING = "say which atoms have which type, with the calculator's types={ELEMENT: TYPE} or with --types ELEMENT=TYPE"
@@ -26,9 +28,7 @@ class Structure(NamedTuple):
 
 def checked_structure(type_map: Sequence[str], positions: Any, types: Any, cell: Any, pbc: Any) -> Structure:
     """The arguments of a host function in standard form. Raises ValueError if they describe no structure."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((positions, cell, pbc))) or isinstance(
-        types, jax.core.Tracer
-    ):
+    if is_traced((positions, cell, pbc)) or isinstance(types, jax.core.Tracer):
         raise TypeError(
             "positions, types and cell must be concrete here, but were traced; "
             "call model.neighbors outside of JAX's transformations, and model.energy inside"
