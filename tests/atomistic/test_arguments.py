@@ -9,6 +9,7 @@ from gradlib import atomistic
 from gradlib.atomistic._loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import KINDS, SYMBOLS, model_tree, random_structure
+from tests.quick import slow_unless
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
 
@@ -32,6 +33,7 @@ def exact(pbc=SLAB, fparam=FPARAM, aparam=APARAM):
     return pytest.approx(oracle.atomic_energies(TREE, POSITIONS, TYPES, CELL, pbc, fparam, aparam).sum(), abs=1e-11)
 
 
+@pytest.mark.slow
 def test_atoms_bring_their_pbc_and_parameters(model, atoms):
     assert model.evaluate(atoms).energy == exact() != exact(pbc=True).expected
     assert atomistic.Calculator(model).get_potential_energy(atoms) == exact()
@@ -82,7 +84,7 @@ def test_host_functions_point_traced_code_to_energy(model, atoms, function):
         jax.eval_shape(lambda fparam: getattr(model, function)(atoms, fparam=fparam), 0.3)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_unless(["se_e2_a", "se_r"], KINDS))
 def test_nothing_relies_on_rank_promotion(kind, tune):
     tune(largest_block=2, one_step=0 if kind == "se_r" else 320)
     with jax.numpy_rank_promotion("raise"):

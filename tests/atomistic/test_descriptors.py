@@ -8,6 +8,7 @@ from gradlib.atomistic._loading import from_tree
 from gradlib.atomistic._model.network import ACTIVATIONS, Layer
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
+from tests.quick import slow_unless
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("ignore:more neighbours")]
 
@@ -47,6 +48,7 @@ MODELS = {
     },
     "hybrid with se_e3_tebd": {"kind": [("se_r", {"sel": [16, 0]}), ("se_e3_tebd", {"rcut": 2.4, "sel": [14]})]},
 }
+QUICK = ["se_e2_a, exclusions, parameters, gelu", "se_r", "se_e3, sel too small", "se_atten_v2, absent types"]
 
 
 def assert_like_oracle(model, tree, tolerance):
@@ -69,9 +71,9 @@ def assert_like_oracle(model, tree, tolerance):
         assert -np.vdot(result.virial, strain) == pytest.approx(strained, abs=tolerance * abs(result.virial).sum())
 
 
-@pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
-def test_dense_and_tabulated_models_agree_with_the_oracle(options):
-    tree = model_tree(**options)
+@pytest.mark.parametrize("name", slow_unless(QUICK, MODELS))
+def test_dense_and_tabulated_models_agree_with_the_oracle(name):
+    tree = model_tree(**MODELS[name])
     model = from_tree(tree)
     assert_like_oracle(model, tree, 1e-12)
     assert_like_oracle(model.tabulated(), tree, 5e-7)
@@ -81,8 +83,8 @@ def test_dense_and_tabulated_models_agree_with_the_oracle(options):
     ("options", "is_tabulated"),
     [
         (MODELS["se_e2_a, exclusions, parameters, gelu"], True),
-        (MODELS["se_e2_a, one side, sel too small"], False),
-        (MODELS["se_atten_v2, absent types"], True),
+        pytest.param(MODELS["se_e2_a, one side, sel too small"], False, marks=pytest.mark.slow),
+        pytest.param(MODELS["se_atten_v2, absent types"], True, marks=pytest.mark.slow),
         pytest.param(
             {"kind": [("se_r", {"sel": [16, 0]}), ("dpa1", {}), ("se_e3", {"rcut": 2.0})]},
             False,

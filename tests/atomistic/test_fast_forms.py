@@ -35,6 +35,7 @@ def assert_like_oracle(result, tree, positions, types, cell, tolerance=1e-8, **o
     assert slope == pytest.approx(want, abs=100 * tolerance)
 
 
+@pytest.mark.slow
 def test_narrow_tables_give_the_oracles_values_for_the_present_weights():
     tree = model_tree(PARTS, types=1, fitting={"numb_fparam": 1, "default_fparam": [0.4]})
     fast, structure = from_tree(tree).tabulated(), random_structure(4, types=1)
@@ -63,6 +64,7 @@ def as_atoms(positions, types, cell, **options):
     return ase.Atoms(np.take(SYMBOLS, types), positions, cell=cell, info=info, **options)
 
 
+@pytest.mark.slow
 def test_a_run_that_comes_to_exceed_sel_drops_the_farthest_like_any_other(model):
     positions, types, cell = random_structure(edge=4.4)
     calculator = atomistic.Calculator(model, skin=2.5)
@@ -100,6 +102,7 @@ def test_evaluate_many_gives_each_structure_its_own_results(model, tune):
     check()
 
 
+@pytest.mark.slow
 def test_evaluate_many_takes_tuples_no_atoms_and_atoms_beyond_the_tables():
     tree = model_tree("se_r", neuron=[2])
     pair, crystal = (np.array([[0, 0, 0], [0.3, 0, 0]]), np.arange(2)), random_structure()

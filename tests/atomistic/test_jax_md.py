@@ -105,6 +105,7 @@ def observables(energy_fn, position, box, neighbor):
     return energy, -slopes, pressure, quantity.stress(energy_fn, position, box, neighbor=neighbor)
 
 
+@pytest.mark.slow
 def test_pressure_and_stress_are_the_virials_even_with_a_stale_list_and_nan_on_overflow(model):
     neighbor_fn, energy_fn = atomistic.to_jax_md(model, TYPES, CELL.T, fractional_coordinates=True, capacity=32)
     neighbor = neighbor_fn.allocate(FRACTIONS)
@@ -135,6 +136,7 @@ def test_boxes_and_perturbations_mean_what_they_do_to_jax_mds_spaces(model):
     np.testing.assert_allclose(got, model.evaluate(positions, TYPES, cell).energy, rtol=1e-14)
 
 
+@pytest.mark.slow
 def test_free_space_in_float32_on_several_devices_with_frame_parameters():
     with jax.enable_x64(False):
         model = from_tree(model_tree(dtype="float32", neuron=[2], fitting={"neuron": [3], "numb_fparam": 1}))

@@ -80,6 +80,7 @@ def test_structures_of_several_sizes_match_the_oracle_with_no_host_search(model,
     assert not host_searches
 
 
+@pytest.mark.slow
 def test_sizes_share_compilations(model, compilations):
     def compiles(atoms):
         before = len(compilations)
@@ -125,6 +126,7 @@ def test_beyond_the_tables_the_networks_answer(model, host_searches):
     assert not host_searches
 
 
+@pytest.mark.slow
 def test_a_hybrid_slab_in_float32_loses_nothing_to_far_away_atoms(host_searches):
     small = {"neuron": [2], "sel": [32, 32]}
     tree = model_tree([("se_r", small), ("se_r", {"rcut": 2.0, **small})], fitting={"neuron": [3]})
@@ -151,6 +153,7 @@ def test_the_calculator_keeps_its_list_on_the_device(model, host_searches):
         atoms.get_forces()
 
 
+@pytest.mark.slow
 def test_a_users_list_is_that_of_the_host(model, host_searches):
     structure = 1.05 * POSITIONS, 0 * TYPES, 1.05 * CELL
     lists, texts = [], []

@@ -74,6 +74,7 @@ def test_after_any_change_the_energy_is_right_or_nan(model, updates):
     assert 10 < sum(numbers) < len(numbers)
 
 
+@pytest.mark.slow
 def test_nan_reaches_every_derivative_even_of_an_atom_without_neighbours(model, narrow):
     neighbors = model.neighbors(*PAIR)
     assert all(

@@ -67,6 +67,7 @@ def test_a_large_structure_is_split_and_only_forces_and_energy_are_communicated(
     assert sorted(re.findall(r"\w+\[[\d,]*\]", str(collectives))) == ["f64[1452,3]", "f64[]"]
 
 
+@pytest.mark.slow
 def test_second_derivatives_through_networks(frames):
     (positions, cell, neighbors), want = first(frames)
     sharded = neighbors.sharded(mesh_of(AxisType.Auto, atoms=4))
@@ -104,6 +105,7 @@ def test_update_check_and_descriptor_on_one_axis_of_two():
 
 
 @either_axis_type
+@pytest.mark.slow
 def test_sharded_positions_with_a_plain_list(frames, tabulated, kind):
     positions, cell, neighbors = first(frames[0])
     want = tabulated.evaluate(positions, neighbors.types, cell)
@@ -113,6 +115,7 @@ def test_sharded_positions_with_a_plain_list(frames, tabulated, kind):
 
 
 @either_axis_type
+@pytest.mark.slow
 def test_sharded_frames_under_plain_jit(frames, kind):
     batch, want = frames
     batch = jax.device_put(batch, NamedSharding(mesh_of(kind, frames=4), P("frames")))

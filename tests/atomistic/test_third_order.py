@@ -63,6 +63,7 @@ def assert_symmetric(constants, tolerance):
 
 @settings(max_examples=5)
 @given(st.integers(0, 999), st.integers(2, 6), st.sampled_from([True, False, (True, False, True)]))
+@pytest.mark.slow
 def test_any_structure_gives_the_differences_of_its_hessians(model, seed, count, pbc):
     structure = random_structure(count, seed=seed, edge=2.2 + 0.2 * count)
     if pbc is not True:

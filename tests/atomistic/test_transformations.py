@@ -36,6 +36,7 @@ def in_steps(tune):
     tune(largest_block=1, one_step=0, step_on_tables=4, step_on_networks=4)
 
 
+@pytest.mark.slow
 def test_stacked_lists_of_different_elements_with_a_skin_and_shuffled_slots(model):
     moved = POSITIONS + 0.05 * FIRST
     compositions = [TYPES, 1 - TYPES, np.array([1, 0, 1, 1, 1, 0, 1])]
@@ -65,6 +66,7 @@ def test_descriptor_is_in_the_callers_order_and_nan_is_not_hidden(model):
     assert np.isnan(model.descriptor(np.where(np.eye(7, 3), np.nan, POSITIONS), CELL, neighbors)[0]).all()
 
 
+@pytest.mark.slow
 def test_large_systems_at_orders_one_and_two_in_both_modes(in_steps):
     model, types = from_tree(TINY).tabulated(), 0 * TYPES
     neighbors = model.neighbors(POSITIONS, types, CELL)

@@ -79,10 +79,11 @@ def test_a_search_finds_what_vesin_finds(model, pbc, seed):
     vectors = positions.take(index, 0, mode="clip") - positions.take(atoms, 0, mode="clip")[:, :, None] + shifts @ cell
     distances = np.where(index < ATOMS, np.linalg.norm(vectors, axis=-1), 99)
     for kind, segment in enumerate((slice(400), slice(400, 800))):
-        assert set(np.append(neighbors.types, kind)[index[..., segment]].ravel()) == {kind}
+        assert set(np.append(neighbors.types, np.int32(kind))[index[..., segment]].ravel()) == {kind}
         assert np.diff(distances[..., segment]).min() > -1e-2
 
 
+@pytest.mark.slow
 def test_a_large_cell_with_many_bins_and_blocks_in_float32(model):
     rng = np.random.default_rng(0)
     cell = np.array([[24, 0, 0], [7, -19, 0], [-5, 3, 16.0]])

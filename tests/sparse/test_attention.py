@@ -71,6 +71,7 @@ def test_any_valid_sizes(sizes, causal):
     assert_same_derivatives(*pair(sizes, random_mask(2, sizes.length, sizes.length), causal), inputs(sizes), order=1)
 
 
+@pytest.mark.slow
 def test_default_sizes_at_a_length_that_is_cut_into_uneven_bands():
     sizes = Sizes(heads=2, length=576, block=64, patterns=4, width=16)
     _, dense = pair(sizes, None, causal=True)

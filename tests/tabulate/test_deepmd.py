@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gradlib import Table, tabulate
-from tests.quick import quick_jit
+from tests.quick import quick_jit, slow_unless
 from tests.tabulate.oracle import assert_close, plain_deepmd
 
 INFO = np.array([-1, 1, 3, 0.25, 1, -1])
@@ -25,7 +25,7 @@ OPS = {
 }
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", slow_unless(["se_a", "se_t"], OPS))
 def test_second_derivatives_are_complete_with_traced_info_and_spare_rows(name):
     rng, (knots, shapes, formula) = np.random.default_rng(0), OPS[name]
     point = [rng.normal(size=(len(knots) + 2, 18)), *(rng.normal(size=shape) for shape in shapes)]

@@ -98,6 +98,7 @@ def test_an_empty_range_and_tracers_are_refused():
 
 
 @pytest.mark.parametrize(("name", "upper"), [("trained_water", 15), ("trained_mo", 30), ("trained_cu_float32", 30)])
+@pytest.mark.slow
 def test_trained_nets(shared, name, upper):
     tree = atomistic.formats.read_model(shared / "deepmd" / "models" / f"{name}.dp")
     layers = tree["model"]["descriptor"]["embeddings"]["networks"][0]["layers"]

@@ -29,6 +29,7 @@ def value_and_gradients(op, *args):
     ("atoms", "count", "components", "width", "dtype"),
     [(5, 1, 2, 1, "float64"), (7, 53, 4, 7, "float32"), (5, 33, 9, 129, "float64"), (11, 301, 1, 1030, "float64")],
 )
+@pytest.mark.slow
 def test_awkward_sizes_in_tiles_that_overlap(rng, monkeypatch, atoms, count, components, width, dtype):
     monkeypatch.setattr(products, "_MOST_TILE_BYTES", 3 * 24 * width * np.dtype(dtype).itemsize)
     live = np.resize([0, 1, 32, 33, count], atoms)

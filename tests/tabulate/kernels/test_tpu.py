@@ -16,6 +16,7 @@ def interpreted():
 
 
 @pytest.mark.usefixtures("interpreted")
+@pytest.mark.slow
 class TestInterpreted(CompiledSuite):
     kernels = tpu
 
@@ -48,6 +49,7 @@ def test_second_order_under_jit(interpreted):
     assert_trees_close(got(*arguments), expected(*arguments))
 
 
+@pytest.mark.slow
 def test_eager_gradient_with_x64_off(interpreted):
     with jax.enable_x64(False):
         arguments = public.make_arguments(2, 4, 2, 3, "float32")

@@ -64,6 +64,7 @@ def test_no_product_may_drop_to_tf32():
     assert len(products) >= 4 and all("precision = [HIGHEST, HIGHEST]" in line for line in products)
 
 
+@pytest.mark.slow
 def test_jit_over_several_devices_gathers_nothing():
     mesh = jax.make_mesh((4,), ("atoms",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     table, x, weights, _ = public.make_arguments(8, 13, 2, 16, "float64")
