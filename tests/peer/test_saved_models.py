@@ -41,6 +41,12 @@ DESCRIPTORS = {
 ONLY_OURS = "_exclude_|_se_r|compressed_|^v.*_atten_.*pb|expt_attention"
 
 
+@pytest.fixture(autouse=True)
+def less_padding(monkeypatch):
+    """DeePMD-kit's backend for .dp files gives each atom of dpa4c 999,999 slots: over 12 GB for these 12 atoms."""
+    monkeypatch.setattr("deepmd.dpmodel.descriptor.dpa4c.DescrptDPA4C.get_sel", lambda _: [200])
+
+
 def save(model, path):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "a TensorFlow graph converted")
