@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks.harness import SHARED
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 
 Structure = tuple[np.ndarray, np.ndarray, np.ndarray]
 """Positions, types and cell."""

@@ -32,9 +32,8 @@ LAYERS = {
     "compat": 3,
     "cli": 4,
 }
-ATOMISTIC_LAYERS = {"_tuning": 0, "formats": 0, "_neighbors": 1, "_model": 2, "_engine": 3, "_arguments": 4}
-ATOMISTIC_LAYERS |= {"_frames": 3, "_offsets": 4}
-ATOMISTIC_LAYERS |= {"_derivatives": 5, "_potential": 6, "_loading": 7, "_ensemble": 7, "_training": 8, "_adaptors": 8}
+ATOMISTIC_LAYERS = {"_runtime": 0, "formats": 0, "_neighbors": 1, "_model": 2, "_engine": 3, "_api": 4}
+ATOMISTIC_LAYERS |= {"_training": 5, "_adaptors": 5}
 
 
 def test_importing_touches_no_device_changes_no_setting_and_loads_nothing_heavy():

@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 from gradlib.atomistic._adaptors.jax_md import to_jax_md
 from gradlib.atomistic._adaptors.lammps import to_lammps
+from gradlib.atomistic._api.ensemble import stack
+from gradlib.atomistic._api.frame import Frame
+from gradlib.atomistic._api.loading import demo_model, load
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine.evaluation import Evaluation
 from gradlib.atomistic._engine.pure import Check
-from gradlib.atomistic._ensemble import stack
-from gradlib.atomistic._frames import Frame
-from gradlib.atomistic._loading import demo_model, load
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
-from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training.batch import Batch, Labels
 from gradlib.atomistic._training.batches import Batches
 from gradlib.atomistic._training.creating import create

@@ -41,7 +41,7 @@ def _element_and_type(text: str) -> tuple[str, str]:
 
 def chosen_types(args: argparse.Namespace, type_maps: Sequence[Sequence[str]]) -> dict[str | int, str] | None:
     """`--types`, checked against each model's."""
-    from gradlib.atomistic.formats import type_names
+    from gradlib.atomistic.formats.structures import type_names
 
     if args.types is None:
         return None

@@ -19,7 +19,8 @@ from phonopy.structure.cells import guess_primitive_matrix
 
 from gradlib import atomistic
 from gradlib._core.memory import require_room
-from gradlib.atomistic.formats import ase_data, type_names
+from gradlib.atomistic.formats.datasets import ase_data
+from gradlib.atomistic.formats.structures import type_names
 from gradlib.cli import console, phonons_files
 from gradlib.cli.evaluating.frames import Frame, checked_frames
 from gradlib.cli.models import load_model

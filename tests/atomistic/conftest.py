@@ -4,7 +4,7 @@ import dataclasses
 import jax
 import pytest
 
-from gradlib.atomistic._tuning import CPU, tuned
+from gradlib.atomistic._runtime.tuning import CPU, tuned
 
 
 @pytest.fixture(scope="module")

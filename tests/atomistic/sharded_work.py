@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxlib import _jax
 
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic.trees import model_tree
 from tests.quick import quick_jit
 

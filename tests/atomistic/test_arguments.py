@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import KINDS, SYMBOLS, model_tree, random_structure
 from tests.quick import slow_unless

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from phonopy.structure.atoms import PhonopyAtoms
 
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
 

@@ -6,8 +6,8 @@ import pytest
 
 from gradlib import Table, atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._loading import from_tree
-from gradlib.atomistic.formats import nodes
+from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic.formats.dp import nodes
 from tests.atomistic.formats.model_files import (
     MODELS,
     EditedGraph,

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._model.network import ACTIVATIONS, Layer
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 
 import gradlib
 from gradlib.atomistic import Potential
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._engine import fused_check, fusing
 from gradlib.atomistic._engine.sites import Inputs, gather
-from gradlib.atomistic._loading import from_tree
 from gradlib.atomistic._model.descriptors.se_e2_a_gpu import describing, pulling, staging
-from gradlib.atomistic._tuning import GPU
+from gradlib.atomistic._runtime.tuning import GPU
 from gradlib.tabulate.kernels import dispatch
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure

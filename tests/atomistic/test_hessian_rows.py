@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 
 from gradlib import atomistic
 from gradlib.atomistic import Potential
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 from tests.quick import quick_jit

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic.sharded_work import shaken_crystal
 from tests.atomistic.trees import model_tree
 from tests.jax_md_support import skip_if_jax_md_lags_behind_jax

@@ -9,7 +9,7 @@ import vesin
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._neighbors.layout import Needs
 from gradlib.atomistic._neighbors.slots import spans
 from tests.atomistic import oracle

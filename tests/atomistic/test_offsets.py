@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic.trees import model_tree, random_structure
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradlib.atomistic import Calculator, Neighbors
-from gradlib.atomistic._loading import from_tree
-from gradlib.atomistic._tuning import GPU, tuned
+from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic._runtime.tuning import GPU, tuned
 from tests.atomistic import oracle
 from tests.atomistic.test_updating import by_vesin, listed, scattered
 from tests.atomistic.trees import model_tree, random_structure

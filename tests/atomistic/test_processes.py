@@ -12,7 +12,7 @@ import pytest
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
 

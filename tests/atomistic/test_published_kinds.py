@@ -12,7 +12,7 @@ from scipy.special import eval_legendre
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._model import tables
 from gradlib.atomistic._model.harmonics import coupling, solid_harmonics
 from gradlib.atomistic._model.writing import to_tree

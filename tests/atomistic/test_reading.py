@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic.trees import model_tree
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gradlib import atomistic, hvp
 from gradlib.atomistic import Neighbors, Potential
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 from tests.quick import quick_jit

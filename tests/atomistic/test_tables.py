@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic.trees import model_tree
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -15,7 +15,7 @@ from phono3py import Phono3py
 from phonopy.structure.atoms import PhonopyAtoms
 
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._neighbors.structure import checked_structure
 from gradlib.atomistic._neighbors.symmetry import Symmetry
 from tests.atomistic.trees import KINDS, SYMBOLS, model_tree, random_structure

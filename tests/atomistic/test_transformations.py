@@ -10,7 +10,7 @@ import pytest
 
 import gradlib
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure

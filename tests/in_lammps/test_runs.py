@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.cli import main
 from tests.atomistic.trees import model_tree, random_structure
 

@@ -8,7 +8,7 @@ from gradlib import atomistic
 from gradlib.atomistic import formats
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.systems import checked_data, read_systems
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 from gradlib.cli import main
 from tests.atomistic.conftest import quick_compilation  # noqa: F401
 from tests.atomistic.training.jobs import changed, write_system

@@ -14,13 +14,13 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gradlib.atomistic import _arguments as arguments
+from gradlib.atomistic._api import arguments
+from gradlib.atomistic._api.ensemble import members
+from gradlib.atomistic._api.loading import load
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine.evaluation import Evaluation, Evaluator, heat_flux
 from gradlib.atomistic._engine.responses import checked_atoms
-from gradlib.atomistic._ensemble import members
-from gradlib.atomistic._loading import load
-from gradlib.atomistic._potential import Potential
-from gradlib.atomistic.formats import type_names
+from gradlib.atomistic.formats.structures import type_names
 
 if TYPE_CHECKING:
     from ase.vibrations import VibrationsData

@@ -14,8 +14,8 @@ from gradlib.atomistic._model.model import Model, needs_of
 from gradlib.atomistic._neighbors.host_search import pairs_in_slots
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, REACH, Pairs
-from gradlib.atomistic._threads import in_parallel
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.threads import in_parallel
+from gradlib.atomistic._runtime.tuning import tuning
 
 _ROOM = 1.15  # for a liquid to fluctuate
 _SLOT_STEP = 8

@@ -12,13 +12,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradlib._core.arguments import static_int
+from gradlib.atomistic._api.potential import Pbc, Potential, Types
 from gradlib.atomistic._engine.pure import or_nan
 from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._neighbors import updating
 from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors, as_floats, checked_geometry
-from gradlib.atomistic._potential import Pbc, Potential, Types
-from gradlib.atomistic._tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC
 
 # An integrator moves the atoms before the list hears of it. If `update` searched only once the list was stale, the
 # energy of that step would have had to search for itself already.

@@ -16,10 +16,10 @@ from gradlib._core.files import atomic_write
 from gradlib.atomistic import formats
 from gradlib.atomistic._adaptors import ranks
 from gradlib.atomistic._adaptors.given_pairs import GivenPairs, PairEvaluator
-from gradlib.atomistic._loading import load
+from gradlib.atomistic._api.loading import load
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model import writing
 from gradlib.atomistic._model.model import is_ensemble
-from gradlib.atomistic._potential import Potential
 
 FORMAT_VERSION = 1
 """Of the pickled file. That names `restored` in this module, so the function must stay here."""

@@ -16,8 +16,8 @@ from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.structure import Structure, padded
-from gradlib.atomistic._tracing import broadcasting
-from gradlib.atomistic._tuning import Tuning, tuning
+from gradlib.atomistic._runtime.tracing import broadcasting
+from gradlib.atomistic._runtime.tuning import Tuning, tuning
 
 _SINGLE_NETS: "weakref.WeakKeyDictionary[Networks, list[Networks]]" = weakref.WeakKeyDictionary()
 

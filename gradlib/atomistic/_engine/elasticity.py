@@ -16,9 +16,9 @@ from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._threads import in_parallel
-from gradlib.atomistic._tuning import tuning
-from gradlib.atomistic._warning import warn
+from gradlib.atomistic._runtime.threads import in_parallel
+from gradlib.atomistic._runtime.tuning import tuning
+from gradlib.atomistic._runtime.warning import warn
 
 _VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
 _STRAINS = (np.arange(6)[:, None, None] == _VOIGT) * (1 + np.eye(3)) / 2

@@ -17,9 +17,9 @@ from gradlib.atomistic._neighbors import building, staleness
 from gradlib.atomistic._neighbors.building import Search
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._threads import fold_in_parallel
-from gradlib.atomistic._tracing import broadcasting
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.threads import fold_in_parallel
+from gradlib.atomistic._runtime.tracing import broadcasting
+from gradlib.atomistic._runtime.tuning import tuning
 
 Shares = Literal["centre", "neighbor"] | None
 """Who gets each term of the virial, if it is wanted atom by atom."""

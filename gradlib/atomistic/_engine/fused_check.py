@@ -10,7 +10,7 @@ import numpy as np
 
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._neighbors.slots import Slots
-from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._runtime.tracing import broadcasting
 from gradlib.tabulate import hermite
 from gradlib.tabulate.kernels import dispatch, self_check
 from gradlib.tabulate.table import Table

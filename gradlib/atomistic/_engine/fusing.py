@@ -22,8 +22,8 @@ from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._neighbors.layout import Layout
 from gradlib.atomistic._neighbors.slots import spans
-from gradlib.atomistic._tracing import broadcasting
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tracing import broadcasting
+from gradlib.atomistic._runtime.tuning import tuning
 from gradlib.tabulate.kernels import dispatch
 
 

@@ -18,8 +18,8 @@ from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._threads import in_parallel
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.threads import in_parallel
+from gradlib.atomistic._runtime.tuning import tuning
 
 _TOGETHER = 16  # displaced atoms for each centre, whose directions fill the matrix products
 

@@ -12,8 +12,8 @@ from gradlib.atomistic._neighbors import pairs
 from gradlib.atomistic._neighbors.host_search import HostSearch
 from gradlib.atomistic._neighbors.slots import spans
 from gradlib.atomistic._neighbors.structure import Structure, blaming
-from gradlib.atomistic._threads import in_parallel
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.threads import in_parallel
+from gradlib.atomistic._runtime.tuning import tuning
 
 Job = tuple[Structure, Any, Any]
 """A structure, with its `fparam` and `aparam`."""

@@ -17,8 +17,8 @@ from gradlib.atomistic._neighbors import staleness
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.sharding import over_blocks, with_auto_axes
-from gradlib.atomistic._tracing import broadcasting
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tracing import broadcasting
+from gradlib.atomistic._runtime.tuning import tuning
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.sharding import over_blocks
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tuning import tuning
 
 
 @pure.compiled

@@ -11,8 +11,8 @@ from gradlib._core.rules import vary_alike
 from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._model.model import Model, bulk
 from gradlib.atomistic._neighbors.layout import Blocks
-from gradlib.atomistic._tracing import unless_needless
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tracing import unless_needless
+from gradlib.atomistic._runtime.tuning import tuning
 
 T = TypeVar("T")
 

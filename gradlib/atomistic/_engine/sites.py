@@ -14,7 +14,7 @@ from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.slots import Slots, spans
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tuning import tuning
 
 
 class Inputs(NamedTuple):

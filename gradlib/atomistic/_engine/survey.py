@@ -12,7 +12,7 @@ from jax import Array
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.pairs import COINCIDENT
 from gradlib.atomistic._neighbors.slots import Slots, squared_lengths
-from gradlib.atomistic._warning import warn
+from gradlib.atomistic._runtime.warning import warn
 
 _ROUNDING = 1 - 1e-5  # a pair exactly at min_distance is not too close
 

@@ -22,8 +22,8 @@ from gradlib.atomistic._neighbors import symmetry
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure
 from gradlib.atomistic._neighbors.symmetry import Motions, Site, Symmetry
-from gradlib.atomistic._threads import in_parallel
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.threads import in_parallel
+from gradlib.atomistic._runtime.tuning import tuning
 
 _TOGETHER = 16  # second atoms for each centre, whose directions fill the matrix products
 _MOST_IN_TASK = 48

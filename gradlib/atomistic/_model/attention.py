@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.network import Trainable
-from gradlib.atomistic._tracing import STATIC
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _SHIFT = 20.0  # in a smooth model, the score of a pair falls to minus this as either goes out of the cutoff
 _SHORTEST_IN_GRAPH = 1e-6

@@ -10,8 +10,8 @@ from jax import Array
 
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.slots import Slots, spans, squared_lengths
-from gradlib.atomistic._storing import stored
-from gradlib.atomistic._tracing import when
+from gradlib.atomistic._runtime.fusion_barrier import stored
+from gradlib.atomistic._runtime.tracing import when
 
 TypePairs = tuple[tuple[int, int], ...]
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.network import Networks
-from gradlib.atomistic._tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC
 
 
 @jax.tree_util.register_dataclass

@@ -9,7 +9,7 @@ from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.fitting import Fitting
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import Networks
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 
 def with_graph_cutoffs(part: Descriptor) -> Descriptor:

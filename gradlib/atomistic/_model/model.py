@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from gradlib.atomistic._forks import require_jax
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.fitting import Fitting
 from gradlib.atomistic._model.short_range import ShortRange
 from gradlib.atomistic._model.source import Source
 from gradlib.atomistic._neighbors.layout import Needs
-from gradlib.atomistic._tracing import STATIC
+from gradlib.atomistic._runtime.forks import require_jax
+from gradlib.atomistic._runtime.tracing import STATIC
 
 M = TypeVar("M", bound="Model")
 

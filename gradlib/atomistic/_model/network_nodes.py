@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from gradlib.atomistic._model.network import ACTIVATIONS, Layer, Networks
-from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 Keys = Sequence[tuple[int, ...]]
 """The types that each network of a collection serves."""

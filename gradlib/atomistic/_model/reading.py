@@ -12,10 +12,10 @@ from gradlib.atomistic._model.descriptors.base import Context, read_descriptor
 from gradlib.atomistic._model.fitting import Fitting, split_exactly
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.source import FORMAT_VERSION, Source
-from gradlib.atomistic._warning import warn
-from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node, is_integer
+from gradlib.atomistic._runtime.warning import warn
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 from gradlib.tabulate import hermite
 
 MAX_TABLE_ROWS = 2**16

@@ -10,10 +10,10 @@ from jax import Array
 from gradlib.atomistic._model.environment import Settings, taken_slots
 from gradlib.atomistic._model.fitting import Fitting
 from gradlib.atomistic._neighbors.slots import Slots, squared_lengths
-from gradlib.atomistic._tracing import STATIC
-from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 
 @jax.tree_util.register_dataclass

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradlib.atomistic.formats.tree import Tree
+from gradlib.atomistic.formats.dp.tree import Tree
 
 FORMAT_VERSION = 3
 """Of the entries under a file's top-level key "gradlib". A file states the lowest that holds it.

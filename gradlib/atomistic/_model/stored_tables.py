@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradlib.atomistic.formats import limits, nodes
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats import limits
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 from gradlib.tabulate import hermite
 from gradlib.tabulate.record import with_error
 from gradlib.tabulate.table import Table

@@ -17,7 +17,7 @@ from gradlib.atomistic._model import stored_tables
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.model import M, Model, require_networks, without_tables
 from gradlib.atomistic._model.network import at_scalar
-from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._runtime.tracing import broadcasting
 from gradlib.tabulate import building, hermite, measuring
 from gradlib.tabulate.record import TableError, with_error
 from gradlib.tabulate.table import Table

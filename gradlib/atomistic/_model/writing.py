@@ -10,8 +10,8 @@ from gradlib.atomistic._model import network_nodes, tables
 from gradlib.atomistic._model.fitting import Fitting
 from gradlib.atomistic._model.model import Model, without_tables
 from gradlib.atomistic._model.source import FORMAT_VERSION
-from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.tree import Tree
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.tree import Tree
 
 
 def to_tree(model: Model) -> Tree:

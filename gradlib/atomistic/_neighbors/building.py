@@ -15,8 +15,8 @@ from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.record import LEAST_SKIN
 from gradlib.atomistic._neighbors.slots import spans
 from gradlib.atomistic._neighbors.structure import Structure, blaming, padded
-from gradlib.atomistic._tuning import tuning
-from gradlib.atomistic._warning import warn
+from gradlib.atomistic._runtime.tuning import tuning
+from gradlib.atomistic._runtime.warning import warn
 
 Search = HostSearch | DeviceSearch
 

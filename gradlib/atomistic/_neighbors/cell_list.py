@@ -23,8 +23,8 @@ from gradlib.atomistic._neighbors.layout import Layout
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, REACH
 from gradlib.atomistic._neighbors.slots import squared_lengths
 from gradlib.atomistic._neighbors.structure import Periodicity
-from gradlib.atomistic._tracing import repeat_while
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tracing import repeat_while
+from gradlib.atomistic._runtime.tuning import tuning
 
 T = TypeVar("T")
 _Progress = tuple[Array, T, Array]  # how far a loop has come, what it has recorded, and the neighbours found

@@ -14,8 +14,8 @@ from gradlib.atomistic._neighbors import cell_list
 from gradlib.atomistic._neighbors.layout import Layout, Needs
 from gradlib.atomistic._neighbors.pairs import COINCIDENT, MAX_NEIGHBORS, is_plain
 from gradlib.atomistic._neighbors.structure import Periodicity, Structure, padded
-from gradlib.atomistic._tracing import broadcasting
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tracing import broadcasting
+from gradlib.atomistic._runtime.tuning import tuning
 
 _MARGIN = 1 + 1e-9  # on the reach of the count, so that the search cannot find more by rounding
 

@@ -8,7 +8,7 @@ import numpy as np
 from gradlib.atomistic._neighbors.layout import Layout, Needs
 from gradlib.atomistic._neighbors.pairs import REACH, Pairs, find_pairs
 from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._threads import in_parallel
+from gradlib.atomistic._runtime.threads import in_parallel
 
 _CHUNK = 256  # atoms whose slots are filled together, in cache
 _COLUMN_BITS = 13  # enough for MAX_NEIGHBORS

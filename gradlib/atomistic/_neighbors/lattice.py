@@ -9,7 +9,7 @@ from jax import Array
 
 from gradlib._core.rules import vary_alike
 from gradlib.atomistic._neighbors.structure import Periodicity
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tuning import tuning
 
 
 def times(vectors: Any, matrix: Any) -> Any:

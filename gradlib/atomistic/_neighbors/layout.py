@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradlib.atomistic._neighbors.slots import Slots, spans
-from gradlib.atomistic._tuning import tuning
+from gradlib.atomistic._runtime.tuning import tuning
 
 
 @dataclasses.dataclass(frozen=True)

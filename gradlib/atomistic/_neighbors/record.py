@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Periodicity
-from gradlib.atomistic._tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC
 
 LEAST_SKIN = 0.1
 """In Å. A list reaches this far where its slots allow, whatever its `skin`, so that finite differences are right."""

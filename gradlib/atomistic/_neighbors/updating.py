@@ -14,7 +14,7 @@ from gradlib.atomistic._neighbors.layout import Blocks
 from gradlib.atomistic._neighbors.record import LEAST_SKIN
 from gradlib.atomistic._neighbors.sharding import over_blocks, with_auto_axes
 from gradlib.atomistic._neighbors.staleness import L
-from gradlib.atomistic._tracing import broadcasting, when
+from gradlib.atomistic._runtime.tracing import broadcasting, when
 
 _MOST_WRAPS = 1000  # after a longer jump, rounding would eat into the skin
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradlib.atomistic import _arguments as arguments
+from gradlib.atomistic._api import arguments
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine import pure
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
-from gradlib.atomistic._potential import Potential
-from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._runtime.tracing import broadcasting
 
 
 class Labels(NamedTuple):

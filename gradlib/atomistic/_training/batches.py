@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from gradlib._core.arguments import static_int
-from gradlib.atomistic._frames import Frame, checked_frames
+from gradlib.atomistic._api.frame import Frame, checked_frames
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.model import is_ensemble
-from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training.batch import Batch, Labels, squared_errors
 from gradlib.atomistic._training.padding import Padding, Shape
 

@@ -7,9 +7,9 @@ import re
 from typing import Any
 
 from gradlib.atomistic._model.network import ACTIVATIONS
-from gradlib.atomistic.formats import nodes, schemas
-from gradlib.atomistic.formats.schemas import Schema
-from gradlib.atomistic.formats.typed_nodes import Node, is_integer
+from gradlib.atomistic.formats.dp import nodes, schemas
+from gradlib.atomistic.formats.dp.schemas import Schema
+from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 
 _OLD_NAMES = {"n_neuron": "neuron", "n_axis_neuron": "axis_neuron", "smooth_type_embdding": "smooth_type_embedding"}
 _NETWORK = {"activation_function": "tanh", "precision": "default", "trainable": True, "seed": None}

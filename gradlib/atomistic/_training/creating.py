@@ -11,18 +11,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradlib._core.arguments import static
-from gradlib.atomistic._frames import Frame, checked_frames, parameters_of, structure_of
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.frame import Frame, checked_frames, parameters_of, structure_of
+from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.descriptors.base import Statistics
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs
 from gradlib.atomistic._neighbors.structure import blaming
-from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic._training import statistics
 from gradlib.atomistic._training.config import Config, Part, checked_config
 from gradlib.atomistic._training.frames import checked_type_map
 from gradlib.atomistic._training.initial_tree import FromData, initial_tree
-from gradlib.atomistic._warning import warn
-from gradlib.atomistic.formats.typed_nodes import is_integer
+from gradlib.atomistic.formats.dp.typed_nodes import is_integer
 
 _SAMPLED_FRAMES = 64
 

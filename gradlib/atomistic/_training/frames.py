@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from gradlib.atomistic._frames import Frame, spelled_like
+from gradlib.atomistic._api.frame import Frame, spelled_like
 from gradlib.atomistic._neighbors.structure import blaming, checked_structure
-from gradlib.atomistic.formats import ase_data
+from gradlib.atomistic.formats.datasets import ase_data
 
 if TYPE_CHECKING:
     import ase
@@ -77,14 +77,15 @@ def _from_disk(
     path: Path, elements: Sequence[str] | None, format: str | None, hessians: bool
 ) -> Iterator[tuple[str, str, Any]]:
     """The system and the origin of each frame, and its `ase.Atoms` or its arrays by name."""
-    from gradlib.atomistic.formats import deepmd_data, structures
+    from gradlib.atomistic.formats.datasets import deepmd_data
+    from gradlib.atomistic.formats.structures import reading
 
     if path.suffix in (".raw", ".npy") and not path.is_dir():
         raise ValueError(f"{path} is part of a DeePMD system; give the folder that holds its type.raw")
     for system, members in deepmd_data.systems(path):
         yield from ((system, *each) for each in deepmd_data.frames(system, members, elements, hessians))
     if not any(deepmd_data.systems(path)):
-        for index, atoms in structures.read_structures(path, format=format, elements=elements):
+        for index, atoms in reading.read_structures(path, format=format, elements=elements):
             yield str(path), f"{path}, frame {index}", atoms
 
 

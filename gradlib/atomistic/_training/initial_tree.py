@@ -7,10 +7,10 @@ import numpy as np
 from gradlib.atomistic._model.descriptors.base import Context, Statistics, class_of, read_descriptor
 from gradlib.atomistic._model.network_nodes import random_layer, random_layers
 from gradlib.atomistic._training.config import Config
-from gradlib.atomistic.formats import nodes
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 from gradlib.atomistic.formats.pair_table import read_pair_table
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
 
 
 class FromData(NamedTuple):

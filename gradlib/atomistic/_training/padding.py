@@ -7,18 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gradlib.atomistic._api.frame import Frame, parameters_of, structure_of
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine import survey
 from gradlib.atomistic._engine.scanning import steps
-from gradlib.atomistic._frames import Frame, parameters_of, structure_of
 from gradlib.atomistic._model.model import needs_of
 from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.host_search import HostSearch
 from gradlib.atomistic._neighbors.layout import Layout, cheapest_blocks
 from gradlib.atomistic._neighbors.record import LEAST_SKIN
 from gradlib.atomistic._neighbors.structure import Periodicity, blaming, padded
-from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic._training.batch import Batch, Labels
-from gradlib.atomistic._warning import warn
 
 CACHE_BYTES = 2**30
 """Of the frames that are kept with their neighbour lists. The lists of the others are built each time."""

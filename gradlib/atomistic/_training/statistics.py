@@ -10,7 +10,7 @@ from gradlib.atomistic._model.environment import Settings, switch
 from gradlib.atomistic._neighbors.pairs import REACH, Pairs, find_pairs
 from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._runtime.tracing import broadcasting
 
 _UNSEEN_DEVIATION = 0.1  # DeePMD-kit's, for a type that the data lacks
 _LEAST_DEVIATION = 0.01  # DeePMD-kit's too, whatever data_stat_protect is

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from gradlib._core.arguments import static_int
-from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._api.potential import Potential
 
 FilePath = str | os.PathLike[str]
 

@@ -11,14 +11,14 @@ from typing import IO, Any
 
 from gradlib._core.files import atomic_write
 from gradlib.atomistic.formats import limits
-from gradlib.atomistic.formats.tree import Tree, Unsupported
+from gradlib.atomistic.formats.dp.tree import Tree, Unsupported
 
 # How a file starts -> the module that decodes it. A graph starts with its first node's length, name and op; YAML
 # could start with the same newlines, but may not hold the byte 0x12.
 _SIGNATURES = {
-    rb"\x89HDF": "hdf5",
-    rb"PK\x03\x04": "torch_model",
-    rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n.{2,300}?\x12": "graph_model",
+    rb"\x89HDF": "dp.hdf5",
+    rb"PK\x03\x04": "pytorch.model",
+    rb"\n[\x80-\xff]{0,4}[\x00-\x7f]\n.{2,300}?\x12": "graphs.model",
 }
 _FOREIGN_SUFFIXES = (".pb", ".pth", ".pt", ".pte", ".pt2", ".pd", ".jax", ".hlo", ".savedmodel")
 
@@ -67,8 +67,8 @@ def _decode(stream: IO[bytes]) -> Any:
         raise ValueError("it is empty")
     if head.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer: fetch the model itself with `git lfs pull`")
-    name = next((name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), "yaml_text")
-    if name == "yaml_text":
+    name = next((name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL)), "dp.yaml_text")
+    if name == "dp.yaml_text":
         size = stream.seek(0, os.SEEK_END)
         limits.check_size(size, "it is in no binary model format, and as YAML it", limits.MAX_TEXT_BYTES)
     stream.seek(0)
@@ -117,7 +117,7 @@ def write_model(path: str | os.PathLike[str], tree: Tree) -> None:
             f"Save as model.dp, and run `dp convert-backend model.dp model{suffix}`"
         )
     try:
-        data = _codec("yaml_text" if suffix in (".yaml", ".yml") else "hdf5").encode(tree)
+        data = _codec("dp.yaml_text" if suffix in (".yaml", ".yml") else "dp.hdf5").encode(tree)
     except ValueError as error:
         raise ValueError(f"cannot write {path}: {error}") from error
     with atomic_write(path) as scratch:

@@ -17,7 +17,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from gradlib._core.files import atomic_write
 from gradlib.atomistic import Evaluation
-from gradlib.atomistic.formats.ase_data import UNIT_ENDING
+from gradlib.atomistic.formats.datasets.ase_data import UNIT_ENDING
 from gradlib.cli.evaluating.frames import Frame
 
 _RESULT_NAMES = ("energy", "free_energy", "energies", "forces", "force", "stress", "stresses", "virial", "virials")

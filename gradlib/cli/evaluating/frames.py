@@ -12,8 +12,9 @@ import ase
 import numpy as np
 
 from gradlib.atomistic import Potential
-from gradlib.atomistic.formats import ase_data, type_names
-from gradlib.atomistic.formats.structures import read_structures
+from gradlib.atomistic.formats.datasets import ase_data
+from gradlib.atomistic.formats.structures import type_names
+from gradlib.atomistic.formats.structures.reading import read_structures
 from gradlib.cli import console
 from gradlib.cli.arguments import chosen_types
 

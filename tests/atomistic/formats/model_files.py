@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gradlib.atomistic import formats
-from gradlib.atomistic.formats.graph_def import graph_class
+from gradlib.atomistic.formats.graphs.graph_def import graph_class
 from tests.atomistic import oracle
 
 MODELS = Path(__file__).parents[2] / "data" / "models"

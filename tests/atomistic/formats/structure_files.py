@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gradlib.atomistic.formats.structures import read_structures
+from gradlib.atomistic.formats.structures.reading import read_structures
 
 
 def frames_of(name, **options):

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradlib.atomistic.formats.structures import read_structures
+from gradlib.atomistic.formats.structures.reading import read_structures
 from tests.atomistic.formats.structure_files import frames_of, read
 
 SYMBOLS = ["Si", "O", "O"]

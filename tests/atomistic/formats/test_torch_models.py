@@ -9,7 +9,7 @@ import pytest
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic.formats.torch_archive import Archive, Tensor
+from gradlib.atomistic.formats.pytorch.archive import Archive, Tensor
 from tests.atomistic.formats.model_files import (
     MODELS,
     assert_model_gives_reference,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._model import writing
 from tests.atomistic import oracle
 from tests.atomistic.training.data import CONFIG, OFFSETS, SMALL, TYPE_MAP, labelled

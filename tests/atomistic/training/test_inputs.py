@@ -19,7 +19,7 @@ from gradlib.atomistic._training.trainer.input_file import read_input, standardi
 from gradlib.atomistic._training.trainer.recipe import checked_recipe
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.systems import checked_data, read_systems
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 from tests.atomistic.training.jobs import INPUT, changed, write_system
 
 CLEAN = {key: value for key, value in INPUT.items() if key != "_comment"}

@@ -26,9 +26,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradlib.atomistic import Potential
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._engine import fusing
-from gradlib.atomistic._loading import from_tree
-from gradlib.atomistic._tuning import GPU, tuned
+from gradlib.atomistic._runtime.tuning import GPU, tuned
 from gradlib.tabulate import Table
 from gradlib.tabulate.kernels import dispatch
 from tests.atomistic.trees import model_tree, random_structure

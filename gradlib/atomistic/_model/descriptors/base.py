@@ -13,11 +13,11 @@ from gradlib import tabulate
 from gradlib.atomistic._model.environment import Environment, Settings, TypePairs
 from gradlib.atomistic._model.network import Curves, Trainable, at_scalar
 from gradlib.atomistic._neighbors.slots import Slots
-from gradlib.atomistic._tracing import STATIC
-from gradlib.atomistic.formats import schemas
-from gradlib.atomistic.formats.schemas import Schema
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic.formats.dp import schemas
+from gradlib.atomistic.formats.dp.schemas import Schema
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 from gradlib.tabulate.table import Table
 
 Fold = Callable[[np.ndarray], np.ndarray]

@@ -21,12 +21,12 @@ from gradlib.atomistic._model.harmonics import coupling, solid_harmonics
 from gradlib.atomistic._model.network import Trainable
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.slots import Slots, spans, squared_lengths
-from gradlib.atomistic._storing import stored
-from gradlib.atomistic._tracing import STATIC
-from gradlib.atomistic.formats import dpa4c_nodes
-from gradlib.atomistic.formats.schemas import Schema
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic._runtime.fusion_barrier import stored
+from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic.formats.dp import dpa4c_nodes
+from gradlib.atomistic.formats.dp.schemas import Schema
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _NEGATED = (1, 1, 2), (2, 2, 2), (2, 3, 3), (2, 4, 4)  # the couplings whose sign DeePMD-kit turns
 _LEAST_SPREAD = 1e-12

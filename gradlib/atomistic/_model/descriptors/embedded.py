@@ -12,10 +12,10 @@ from gradlib.atomistic._model import network_nodes, stored_tables
 from gradlib.atomistic._model.descriptors.base import Context, Descriptor, Statistics
 from gradlib.atomistic._model.environment import Environment, Settings, environment, switch
 from gradlib.atomistic._neighbors.slots import Slots
-from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.schemas import Schema
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node, is_integer
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.schemas import Schema
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

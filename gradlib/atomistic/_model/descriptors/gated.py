@@ -15,11 +15,11 @@ from gradlib.atomistic._model.descriptors.base import Context, Statistics
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._neighbors.slots import Slots
-from gradlib.atomistic._tracing import STATIC
-from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.schemas import COMMON_OPTIONS, Schema
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.schemas import COMMON_OPTIONS, Schema
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 GATED_OPTIONS = COMMON_OPTIONS | {"set_davg_zero": True, "tebd_dim": 8, "concat_output_tebd": True}
 GATED_OPTIONS |= {"use_econf_tebd": False}

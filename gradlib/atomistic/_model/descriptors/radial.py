@@ -10,8 +10,8 @@ from jax import Array
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Settings
 from gradlib.atomistic._model.network import Networks
-from gradlib.atomistic._tuning import tuning
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic._runtime.tuning import tuning
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 
 def network_of(settings: Settings, centre: Any, neighbor: Any) -> Any:

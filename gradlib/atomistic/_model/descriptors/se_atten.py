@@ -17,11 +17,11 @@ from gradlib.atomistic._model.environment import Environment, Segment
 from gradlib.atomistic._model.harmonics import solid_harmonics
 from gradlib.atomistic._model.network import Layer, Networks, Trainable
 from gradlib.atomistic._neighbors.slots import Slots, squared_lengths
-from gradlib.atomistic._tracing import STATIC
-from gradlib.atomistic.formats import nodes
-from gradlib.atomistic.formats.schemas import Schema
-from gradlib.atomistic.formats.tree import Tree
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.schemas import Schema
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _SMOOTH = "smooth_type_embedding"
 _OPTIONS = GATED_OPTIONS | {

@@ -11,9 +11,9 @@ from gradlib.atomistic._model.descriptors.base import Context, Fold, register
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment
 from gradlib.atomistic._neighbors.slots import Slots
-from gradlib.atomistic._tracing import STATIC
-from gradlib.atomistic.formats.schemas import COMMON_OPTIONS, Schema
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic.formats.dp.schemas import COMMON_OPTIONS, Schema
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _WIDEST_FUSED = 256  # a warp's registers hold no more
 _MOST_FUSED_AXES = 32  # one for each lane

@@ -12,7 +12,7 @@ from gradlib.atomistic._model.descriptors import angular
 from gradlib.atomistic._model.descriptors.base import Fold, register
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment, Settings
-from gradlib.atomistic.formats.schemas import Schema
+from gradlib.atomistic.formats.dp.schemas import Schema
 
 
 @register

@@ -12,8 +12,8 @@ from gradlib.atomistic._model.descriptors.base import Context, register
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.descriptors.gated import GATED_OPTIONS, Gated, input_mode
 from gradlib.atomistic._model.environment import Environment
-from gradlib.atomistic.formats.schemas import Schema
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.schemas import Schema
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 
 @register

@@ -10,7 +10,7 @@ from gradlib.atomistic._model.descriptors import radial
 from gradlib.atomistic._model.descriptors.base import Fold, register
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment
-from gradlib.atomistic.formats.schemas import COMMON_OPTIONS, Schema
+from gradlib.atomistic.formats.dp.schemas import COMMON_OPTIONS, Schema
 
 
 @register

@@ -10,11 +10,11 @@ import jax
 import numpy as np
 
 from gradlib.atomistic import formats
-from gradlib.atomistic._loading import from_tree
+from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model import writing
 from gradlib.atomistic._neighbors.structure import blaming
-from gradlib.atomistic._potential import Potential
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 FORMAT_VERSION = 1
 """Of the entries under "training", in the file's top-level key "gradlib"."""

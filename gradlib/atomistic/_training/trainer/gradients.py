@@ -12,14 +12,14 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._neighbors.layout import Blocks
-from gradlib.atomistic._potential import Potential
-from gradlib.atomistic._tracing import broadcasting
+from gradlib.atomistic._runtime.tracing import broadcasting
+from gradlib.atomistic._runtime.tuning import tuning
 from gradlib.atomistic._training.batch import Batch, predict_frame
 from gradlib.atomistic._training.padding import Padding, Shape
 from gradlib.atomistic._training.trainer.loss import Loss, Tally
 from gradlib.atomistic._training.trainer.systems import Systems
-from gradlib.atomistic._tuning import tuning
 
 _CALL_OVERHEAD = 64  # in atoms: each call builds the tables, and writes a whole gradient
 

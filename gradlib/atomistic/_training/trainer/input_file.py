@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from gradlib.atomistic.formats.structure_files.text import SYMBOLS, is_number, respelled
+from gradlib.atomistic.formats.structures.text import SYMBOLS, is_number, respelled
 
 # Their values are words of DeePMD-kit's, unlike paths and names.
 _WORDS = """type opt_type sel precision activation_function tebd_input_mode batch_size auto_prob auto_prob_style

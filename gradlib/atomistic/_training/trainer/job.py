@@ -11,11 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradlib.atomistic import _offsets
-from gradlib.atomistic._loading import load
+from gradlib.atomistic._api import offsets
+from gradlib.atomistic._api.loading import load
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.model import is_ensemble, require_networks
 from gradlib.atomistic._neighbors.structure import blaming
-from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic._training.padding import Padding
 from gradlib.atomistic._training.trainer import checkpoints, knots
 from gradlib.atomistic._training.trainer.checkpoints import Checkpoint
@@ -27,7 +28,6 @@ from gradlib.atomistic._training.trainer.run import Run
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.start import Start
 from gradlib.atomistic._training.trainer.systems import Systems, read_systems
-from gradlib.atomistic._warning import warn
 
 
 def run(
@@ -80,7 +80,7 @@ def run(
     loop = Run(recipe, resumed._replace(model=model), start.frozen, (training, validation), padding, gradients)
     model = knots.for_use(loop.until(steps, schedule, progress, report))
     if recipe.training.flag("change_bias_after_training"):
-        model = _offsets.refitted(model, training.frames)
+        model = offsets.refitted(model, training.frames)
     if output is not None:
         model.save(output)
     return model

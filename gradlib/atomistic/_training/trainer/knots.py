@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.tables import DEFAULT_MIN_DISTANCE
-from gradlib.atomistic._potential import Potential
-from gradlib.atomistic._warning import warn
+from gradlib.atomistic._runtime.warning import warn
 
 STEPS_BETWEEN_CHECKS = 100
 

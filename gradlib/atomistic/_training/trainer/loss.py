@@ -10,7 +10,7 @@ from jax import Array
 
 from gradlib.atomistic._training.batch import Batch, Labels
 from gradlib.atomistic._training.trainer.sections import choice, number, section
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 TERMS = "efhv"
 """Energy, forces, Hessian and virial, in the order of the learning curve's columns."""

@@ -11,7 +11,7 @@ from gradlib.atomistic._training.trainer.loss import Loss, checked_loss
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.sections import choice, is_given, number, section
 from gradlib.atomistic._training.trainer.systems import Systems, checked_data
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _SECTIONS = ("model", "learning_rate", "loss", "optimizer", "training", "validating", "nvnmd")
 _TRAINING: dict[str, Any] = {"seed": 0, "disp_file": "lcurve.out", "disp_freq": 1000, "disp_training": True}

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from gradlib.atomistic._potential import Potential
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._training.padding import Padding
 from gradlib.atomistic._training.trainer import checkpoints, knots
 from gradlib.atomistic._training.trainer.checkpoints import Checkpoint

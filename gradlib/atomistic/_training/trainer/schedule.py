@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from gradlib.atomistic._training.trainer.sections import choice, is_given, number, section
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _COMMON = {"type": "exp", "start_lr": 1e-3, "warmup_start_factor": 0}
 _COMMON |= dict.fromkeys(("stop_lr", "stop_lr_ratio", "warmup_steps", "warmup_ratio"))

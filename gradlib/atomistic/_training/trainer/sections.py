@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from gradlib.atomistic.formats.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _OTHER_NAMES = {
     **dict.fromkeys(("stop_batch", "num_step", "num_steps", "numb_step"), "numb_steps"),

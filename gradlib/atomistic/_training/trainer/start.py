@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradlib.atomistic import _offsets
-from gradlib.atomistic._frames import Frame
+from gradlib.atomistic._api import offsets
+from gradlib.atomistic._api.frame import Frame
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model import writing
-from gradlib.atomistic._potential import Potential
 from gradlib.atomistic._training.config import checked_config
 from gradlib.atomistic._training.creating import create
 from gradlib.atomistic._training.frames import checked_type_map
 from gradlib.atomistic._training.trainer.input_file import standardised
-from gradlib.atomistic.formats import nodes, schemas
-from gradlib.atomistic.formats.typed_nodes import Node, is_integer
+from gradlib.atomistic.formats.dp import nodes, schemas
+from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 
 _PARAMETERS = {"descriptor": "descriptor", "fitting_net": "fitting"}
 _ARCHITECTURE = """descriptor fitting_net list rcut rcut_smth sel neuron axis_neuron type_one_side resnet_dt
@@ -50,7 +50,7 @@ class Start:
     def model(self, frames: list[Frame]) -> Potential:
         """On its networks."""
         if self._pretrained is not None:
-            return _offsets.refitted(self._pretrained, frames).dense()
+            return offsets.refitted(self._pretrained, frames).dense()
         key = jax.random.key(np.random.SeedSequence(self._seeds).generate_state(1)[0])
         return create(self.entries, frames, key=key)
 

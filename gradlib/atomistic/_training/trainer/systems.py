@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from gradlib.atomistic._frames import Frame
+from gradlib.atomistic._api.frame import Frame
 from gradlib.atomistic._neighbors.structure import blaming
+from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic._training.frames import read_frames
 from gradlib.atomistic._training.trainer.sections import is_given, section
-from gradlib.atomistic._warning import warn
-from gradlib.atomistic.formats import deepmd_data
-from gradlib.atomistic.formats.typed_nodes import Node, is_integer
+from gradlib.atomistic.formats.datasets import deepmd_data
+from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 
 _DEFAULTS = {"systems": None, "batch_size": "auto", "auto_prob": "prob_sys_size", "sys_probs": None}
 _ONLY = {"rglob_patterns": None, "min_pair_dist": 0, "set_prefix": "set"}

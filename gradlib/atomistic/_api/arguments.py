@@ -1,0 +1,174 @@
+"""The arguments of the public functions, checked and in standard form. An `ase.Atoms` may stand for a structure."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gradlib._core.arguments import is_traced, static
+from gradlib.atomistic._engine.responses import checked_atoms
+from gradlib.atomistic._engine.sites import Inputs
+from gradlib.atomistic._model.model import Model, is_ensemble, needs_of
+from gradlib.atomistic._neighbors.neighbor_list import Neighbors, checked_geometry, require_fit
+from gradlib.atomistic._neighbors.structure import Structure, blaming, checked_structure, floats
+from gradlib.atomistic._runtime.forks import require_jax
+from gradlib.atomistic.formats.datasets import ase_data
+from gradlib.atomistic.formats.structures import type_names
+
+if TYPE_CHECKING:
+    import ase
+
+Positions: TypeAlias = "ArrayLike | ase.Atoms"
+Types = ArrayLike | Sequence[int] | Sequence[str]
+Pbc = bool | Sequence[bool] | np.ndarray | None
+
+
+def is_atoms(value: Any) -> bool:
+    """Without importing ASE: whoever holds an `Atoms` has done that."""
+    return "ase" in sys.modules and isinstance(value, sys.modules["ase"].Atoms)
+
+
+def structure_of(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) -> Structure:
+    require_jax()
+    if is_atoms(atoms := positions):
+        if types is not None or cell is not None:
+            raise ValueError("types and cell must be left out beside an ase.Atoms, which has its own, but were given")
+        positions, types, cell = atoms.positions, type_names.names_of(atoms), atoms.cell.array
+        pbc = atoms.pbc if pbc is None else pbc
+    elif types is None:
+        raise TypeError(f"types must be given unless positions is one ase.Atoms, but that was a {type(atoms).__name__}")
+    return checked_structure(model.type_map, positions, types, cell, pbc)
+
+
+def one_or_several(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) -> tuple[list[Structure], bool]:
+    """One structure, or several `ase.Atoms` whose lists can stack; and whether it is the latter."""
+    may_be_several = types is None and isinstance(positions, Iterable) and not hasattr(positions, "shape")
+    several = list(positions) if may_be_several and not is_atoms(positions) else []
+    if not any(map(is_atoms, several)):
+        return [structure_of(model, positions, types, cell, pbc)], False
+    structures = []
+    for number, atoms in enumerate(several):
+        if not is_atoms(atoms):
+            raise TypeError(f"structures must all be ase.Atoms, but structure {number} was a {type(atoms).__name__}")
+        with blaming(f"structure {number}"):
+            structures.append(structure_of(model, atoms, None, cell, pbc))
+        first, own = (f"{len(each.types)} atoms and pbc {each.pbc}" for each in (structures[0], structures[-1]))
+        if own != first:
+            raise ValueError(
+                f"structures must have one size and one pbc to share a list, but structure 0 has {first}, and "
+                f"structure {number} has {own}; Batches pads structures of any sizes"
+            )
+    return structures, True
+
+
+def parameters_of(model: Model, positions: Any, fparam: Any, aparam: Any) -> dict[str, Any]:
+    """Those that are given, or else those of an `ase.Atoms`. These may be for another model, so this one must ask."""
+    given = {"fparam": fparam, "aparam": aparam}
+    asked = [name for name, count in model.fitting.input_counts.items() if count and given[name] is None]
+    return given | {name: ase_data.label(positions, name) for name in asked if is_atoms(positions)}
+
+
+def for_host(
+    model: Model, positions: Any, types: Any, cell: Any, pbc: Any, fparam: Any, aparam: Any
+) -> tuple[Structure, Any, Any]:
+    """The structure, `fparam` and `aparam` of a host function, in NumPy values."""
+    if is_ensemble(model):
+        raise ValueError("this needs a single model, not an ensemble; call it on each member, or vmap `energy`")
+    if is_traced((model, fparam, aparam)):
+        raise TypeError(
+            "the model, fparam and aparam must be concrete here, but were traced; "
+            "inside of JAX's transformations use `energy`, with jax.grad or jax.hessian for its derivatives"
+        )
+    structure, given = structure_of(model, positions, types, cell, pbc), parameters_of(model, positions, fparam, aparam)
+    return structure, *model.fitting.checked_inputs(given["fparam"], given["aparam"], len(structure.types), np)
+
+
+def many_for_host(model: Model, structures: Any) -> list[tuple[Structure, Any, Any]]:
+    """`for_host` of each `ase.Atoms`, or tuple of `positions, types` and perhaps `cell`."""
+    if is_atoms(structures):
+        raise TypeError("structures must be several, but was one ase.Atoms; put it in a list, or call evaluate")
+    jobs = []
+    for number, each in enumerate(structures):
+        if not is_atoms(each) and not (isinstance(each, tuple | list) and len(each) in (2, 3)):
+            kinds = "ase.Atoms or tuples (positions, types, cell)"
+            raise TypeError(f"structures must be {kinds}, but structure {number} was a {type(each).__name__}")
+        positions, types, cell = (each, None, None) if is_atoms(each) else (*each, None)[:3]
+        with blaming(f"structure {number}"):
+            jobs.append(for_host(model, positions, types, cell, None, None, None))
+    return jobs
+
+
+def motion_of(positions: Any, velocities: Any, masses: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
+    """The velocities and masses that are given, or else those of an `ase.Atoms`."""
+    if is_atoms(positions):
+        velocities = positions.get_velocities() if velocities is None else velocities
+        masses = positions.get_masses() if masses is None else masses
+
+    def checked(name: str, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+        if values is None:
+            raise TypeError(f"{name} must be given unless positions is an ase.Atoms, but was None")
+        if (array := floats(name, values)).shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, but had {array.shape}")
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} must be finite, but held {array[~np.isfinite(array)][0]}")
+        return array
+
+    return checked("velocities", velocities, (n, 3)), checked("masses", masses, (n,))
+
+
+def indices(atoms: Any, n: int) -> Any:
+    """Of some of `n` atoms, for a pure function. Their range is checked unless they are traced."""
+    if not is_traced(atoms):
+        return checked_atoms(atoms, n).astype(np.int32)
+    if (array := jnp.asarray(atoms)).ndim != 1 or not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"atoms must be a list of indices, but had shape {array.shape} and dtype {array.dtype}")
+    return array.astype(int)
+
+
+def geometry(model: Model, positions: Any, cell: Any, neighbors: Neighbors) -> Inputs:
+    """Those of a pure function, in the wider of their own dtype and the model's."""
+    if is_ensemble(model):
+        raise ValueError("this needs a single model, not an ensemble; map over it with jax.vmap")
+    require_traceable(model)
+    require_fit(needs_of(model), neighbors)
+    positions, cell = checked_geometry(neighbors, positions, cell)
+    dtype = jnp.promote_types(positions.dtype, model.dtype)
+    return Inputs(positions.astype(dtype), cell.astype(dtype))
+
+
+def with_parameters(model: Model, inputs: Inputs, fparam: Any, aparam: Any) -> Inputs:
+    fparam, aparam = model.fitting.checked_inputs(fparam, aparam, len(inputs.positions))
+    return inputs._replace(fparam=fparam, aparam=aparam)
+
+
+def require_traceable(model: Model) -> None:
+    require_jax()
+    if jax.dtypes.canonicalize_dtype(model.dtype) != model.dtype:
+        raise ValueError("this model is float64, which needs jax_enable_x64; turn it on, or load it as float32")
+
+
+def checked_number(name: str, value: Any, *, zero: bool = False) -> float:
+    number = np.asarray(static(name, value))
+    if number.shape or number.dtype.kind not in "iuf" or not 0 <= number < np.inf or (number == 0 and not zero):
+        raise ValueError(f"{name} must be a {'number, 0 or more' if zero else 'positive number'}, but was {value!r}")
+    return float(number)
+
+
+def weights_like(present: Any, parameters: Any) -> Any:
+    """`parameters`, which must have the structure and shapes of `present`, in its dtype."""
+    wanted: object = jax.tree.structure(present)
+    if wanted != (given := jax.tree.structure(parameters)):
+        raise ValueError(f"parameters must have the structure of model.parameters, {wanted}, but had {given}")
+
+    def checked(path: Any, old: Array, new: Any) -> Array:
+        if jnp.shape(new) != old.shape:
+            name = jax.tree_util.keystr(path)
+            raise ValueError(f"parameters{name} must have shape {old.shape}, but had {jnp.shape(new)}")
+        return jnp.asarray(new, old.dtype)
+
+    return jax.tree.map_with_path(checked, present, parameters)

@@ -1,0 +1,47 @@
+"""Potentials from files."""
+
+import os
+from importlib import resources
+
+import jax
+from jax.typing import DTypeLike
+
+from gradlib.atomistic import formats
+from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._model import reading
+from gradlib.atomistic._runtime.forks import require_jax
+from gradlib.atomistic.formats.dp.tree import Tree
+
+
+def load(path: str | os.PathLike[str], dtype: DTypeLike | None = None) -> Potential:
+    """The DeePMD energy model in a file. The format is recognised by content.
+
+    Args:
+        path: a .dp, .yaml, .pth or .pb file. One that `Potential.save` wrote from a tabulated model gives such a model.
+        dtype: float32 or float64. The default is the file's; if that is float64 while `jax_enable_x64` is off, the
+            model is float32 and a warning says so.
+
+    Raises:
+        ValueError: if the file is damaged, or holds something that is not supported. It names the file and the key.
+    """
+    dtype = reading.checked_dtype(dtype)
+    return from_tree(formats.read_model(path), os.fspath(path), dtype)
+
+
+def from_tree(tree: Tree, name: str = "the model", dtype: DTypeLike | None = None) -> Potential:
+    """The model in DeePMD's top-level `tree`. Errors and warnings call it `name`."""
+    require_jax()
+    return Potential(**vars(reading.from_tree(tree, name, reading.checked_dtype(dtype))))
+
+
+def demo_model(dtype: DTypeLike | None = None) -> Potential:
+    """A small se_e2_a model of copper, on its networks, for trying things out without a download.
+
+    It was trained on ASE's EMT: on strained and shaken fcc crystals near a = 3.59 Å, some with a vacancy or a surface.
+    It is no model for research.
+
+    Args:
+        dtype: float32 or float64. The default is JAX's default float.
+    """
+    with resources.as_file(resources.files("gradlib") / "data" / "copper.dp") as path:
+        return load(path, jax.dtypes.canonicalize_dtype(float) if dtype is None else dtype)

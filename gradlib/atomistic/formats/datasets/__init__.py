@@ -1,0 +1,1 @@
+"""Labelled data: DeePMD's systems, and the labels of an `ase.Atoms`."""

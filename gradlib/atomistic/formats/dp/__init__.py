@@ -1,0 +1,1 @@
+"""DeePMD's own model format (.dp and YAML), and its tree, which every model reader returns."""

@@ -1,0 +1,243 @@
+"""The nodes of a .dp file's tree, for the formats that hold a model in some other shape.
+
+They have every key that DeePMD-kit 3.2.0 writes, since it refuses a node with one missing or one too many.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gradlib.atomistic.formats.dp import schemas
+from gradlib.atomistic.formats.dp.schemas import Schema
+from gradlib.atomistic.formats.dp.tree import Tree, plain
+
+NETWORK_OPTIONS = ("neuron", "activation_function", "resnet_dt", "precision")
+"""Options that only describe the layers."""
+
+FITTING_OPTIONS: Tree = {"default_fparam": None, "atom_ener": [], "rcond": None}
+ZBL_OPTIONS = ("sw_rmin", "sw_rmax", "smin_alpha")
+SHARED_WITH_ZBL = ("atom_exclude_types", "pair_exclude_types", "preset_out_bias", "@variables")
+"""The entries of a standard model that move to the whole, once it has a pair table."""
+
+ONLY_GRADLIB = " (only gradlib opens this model)"
+"""Ends the `type` of a model that DeePMD-kit would get wrong, and which it then refuses by that name."""
+
+
+def layer(w: np.ndarray, b: np.ndarray | None, idt: np.ndarray | None, activation: str, resnet: bool) -> Tree:
+    return {
+        "@class": "Layer",
+        "@version": 2,
+        "bias": b is not None,
+        "use_timestep": idt is not None,
+        "activation_function": activation,
+        "resnet": resnet,
+        "precision": w.dtype.name,
+        "trainable": True,
+        "@variables": {"w": w, "b": b, "idt": idt},
+    }
+
+
+def _network(layers: list[Tree]) -> Tree:
+    return {
+        "in_dim": layers[0]["@variables"]["w"].shape[0],
+        "neuron": [each["@variables"]["w"].shape[1] for each in layers],
+        "activation_function": layers[0]["activation_function"],
+        "resnet_dt": any(each["use_timestep"] for each in layers),
+        "precision": layers[0]["precision"],
+        "layers": layers,
+    }
+
+
+def embedding_network(layers: list[Tree]) -> Tree:
+    return {"@class": "EmbeddingNetwork", "@version": 2, **_network(layers), "bias": layers[0]["bias"]}
+
+
+def fitting_network(layers: list[Tree]) -> Tree:
+    node = {"@class": "FittingNetwork", "@version": 1, **_network(layers), "bias_out": layers[-1]["bias"]}
+    node["out_dim"] = node["neuron"].pop()
+    return node
+
+
+def collection(networks: list[Any], ndim: int, ntypes: int) -> Tree:
+    """Beside stored tables, the networks are None."""
+    kind = "fitting_network" if (networks[0] or {}).get("@class") == "FittingNetwork" else "embedding_network"
+    header = {"@class": "NetworkCollection", "@version": 1}
+    return {**header, "ndim": ndim, "ntypes": ntypes, "network_type": kind, "networks": networks}
+
+
+def descriptor(
+    schema: Schema, options: Tree, type_map: list[str], embeddings: Tree, davg: np.ndarray, dstd: np.ndarray
+) -> Tree:
+    """A typed descriptor. `add_type_embedding` completes a mixed one."""
+    options = {key: options.get(key, default) for key, default in schema.options.items()} | schema.implied
+    cutoffs = {"rcut": options["rcut"], "rcut_smth": options["rcut_smth"]}
+    return {
+        "@class": "Descriptor",
+        "type": schema.name,
+        "@version": schema.version,
+        **plain(options),
+        **{key: (embeddings["networks"][0] or {}).get(key) for key in NETWORK_OPTIONS},
+        **({"spin": None} if schema.has_spin_key else {}),
+        "type_map": type_map,
+        "env_mat": {**cutoffs, "protection": options["env_protection"], "use_exp_switch": False},
+        "embeddings": embeddings,
+        "@variables": {"davg": davg, "dstd": dstd},
+    }
+
+
+def stored_tables(tables: Sequence[tuple[np.ndarray, np.ndarray]]) -> Tree:
+    """Our own node, for the knots and the rows [rows, 6, M] of each table of a compressed graph."""
+    named = ({f"knots_{i}": knots, f"rows_{i}": rows} for i, (knots, rows) in enumerate(tables))
+    return {"@variables": {key: array for each in named for key, array in each.items()}}
+
+
+def add_type_embedding(node: Tree, layers: list[Tree], strip: list[Tree] | None) -> None:
+    embedding, node["ntypes"] = embedding_network(layers), len(node["type_map"])
+    if strip is not None:
+        node["embeddings_strip"] = collection([embedding_network(strip)], 0, node["ntypes"])
+    node["type_embedding"] = {
+        "@class": "TypeEmbedNet",
+        "@version": 2,
+        **{key: node[key] for key in ("ntypes", "type_map", "trainable", "use_econf_tebd")},
+        **{key: embedding[key] for key in NETWORK_OPTIONS},
+        "padding": True,
+        "use_tebd_bias": embedding["bias"],
+        "embedding": embedding,
+    }
+
+
+def add_attention(node: Tree, layers: list[dict[str, np.ndarray]], degree_gains: Any) -> None:
+    """Completes se_atten. Each layer has the arrays `in_w`, `in_b`, `out_w`, `out_b`, `norm_w` and `norm_b`."""
+    shared = {key: node.get(key) for key in ("scaling_factor", "normalize", "temperature", "precision")}
+    shared |= {"nnei": int(np.sum(node["sel"])), "embed_dim": (node["neuron"] or [None])[-1]}
+    shared |= {"hidden_dim": node.get("attn"), "dotr": node.get("attn_dotr"), "do_mask": node.get("attn_mask")}
+    norm = {key: node.get(key) for key in ("trainable_ln", "ln_eps")}
+
+    def whole_layer(arrays: dict[str, np.ndarray]) -> Tree:
+        maps = {f"{n}_proj": layer(arrays[f"{n}_w"], arrays[f"{n}_b"], None, "none", False) for n in ("in", "out")}
+        own = {"num_heads": 1, "bias": True, "smooth": node.get("smooth_type_embedding", True)}
+        last = {"@class": "LayerNorm", "@version": 1, "eps": norm["ln_eps"], "trainable": norm["trainable_ln"]}
+        last |= {"precision": node["precision"], "@variables": {"w": arrays["norm_w"], "b": arrays["norm_b"]}}
+        return shared | norm | {"attention_layer": shared | own | maps, "attn_layer_norm": last}
+
+    header = {"@class": "NeighborGatedAttention", "@version": 1, "layer_num": len(layers)}
+    node["attention_layers"] = header | shared | norm | {"attention_layers": list(map(whole_layer, layers))}
+    if degree_gains is not None and len(degree_gains):
+        node |= {"@version": 4, "lmax": len(degree_gains) + 1}
+        node["@variables"]["degree_gain_raw"] = degree_gains
+
+
+def hybrid(parts: list[Tree]) -> Tree:
+    return {"@class": "Descriptor", "type": "hybrid", "@version": 1, "list": parts}
+
+
+def fitting(options: Tree, type_map: list[str], nets: Tree, variables: Tree) -> Tree:
+    """`variables` has bias_atom_e, and the statistics of fparam and aparam if the nets take those."""
+    unused = ("case_embd", "fparam_avg", "fparam_inv_std", "aparam_avg", "aparam_inv_std")
+    arrays: Tree = {**dict.fromkeys(unused), **variables}
+    sizes = {f"numb_{n}": 0 if arrays[f"{n}_avg"] is None else arrays[f"{n}_avg"].size for n in ("fparam", "aparam")}
+    first = nets["networks"][0]
+    return {
+        "@class": "Fitting",
+        "type": "ener",
+        "@version": 4,
+        **{key: plain(options.get(key, default)) for key, default in FITTING_OPTIONS.items()},
+        **{key: first[key] for key in NETWORK_OPTIONS},
+        **sizes,
+        "var_name": "energy",
+        "ntypes": len(type_map),
+        "type_map": type_map,
+        "dim_descrpt": first["in_dim"] - sum(sizes.values()),
+        "dim_out": 1,
+        "dim_case_embd": 0,
+        "mixed_types": nets["ndim"] == 0,
+        "exclude_types": [],
+        "tot_ener_zero": False,
+        "use_aparam_as_mask": False,
+        "trainable": [True] * len(first["layers"]),
+        "layer_name": None,
+        "spin": None,
+        "nets": nets,
+        "@variables": arrays,
+    }
+
+
+def model(
+    descriptor: Tree,
+    fitting: Tree,
+    out_bias: np.ndarray,
+    atom_exclude_types: Sequence[int] = (),
+    pair_exclude_types: Sequence[Sequence[int]] = (),
+) -> Tree:
+    return {
+        "@class": "Model",
+        "type": "standard",
+        "@version": 2,
+        "type_map": fitting["type_map"],
+        "atom_exclude_types": list(atom_exclude_types),
+        "pair_exclude_types": list(pair_exclude_types),
+        "rcond": None,
+        "preset_out_bias": None,
+        "descriptor": descriptor,
+        "fitting": {**fitting, "exclude_types": list(atom_exclude_types)},
+        "@variables": {"out_bias": out_bias, "out_std": np.ones_like(out_bias)},
+    }
+
+
+def zbl(standard: Tree, switch: Tree, start: float, step: float, rows: np.ndarray, sel: int) -> Tree:
+    """A `standard` model with a pair table, whose `rows` are [types, types, rows, 4]."""
+    types, count, rcut = len(rows), rows.shape[2], standard["descriptor"]["rcut"]
+    values = np.concatenate([rows[..., 3], rows[:, :, -1:].sum(-1)], axis=-1)[np.triu_indices(types)]
+    text = np.vstack([start + step * np.arange(count + 1), values]).T
+    table = {"@class": "PairTab", "@version": 1, "rmin": start, "rmax": start + step * count, "hh": step}
+    table |= {"ntypes": types, "rcut": rcut, "nspline": count}
+    table["@variables"] = {"vdata": text, "tab_info": np.array([start, step, count, types]), "tab_data": rows.ravel()}
+    whole = {key: value for key, value in standard.items() if key not in ("descriptor", "fitting")}
+    bare: Tree = whole | {"atom_exclude_types": [], "pair_exclude_types": [], "preset_out_bias": None}
+    bare["@variables"] = {"out_bias": np.zeros((1, types, 1)), "out_std": np.ones((1, types, 1))}
+    parts = [standard | bare, bare | {"type": "pairtab", "tab": table, "rcut": rcut, "sel": sel}]
+    parts[0]["fitting"] = standard["fitting"] | {"exclude_types": []}
+    return whole | {"type": "zbl", "models": parts, "weights": "mean", **switch}
+
+
+def without_zbl(model: Tree) -> Tree:
+    """The `standard` model that `zbl` was given, or `model` itself if it has no pair table."""
+    return model["models"][0] | {key: model.get(key) for key in SHARED_WITH_ZBL} if "models" in model else model
+
+
+def _section(node: Tree, keys: Sequence[str]) -> Tree:
+    return {key: node[key] for key in keys if node.get(key) is not None}
+
+
+def _descriptor_input(node: Tree) -> Tree:
+    if (schema := schemas.named(node["type"])) is None:
+        return {"type": "hybrid", "list": [_descriptor_input(part) for part in node["list"]]}
+    section = _section(node, (*schema.options, *NETWORK_OPTIONS, "lmax"))
+    if schema.mixed and schema.is_embedded:
+        section |= {"sel": int(np.sum(node["sel"])), **_section(node["type_embedding"], ["use_tebd_bias"])}
+    return {"type": schema.input_name, **section}
+
+
+def training_input(whole: Tree) -> Tree:
+    """The `model_def_script`, which `dp convert-backend` needs, worked out from the model's node."""
+    keys = ("type", "numb_fparam", "numb_aparam", *FITTING_OPTIONS, *NETWORK_OPTIONS)
+    model = without_zbl(whole)
+    return plain(
+        {
+            **({"use_srtab": "table.txt", **_section(whole, ZBL_OPTIONS)} if "models" in whole else {}),
+            **_section(model, ("type_map", "atom_exclude_types", "pair_exclude_types")),
+            "descriptor": _descriptor_input(model["descriptor"]),
+            "fitting_net": {key: model["fitting"][key] for key in keys if key in model["fitting"]},
+        }
+    )
+
+
+def top_level(model: Tree, backend: str, min_distance: Any, rules: str = "") -> Tree:
+    """The whole file, whose numbers may follow the `rules` of one backend."""
+    tree = {"software": "deepmd-kit", "backend": backend, "model": model, "model_def_script": training_input(model)}
+    if min_distance is not None and 0 < float(min_distance) < np.inf:  # -1 stands for unknown
+        tree["@variables"] = {"min_nbor_dist": np.array(min_distance, np.float64)}
+    if rules:
+        tree["gradlib"] = {"format_version": 1 if rules == "tensorflow" else 3, "rules": rules}
+    return tree

@@ -1,0 +1,1 @@
+"""Frozen graphs (.pb) of DeePMD-kit's TensorFlow backend."""

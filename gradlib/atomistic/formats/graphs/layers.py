@@ -1,0 +1,188 @@
+"""Finding the networks in a graph by how its nodes are joined. The nodes' names play no part."""
+
+import collections
+import dataclasses
+import itertools
+
+import numpy as np
+
+from gradlib.atomistic.formats.dp import nodes
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.graphs.graph_def import TRANSPARENT, Graph, Node
+from gradlib.atomistic.formats.graphs.probe import ACTIVATIONS, ADDITIONS, ELEMENTWISE
+
+_MAX_ACTIVATION_NODES = 32  # gelu, written out, has 13
+_SAMPLES = np.linspace(-12, 12, 97)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layer:
+    product: Node
+    input: Node
+    output: Node
+    w: np.ndarray
+    b: np.ndarray | None
+    activation: str = "none"
+    idt: np.ndarray | None = None
+    resnet: bool = False
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        y = ACTIVATIONS[self.activation](x @ self.w + (0 if self.b is None else self.b))
+        y = y if self.idt is None else y * self.idt
+        return y + np.tile(x, y.shape[-1] // x.shape[-1]) if self.resnet else y
+
+    def node(self) -> Tree:
+        return nodes.layer(self.w, self.b, self.idt, self.activation, self.resnet)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Network:
+    layers: tuple[Layer, ...]
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    @property
+    def input(self) -> Node:
+        return self.layers[0].input
+
+    @property
+    def output(self) -> Node:
+        return self.layers[-1].output
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of inputs and outputs."""
+        return self.layers[0].w.shape[0], self.layers[-1].w.shape[1]
+
+    def nodes(self) -> list[Tree]:
+        return [layer.node() for layer in self.layers]
+
+    def equals(self, other: "Network") -> bool:
+        ours, theirs = ([x for layer in each.layers for x in (layer.w, layer.b)] for each in (self, other))
+        return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
+
+    def zeroed(self) -> "Network":
+        return Network(
+            tuple(dataclasses.replace(x, w=0 * x.w, b=None if x.b is None else 0 * x.b) for x in self.layers)
+        )
+
+    def given(self, span: slice, values: np.ndarray) -> "Network":
+        """The network of its other inputs, while those in `span` have these `values`."""
+        first, *others = self.layers
+        if first.resnet:  # the inputs go past that layer too, so a layer before it has to supply them
+            w, b = np.delete(np.eye(len(first.w)), span, axis=0), np.zeros(len(first.w))
+            b[span], others, first = (
+                values,
+                [first, *others],
+                Layer(first.product, first.input, first.input, first.w, b),
+            )
+        else:
+            w, b = np.delete(first.w, span, axis=0), values @ first.w[span] + (0 if first.b is None else first.b)
+        return Network((dataclasses.replace(first, w=w.astype(first.w.dtype), b=b.astype(first.w.dtype)), *others))
+
+    def not_understood(self) -> ValueError:
+        return ValueError(
+            f"the layer at {self.layers[0].product.name} is not fed as in any model that gradlib knows: the graph has "
+            "another activation function, skip connection or descriptor"
+        )
+
+
+class _Matcher:
+    """Takes nodes in order, and notes each that ends a stage of a layer: x w + b, activation, idt, skip."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._origins: dict[Node, Node] = {}
+        self._stages: dict[Node, Layer] = {}
+        self._formulas: dict[Node, tuple[Node, list[Node]]] = {}
+        self.layers: dict[Node, Layer] = {}
+
+    def visit(self, node: Node) -> None:
+        inputs = self._inputs(node)
+        if node.op in TRANSPARENT and inputs:
+            self._origins[node] = inputs[0]
+        elif layer := (
+            self._affine(node, inputs)
+            or self._skip(node, inputs)
+            or self._idt(node, inputs)
+            or self._activation(node, inputs)
+        ):
+            self._stages[node] = self.layers[layer.product] = dataclasses.replace(layer, output=node)
+
+    def _inputs(self, node: Node) -> list[Node]:
+        return [self._origins.get(each, each) for each in self._graph.inputs(node)]
+
+    def _rank(self, node: Node) -> int:
+        return self._graph.constant(node).ndim if node.op == "Const" else -1
+
+    def _affine(self, node: Node, inputs: list[Node]) -> Layer | None:
+        if node.op == "MatMul" and len(inputs) == 2 and self._rank(inputs[1]) == 2:
+            layer = Layer(node, inputs[0], node, self._graph.constant(inputs[1]), None)
+        elif node.op in ADDITIONS and [each.op for each in inputs] == ["MatMul", "Const"] and inputs[0] in self._stages:
+            layer = dataclasses.replace(self._stages[inputs[0]], b=self._graph.constant(inputs[1]).ravel())
+        else:
+            return None
+        self._formulas[node] = node, []
+        return layer
+
+    def _activation(self, node: Node, inputs: list[Node]) -> Layer | None:
+        """Any formula in x w + b and scalars. It is told by its values, as gelu and silu take several nodes."""
+        formulas = [self._formulas[each] for each in inputs if each in self._formulas]
+        starts = {start for start, _ in formulas}
+        if (
+            node.op not in ELEMENTWISE
+            or len(starts) != 1
+            or sum(len(steps) for _, steps in formulas) > _MAX_ACTIVATION_NODES
+        ):
+            return None
+        if not all(each in self._formulas or self._rank(each) == 0 for each in inputs):
+            return None
+        start = starts.pop()
+        steps = [*(step for _, steps in formulas for step in steps), node]
+        self._formulas[node] = start, steps
+        values = {start: _SAMPLES}
+        for step in steps:
+            arguments = [values[each] if each in values else self._graph.constant(each) for each in self._inputs(step)]
+            values[step] = ELEMENTWISE[step.op](*arguments)
+        for name, function in ACTIVATIONS.items():
+            if np.allclose(values[node], function(_SAMPLES), rtol=0, atol=1e-6):
+                return dataclasses.replace(self._stages[start], activation=name)
+        return None
+
+    def _idt(self, node: Node, inputs: list[Node]) -> Layer | None:
+        if node.op != "Mul" or len(inputs) != 2 or inputs[0] not in self._stages or self._rank(inputs[1]) < 1:
+            return None
+        layer = self._stages[inputs[0]]
+        if layer.idt is not None or layer.resnet:
+            return None
+        return dataclasses.replace(layer, idt=self._graph.constant(inputs[1]).ravel())
+
+    def _skip(self, node: Node, inputs: list[Node]) -> Layer | None:
+        if node.op not in ADDITIONS or len(inputs) != 2:
+            return None
+        for skipped, branch in itertools.permutations(inputs):
+            layer = self._stages.get(branch)
+            if layer is None or layer.resnet:
+                continue
+            copies = (
+                self._inputs(skipped)[:-1] if skipped.op == "ConcatV2" and skipped is not layer.input else [skipped]
+            )
+            if copies in ([layer.input], [layer.input] * 2) and layer.w.shape[1] == len(copies) * layer.w.shape[0]:
+                return dataclasses.replace(layer, resnet=True)
+        return None
+
+
+def find_networks(graph: Graph, ordered: list[Node]) -> list[Network]:
+    """The longest runs of layers that each feed the next alone. `ordered` has each node after its inputs."""
+    matcher = _Matcher(graph)
+    with np.errstate(all="ignore"):
+        for node in ordered:
+            matcher.visit(node)
+    by_end: dict[Node, tuple[Layer, ...]] = {}
+    takers = collections.Counter(layer.input for layer in matcher.layers.values())
+    for layer in matcher.layers.values():
+        by_end[layer.output] = (*(by_end.pop(layer.input, ()) if takers[layer.input] == 1 else ()), layer)
+    return list(map(Network, by_end.values()))

@@ -1,0 +1,186 @@
+"""Frozen graphs of DeePMD-kit's TensorFlow backend, versions 1 to 3, compressed or not.
+
+Everything is read from the graph itself, as older ones hold no training input and a newer one's need not be true. The
+model is accepted only if it gives the graph's own descriptors and energies on a probe with one atom of each type.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from gradlib.atomistic.formats.dp import nodes, schemas
+from gradlib.atomistic.formats.dp.tree import Tree, Unsupported, parse_json
+from gradlib.atomistic.formats.graphs import compression
+from gradlib.atomistic.formats.graphs.attention import read_mixed
+from gradlib.atomistic.formats.graphs.descriptors import Clues, Curve, Part, read_typed
+from gradlib.atomistic.formats.graphs.graph_def import Graph
+from gradlib.atomistic.formats.graphs.layers import Network, find_networks
+from gradlib.atomistic.formats.graphs.trial import Trial, agree, mismatch
+
+# The start of an op's name, or of a node's -> the feature that it belongs to.
+_UNSUPPORTED = {
+    "modifier_attr/": "a modifier such as dipole_charge is not supported",
+    "spin_attr/": "spin is not supported",
+    "TabInter": "in a graph, a short-range table (use_srtab, as for ZBL) is not supported",
+    "PairTab": "in a graph, a short-range table (use_srtab, as for ZBL) is not supported",
+    "ProdForceNorot": "the graph is from before DeePMD-kit 1.0",
+}
+
+
+def _refuse_other_models(graph: Graph) -> None:
+    if (kind := graph.text("model_attr/model_type")) not in ("ener", None):
+        raise Unsupported(f"model type = {kind!r} is not supported")
+    script = parse_json(graph.text("train_attr/training_script") or "{}").get("model", {})
+    descriptor = script.get("descriptor", {})
+    for section in *descriptor.get("list", [descriptor]), script.get("fitting_net", {}) | {"type": None}:
+        if (kind := section.get("type")) is not None and schemas.named(kind) is None:
+            raise Unsupported(f"descriptor type = {kind!r} is not supported")
+        if (activation := str(section.get("activation_function"))).startswith(("silut", "custom_silu")):
+            raise Unsupported(f"activation_function = {activation!r} is not supported")
+    labels = {label for node in graph.nodes.values() for label in (node.op, node.name.partition("/")[0] + "/")}
+    for start, cause in _UNSUPPORTED.items():
+        if any(label.startswith(start) for label in labels):
+            raise Unsupported(cause)
+
+
+def _split(trial: Trial) -> tuple[list[Network], list[Network]]:
+    """The networks whose values reach another network, in the graph's own order; and the others, the fitting nets."""
+    graph, networks = trial.graph, find_networks(trial.graph, trial.computed)
+    feeding = {network.input for network in networks}
+    for node in reversed(trial.computed):
+        if node in feeding and node.op != "Shape":
+            feeding.update(graph.inputs(node))
+    place = {node: i for i, node in enumerate(graph.nodes.values())}
+    networks.sort(key=lambda network: place[network.output])
+    return [n for n in networks if n.output in feeding], [n for n in networks if n.output not in feeding]
+
+
+@dataclasses.dataclass
+class _Fitting:
+    """An atom's energy is `scale * (network(x) - vacuum(x with a zero descriptor)) + bias`."""
+
+    networks: dict[int, Network]
+    vacuum: set[int]
+    scale: np.ndarray
+    bias: np.ndarray
+
+    @classmethod
+    def of(cls, networks: list[Network], trial: Trial) -> "_Fitting":
+        """Found by changing each network's output, and seeing whose energy follows."""
+        if odd := [network for network in networks if network.shape[1] != 1] or networks[2 * trial.type_count :]:
+            raise odd[0].not_understood()
+        silent = {network.output: np.zeros_like(trial.values[network.output]) for network in networks}
+        bias = trial.energies_with(silent)
+        fitting, step = cls({}, set(), np.ones_like(bias), bias), 2.0**60  # so large that the bias rounds away
+        for network in networks:
+            response = (trial.energies_with({**silent, network.output: silent[network.output] + step}) - bias) / step
+            if np.count_nonzero(response) not in (1, len(bias)):
+                raise ValueError(f"the network that ends at {network.output.name} serves neither one type nor all")
+            fitting.vacuum.update(np.flatnonzero(response < 0).tolist())
+            for centre in np.flatnonzero(response > 0).tolist():
+                fitting.networks[centre], fitting.scale[centre] = network, response[centre]
+        if len(fitting.networks) != len(bias):
+            raise ValueError("the graph lacks a fitting network for some type of atom")
+        return fitting
+
+    def inputs(self, trial: Trial) -> np.ndarray:
+        """[types, columns], as the graph has them."""
+        found = (trial.values[net.input].reshape(-1, net.shape[0]) for _, net in sorted(self.networks.items()))
+        return np.array([rows[centre % len(rows)] for centre, rows in enumerate(found)])
+
+    def verify(self, trial: Trial, features: np.ndarray, type_vectors: np.ndarray) -> None:
+        for centre, network in self.networks.items():
+            rest = np.concatenate([type_vectors[centre], trial.parameters[centre]])
+            outputs = [network(np.concatenate([d, rest])) for d in (features[centre], 0 * features[centre])]
+            energy = self.scale[centre] * (outputs[0] - (centre in self.vacuum) * outputs[1]) + self.bias[centre]
+            if not agree(energy, trial.energies[[centre]], 1 + np.abs(outputs).max()):
+                raise mismatch("atomic energy")
+        if not agree(np.asarray(trial.energies.sum()), trial.total, np.abs(trial.energies).sum()):
+            raise mismatch("total energy")
+
+    def nodes(self, parts: list[Part], type_vectors: np.ndarray, is_shared: bool) -> Tree:
+        """The scales are folded into the layers, and so are the types' vectors unless one network `is_shared`."""
+        by_feature, networks = np.concatenate([np.full(part.size, part.scale) for part in parts]), []
+        for centre in range(1 if is_shared else len(self.networks)):
+            network = self.networks[centre]
+            if type_vectors.size and not is_shared:
+                network = network.given(
+                    slice(len(by_feature), len(by_feature) + type_vectors.shape[1]), type_vectors[centre]
+                )
+            layers, scale = list(network.layers), self.scale[centre].item()
+            if (last := layers[-1]).activation != "none" or last.resnet or layers[0].resnet:
+                raise network.not_understood()
+            layers[-1] = dataclasses.replace(last, w=last.w * scale, b=None if last.b is None else last.b * scale)
+            layers[0] = dataclasses.replace(layers[0], w=layers[0].w.copy())
+            layers[0].w[: len(by_feature)] *= by_feature[:, None]
+            networks.append(nodes.fitting_network(Network(tuple(layers)).nodes()))
+        return nodes.collection(networks, 0 if is_shared else 1, len(self.networks))
+
+
+def _parts(
+    trial: Trial, inner: list[Network], inputs: np.ndarray, type_map: list[str]
+) -> tuple[list[Part], np.ndarray]:
+    """The descriptors, and the types' vectors [types, width or 0] that follow them in the fitting net's `inputs`."""
+    graph, one_hot = trial.graph, np.eye(trial.type_count)
+    apart = [network for network in inner if not trial.sources[network.input]]
+    type_embedding = next(
+        (n for n in apart if np.array_equal(trial.values[n.input].squeeze(), one_hot.squeeze())), None
+    )
+    vectors = None if type_embedding is None else type_embedding(one_hot)
+    ops = [node for node in trial.computed if node.op in compression.OPS]
+    # DeePMD-kit 1 has a matrix of zeros where a pair is excluded.
+    networks = (network for network in inner if network.layers[-1].b is not None or network.layers[-1].w.any())
+    curves: list[Curve] = [*(compression.StoredTable.of(graph, op) for op in ops), *networks]
+    parts: list[Part] = []
+    for environment in trial.environments:
+        own = [curve for curve in curves if trial.sources[curve.input] == {environment}]
+        clues = Clues(trial, environment, own, vectors, inputs[:, sum(part.size for part in parts) :], type_map)
+        parts.append(read_mixed(clues, type_embedding, apart) if environment.is_mixed else read_typed(clues))
+    extra = inputs.shape[1] - sum(part.size for part in parts) - trial.parameters.shape[1]
+    if extra and (vectors is None or extra != vectors.shape[1]):
+        raise mismatch("descriptor")
+    return parts, vectors if extra and vectors is not None else one_hot[:, :0]
+
+
+def decode(data: bytes) -> Tree:
+    graph = Graph(data)
+    _refuse_other_models(graph)
+    try:
+        return _tree(graph)
+    except ValueError as error:
+        if any(node.op in compression.OPS for node in graph.nodes.values()):  # a conversion would lose its tables
+            raise Unsupported(error) from error
+        raise
+
+
+def _tree(graph: Graph) -> Tree:
+    statistics = {
+        f"{name}_{ours}": graph.constant(graph[f"fitting_attr/t_{name}_{theirs}"]).ravel()
+        for name in ("fparam", "aparam")
+        for ours, theirs in (("avg", "avg"), ("inv_std", "istd"))
+        if f"t_{name}" in graph.nodes
+    }
+    with np.errstate(all="ignore"):
+        trial = Trial(graph, statistics)
+        types = range(trial.type_count)
+        names = (graph.text("model_attr/tmap") or "").split()  # optional in DeePMD-kit, which knows types by number
+        type_map = [names[t] if t < len(names) else f"Type_{t}" for t in types]
+        inner, last = _split(trial)
+        fitting = _Fitting.of(last, trial)
+        inputs = fitting.inputs(trial)
+        parts, vectors = _parts(trial, inner, inputs, type_map)
+        fitting.verify(trial, inputs[:, : sum(part.size for part in parts)], vectors)
+
+    # DeePMD's tree has one net for all only behind se_atten, and there its vacuum would lose the type's vector.
+    is_shared = "tebd_dim" in parts[-1].node and bool(vectors.size) and not fitting.vacuum
+    if is_shared := is_shared and len({*fitting.networks.values()}) == len({*fitting.scale.tolist()}) == 1:
+        parts[-1].node["concat_output_tebd"] = True
+    atom_ener = [fitting.bias[t].item() if t in fitting.vacuum else None for t in types] if fitting.vacuum else []
+    variables = {**statistics, "bias_atom_e": fitting.bias[:, None]}
+    model = nodes.model(
+        parts[0].node if len(parts) == 1 else nodes.hybrid([part.node for part in parts]),
+        nodes.fitting({"atom_ener": atom_ener}, type_map, fitting.nodes(parts, vectors, is_shared), variables),
+        out_bias=np.zeros((1, len(types), 1)),
+    )
+    closest = graph.nodes.get("train_attr/min_nbor_dist")
+    return nodes.top_level(model, "TensorFlow", closest and graph.constant(closest).item(), "tensorflow")

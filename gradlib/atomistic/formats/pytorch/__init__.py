@@ -1,0 +1,1 @@
+"""Frozen models (.pth) and checkpoints (.pt) of DeePMD-kit's PyTorch backends."""

@@ -1,0 +1,102 @@
+"""XYZ and extended XYZ. ASE indexes the whole file first and stops at a blank line, so frames are cut out here."""
+
+import functools
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import ase
+import numpy as np
+from ase.io.extxyz import key_val_str_to_dict, read_xyz
+
+from gradlib.atomistic.formats.structures.text import Step, element, is_number, joined, of_type, respelled
+
+_SPELLINGS = {name.lower(): name for name in ("Lattice", "Properties", "pbc", "species", "pos", "positions")}
+_HAS_KEYS = re.compile(r"^\s*[^\s=]+\s*=|(?<!\S)(lattice|properties|pbc)\s*=", re.IGNORECASE)
+_ENCLOSED = r""""(?:\\.|[^"\\])*"|(?:'[^']*'|\{[^{}]*\}|\[[^=]*\])(?!\S)"""
+# In `a= b=1`, the value of a is empty.
+_PAIR = re.compile(rf"({_ENCLOSED}|[^\s=]+)(\s*=(?:\s+(?=[^\s=\"']+\s*=)|\s*(?:({_ENCLOSED})|(\S+)))?)?")
+_IPI = r"#\s*CELL[({].*|\b(positions|x_centroid|forces|velocities|momenta)\{(?!angstrom)\w+\}"
+_OTHER_UNITS = rf"{_IPI}|(^|in |units?\W+|[(\[])bohrs?\b|(coord|posit)\w* in (atomic|a\.u|nm)"
+
+
+def read(text: Iterable[str], elements: Sequence[str] | None, _: object) -> Iterator[Step]:
+    lines = enumerate(text, 1)
+    filled = (item for item in lines if item[1].strip())
+    number, line = next(filled, (0, ""))
+    while line:
+        if not line.strip().isdecimal():
+            raise ValueError(f"line {number} must be a number of atoms, but is {line.strip()[:60]!r}")
+        count, comment = int(line), next(lines, (0, ""))[1].strip()
+        rows, vectors = list(itertools.islice(filled, min(count, 2**62))), []
+        if len(rows) < count:
+            raise ValueError(f"the file ends after {len(rows)} of {count} atoms; is it cut short, or with no comment?")
+        number, line = next(filled, (0, ""))
+        while line.lstrip().startswith("VEC"):  # a cell given after the atoms
+            vectors.append(line)
+            number, line = next(filled, (0, ""))
+        if len(line.split()) > 3:
+            raise ValueError(f"line {number} must be a number of atoms; is this frame's count of {count} too small?")
+        yield functools.partial(_atoms, comment, rows, vectors, elements)
+
+
+def _atoms(comment: str, lines: list[tuple[int, str]], vectors: list[str], elements: Sequence[str] | None) -> ase.Atoms:
+    # Free text stays a comment: ASE would read "low energy" as two flags, one of them an energy.
+    info = _keys(comment) if _HAS_KEYS.search(comment) else {"comment": comment} if comment else {}
+    if stated := re.search(_OTHER_UNITS, comment, re.IGNORECASE):
+        raise ValueError(f"the comment gives units or an i-PI cell ({stated[0][:40]!r}); write extended XYZ, in Å")
+    declared = str(info.get("Properties", "species:S:1:pos:R:3"))
+    fields = re.findall(r"([^:]+):(\w):(\d{1,5})", declared)
+    columns = [(_SPELLINGS.get(name.lower(), name), kind.upper(), width) for name, kind, width in fields]
+    info["Properties"] = ":".join(map(":".join, columns))
+    names, kinds = ([column[i] for column in columns for _ in range(int(column[2]))] for i in (0, 1))
+    has_atoms = {"pos", "positions"} & {*names} and {"species", "symbols", "Z", "numbers"} & {*names}
+    if not has_atoms or len(info["Properties"]) != len(declared):
+        raise ValueError(f"Properties must name a species and a pos column, as name:type:count, but is {declared!r}")
+
+    rows = [line.split() for _, line in lines]
+    for (number, _), words in zip(lines, rows):
+        try:
+            if len(words) < len(names):
+                raise ValueError(f"an atom needs {len(names)} columns, but this line has {len(words)}")
+            words[: len(names)] = map(_value, words, names, kinds, itertools.repeat(elements))
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}") from None
+    spare = rows and all(len(row) > len(names) == 4 and is_number(respelled(row[4])) for row in rows)
+    if spare and all(float(row[1]) >= 1 and float(row[1]).is_integer() for row in rows):
+        raise ValueError("the second column looks like a nuclear charge or an index, not x; name it in Properties")
+    frame = f"{len(rows)}\n{comment}\n{joined(rows)}{''.join(vectors)}"
+    atoms = next(read_xyz(io.StringIO(frame), 0, properties_parser=lambda _: info))
+    if "free_energy" in (results := getattr(atoms.calc, "results", {})):  # as in dpdata, the key `energy` outranks it
+        atoms.info["free_energy"] = results.pop("free_energy")
+    return atoms
+
+
+def _value(word: str, name: str, kind: str, elements: Sequence[str] | None) -> str:
+    if name in ("species", "symbols"):
+        doubt = f"{word} could be an atomic number or a type, so write symbols"
+        return of_type(int(word), elements, doubt) if word.isdecimal() else element(word)
+    if kind == "R":
+        float(word := respelled(word))  # ASE's own failure would name no line
+    return word.capitalize() if kind == "L" else word
+
+
+def _keys(comment: str) -> dict[str, Any]:
+    """ASE converts each value. Given the whole line, it lets an empty value or an apostrophe swallow the next keys."""
+    info: dict[str, Any] = {}
+    for key, equals, enclosed, bare in _PAIR.findall(comment):
+        key = _SPELLINGS.get(key.lower(), key.strip('"')) if equals else key
+        if bare.startswith('"') or (equals and key in info):
+            raise ValueError(f"the key {key} comes twice, or its value has no closing quotation mark")
+        value = re.sub(r'(\\.)|["\\]', lambda m: m[1] or f"\\{m[0]}", enclosed[1:-1] or bare) if equals else "T"
+        if re.fullmatch("(?i)lattice|pbc|(free_)?energy|stress(es)?|virials?|[af]param", key):
+            value = respelled(value.upper() if key == "pbc" else value)
+        # ASE insists on nine numbers under these names, but a stress may have six.
+        name = key if key in ("Lattice", "virial", "uid") or (key == "stress" and len(value.split()) != 6) else "value"
+        info[key] = key_val_str_to_dict(f'{name}="{value}"')[name] if value.strip() else ""
+    pbc = np.asarray(info.get("pbc", False))
+    if pbc.dtype.kind not in "bi" or pbc.shape not in ((), (3,)):
+        raise ValueError(f"pbc must be three of T and F, but is {info['pbc']!r}")
+    return {key: value for key, value in info.items() if not isinstance(value, str) or value}
