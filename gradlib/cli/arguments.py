@@ -32,6 +32,25 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_keys(parser: argparse.ArgumentParser) -> None:
+    """`dict(args.keys)` is the `keys` of `read_frames`."""
+    parser.add_argument(
+        "--keys",
+        metavar="LABEL=NAME",
+        nargs="+",
+        type=_label_and_name,
+        default=[],
+        help="labels that go by other names, as in energy=REF_energy forces=REF_forces",
+    )
+
+
+def _label_and_name(text: str) -> tuple[str, str]:
+    label, _, name = text.partition("=")
+    if not (label and name):
+        raise argparse.ArgumentTypeError(f"must be as in energy=REF_energy, but was {text!r}")
+    return label, name
+
+
 def _element_and_type(text: str) -> tuple[str, str]:
     element, _, name = text.partition("=")
     if not element or not name:

@@ -35,7 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
             args = _parser().parse_args(argv)
-            with _unwinding_on_termination(), console.warnings_as_lines():
+            from gradlib._core.advice import offering  # only now, because it loads JAX and `--help` must be quick
+
+            with _unwinding_on_termination(), console.warnings_as_lines(), offering(*vars(args), command_line=True):
                 args.run(args)
         finally:
             sys.stdout.flush()

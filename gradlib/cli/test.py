@@ -6,7 +6,7 @@ DATA are DeePMD systems, folders or HDF5 files of them, or files that ASE reads.
 import argparse
 from pathlib import Path
 
-from gradlib.cli.arguments import add_reading, check_outputs
+from gradlib.cli.arguments import add_keys, add_reading, check_outputs
 from gradlib.cli.models import add_dtype, add_model
 
 
@@ -21,14 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the parity plot: .png, .pdf or .svg (default: parity.png)",
     )
     parser.add_argument("--hessians", action="store_true", help="compare Hessians too, where the data has them")
-    parser.add_argument(
-        "--keys",
-        metavar="LABEL=NAME",
-        nargs="+",
-        type=_label_and_name,
-        default=[],
-        help="labels that go by other names, as in energy=REF_energy forces=REF_forces",
-    )
+    add_keys(parser)
     add_reading(parser)
     add_dtype(parser)
 
@@ -41,10 +34,3 @@ def run(args: argparse.Namespace) -> None:
     from gradlib.cli.evaluating import comparing
 
     comparing.run(args)
-
-
-def _label_and_name(text: str) -> tuple[str, str]:
-    label, _, name = text.partition("=")
-    if not (label and name):
-        raise argparse.ArgumentTypeError(f"must be as in energy=REF_energy, but was {text!r}")
-    return label, name

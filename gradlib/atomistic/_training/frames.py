@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from gradlib._core.advice import offering
 from gradlib.atomistic._api.frame import Frame, spelled_like
 from gradlib.atomistic._neighbors.structure import blaming, checked_structure
 from gradlib.atomistic.formats.datasets import ase_data
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 DataSource: TypeAlias = "str | os.PathLike[str] | ase.Atoms"
 
 
+@offering("elements", "keys", "format")
 def read_frames(
     path: "DataSource | Iterable[DataSource]",
     type_map: Sequence[str],

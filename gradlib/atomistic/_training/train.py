@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 
+from gradlib._core.advice import offering
 from gradlib._core.arguments import static_int
 from gradlib.atomistic._api.potential import Potential
 
 FilePath = str | os.PathLike[str]
 
 
+@offering("keys")
 def train(
     input: FilePath | Mapping[str, Any],
     output: FilePath | None = None,

@@ -192,7 +192,7 @@ def test_a_potcar_outranks_the_title():
     ],
 )
 def test_numbered_types_need_their_elements(name, text):
-    with pytest.raises(ValueError, match=f"{name}, frame 0.*--elements"):
+    with pytest.raises(ValueError, match=f"{name}, frame 0.*name the elements"):
         read(name, text)
     assert_silica(frames_of(name, elements=["si", "O"]))
     with pytest.raises(ValueError, match="has atom type 2, but elements were given for types 1 to 1"):

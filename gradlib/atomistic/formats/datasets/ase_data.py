@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gradlib._core.advice import or_option
 from gradlib.atomistic.formats.structures import type_names
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def labelled(atoms: "ase.Atoms", keys: Mapping[str, str], hessians: bool = False
     for name in "energy", "forces":
         if found[name] is None:
             others = {*getattr(atoms.calc, "results", {}), *atoms.info, *atoms.arrays} - {"numbers", "positions"}
-            advice = f"if the label goes by another name, pass keys={{{name!r}: NAME}}"
+            advice = f"if the label has another name, rename it{or_option('keys', {name: 'NAME'})}"
             raise ValueError(f"it has no {keys.get(name, name)}, only {sorted(map(str, others))}; {advice}")
     stress = found.pop("stress")
     if stress is not None and (found["virial"] is None or "stress" in keys) and atoms.cell.rank == 3:

@@ -13,6 +13,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from gradlib._core.advice import or_option
 from gradlib.atomistic.formats.structures.text import open_text, respelled
 
 _LABELS = {"coord": "positions", "box": "cell", "force": "forces"}
@@ -55,7 +56,8 @@ def frames(
     if map_file := _find(members, "type_map"):
         elements = _load(name, members, map_file, str, flat=True).tolist()
     if elements is None:
-        raise ValueError(f"{name} has no type_map.raw to name its types; write that file, or pass elements=[...]")
+        option = or_option("elements", ["O", "H"], "list them in order, as in")
+        raise ValueError(f"{name} has no type_map.raw to name its types; write that file{option}")
     types = _load(name, members, type_file, flat=True)
     sets = {os.path.join(name, child): _members(members[child]) for child in _sets(members)} or {name: members}
     if len({bool(_find(files, "real_atom_types")) for files in sets.values()}) > 1:

@@ -17,6 +17,7 @@ import numpy as np
 from ase.io.formats import PEEK_BYTES, UnknownFileTypeError, filetype, get_compression, ioformats
 from xopen import xopen
 
+from gradlib._core.advice import or_option
 from gradlib.atomistic.formats.datasets import ase_data, deepmd_data
 from gradlib.atomistic.formats.structures import cif, lammps, molecules, poscar, type_names, vasp_output, xyz
 from gradlib.atomistic.formats.structures.text import SYMBOLS, Step, element, open_text
@@ -107,7 +108,8 @@ def _recognise(path: Path) -> str:
     for guess in *guesses, *(name for name in _UNNAMED if re.search(_UNNAMED[name], head)):
         if guess in ioformats:
             return guess
-    raise ValueError("its format is not recognised; give the file its usual ending, or name the format")
+    option = or_option("format", "extxyz", "name the format, as in")
+    raise ValueError(f"its format is not recognised; give the file its usual ending{option}")
 
 
 def _steps(path: Path, format: str, elements: Sequence[str] | None) -> Iterator[Step | str]:

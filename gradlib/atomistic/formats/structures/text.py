@@ -7,6 +7,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import ase.data
 from xopen import xopen
 
+from gradlib._core.advice import or_option
+
 Step = ase.Atoms | Callable[[], ase.Atoms]  # a function, where a frame is cheaper to skip than to parse
 SYMBOLS = frozenset(ase.data.chemical_symbols[1:])
 _ODD_NUMBER = re.compile(r"(?<!\S)(?:[-+−]?[\d.]+[dD][-+−]?\d+|[-+]?[\d.]+[eE]−\d+|−[\d.]\S*)(?!\S)")
@@ -36,7 +38,8 @@ def element(name: str) -> str:
 def of_type(number: int, elements: Sequence[str] | None, doubt: str) -> str:
     """The element of a type that is numbered from 1. `doubt` says why the file itself does not tell."""
     if elements is None:
-        raise ValueError(f"{doubt}; list each type's element, in order, with --elements (in Python, elements=[...])")
+        option = or_option("elements", ["O", "H"], "list each type's element in order, as in")
+        raise ValueError(f"{doubt}; name the elements in the file{option}")
     if not 1 <= number <= len(elements):
         raise ValueError(f"the file has atom type {number}, but elements were given for types 1 to {len(elements)}")
     return elements[number - 1]

@@ -76,7 +76,7 @@ def _atoms(comment: str, lines: list[tuple[int, str]], vectors: list[str], eleme
 
 def _value(word: str, name: str, kind: str, elements: Sequence[str] | None) -> str:
     if name in ("species", "symbols"):
-        doubt = f"{word} could be an atomic number or a type, so write symbols"
+        doubt = f"{word} could be an atomic number or a type"
         return of_type(int(word), elements, doubt) if word.isdecimal() else element(word)
     if kind == "R":
         float(word := respelled(word))  # ASE's own failure would name no line
