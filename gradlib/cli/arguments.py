@@ -40,15 +40,15 @@ def add_keys(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         type=_label_and_name,
         default=[],
-        help="labels that go by other names, as in energy=REF_energy forces=REF_forces",
+        help="labels that go by other names, as in energy=REF_energy forces=REF_forces; stress= leaves the stress out",
     )
 
 
-def _label_and_name(text: str) -> tuple[str, str]:
-    label, _, name = text.partition("=")
-    if not (label and name):
+def _label_and_name(text: str) -> tuple[str, str | None]:
+    label, equals, name = text.partition("=")
+    if not (label and equals):
         raise argparse.ArgumentTypeError(f"must be as in energy=REF_energy, but was {text!r}")
-    return label, name
+    return label, name or None
 
 
 def _element_and_type(text: str) -> tuple[str, str]:

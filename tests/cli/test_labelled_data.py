@@ -10,6 +10,7 @@ import pytest
 
 from gradlib.atomistic import formats
 from tests.atomistic import oracle
+from tests.atomistic.training.data import labelled
 from tests.atomistic.training.jobs import changed, write_system
 from tests.atomistic.trees import model_tree
 
@@ -60,6 +61,26 @@ def test_hessians_and_labels_under_other_names(gradlib):
     out = gradlib("test", "0.dp", "a.xyz", "--hessians", "--keys", "energy=E", "-o", "plot.svg").out
     assert "Hessian RMSE" in out and re.search(r"(?m)^all .* 2.5000e-01 +2.5000e-01$", out)
     assert "<svg" in Path("plot.svg").read_text()
+
+
+def test_the_output_of_evaluate_is_compared_with_its_reference_labels(gradlib, refusal):
+    crystal, molecule = labelled(2), labelled(2, pbc=False, virial=np.full((3, 3), 1e3))
+    ase.io.write("a.xyz", [crystal, molecule])
+    ase.io.write("crystal.xyz", crystal)
+
+    def errors(*words):
+        return re.search(r"(?m)^all +\d+ (.*)", gradlib("test", "0.dp", *words).out)[1].split()
+
+    want = errors("a.xyz")
+    assert want[4:] == errors("crystal.xyz")[4:], "as in `dp test`, a molecule's virial does not count"
+    assert gradlib("evaluate", "0.dp", "a.xyz", "-o", "once.xyz").status == 0
+    assert gradlib("evaluate", "1.dp", "once.xyz", "-o", "twice.xyz").status == 0
+    assert errors("twice.xyz", "--keys", "energy=ref_energy", "forces=ref_forces") == want
+
+    Path("REF.xyz").write_text(re.sub("(energy|forces|stress|virial)", r"REF_\1", Path("a.xyz").read_text()))
+    advice = refusal("test", "0.dp", "REF.xyz").partition("or give ")[2].split()
+    assert advice == ["--keys", "energy=REF_energy", "forces=REF_forces"]
+    assert errors("REF.xyz", *advice, "stress=") == want[:4]
 
 
 def test_deviations_in_the_columns_that_dp_gen_reads(gradlib):

@@ -1,5 +1,7 @@
 """Models whose types are not elements, through ASE and the command line."""
 
+from pathlib import Path
+
 import ase.io
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from ase import Atoms
 from gradlib import atomistic
 from gradlib.atomistic import formats
 from tests.atomistic import oracle
+from tests.atomistic.training.data import write_system
 from tests.atomistic.trees import model_tree, random_structure
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -80,6 +83,39 @@ def test_the_command_line_takes_elements_numbers_a_column_and_a_deepmd_systems_n
     for name, values in ("coord", POSITIONS), ("box", CELL), ("energy", np.zeros(1)), ("force", POSITIONS):
         np.save(f"system/set.000/{name}.npy", values.reshape(1, -1))
     assert evaluated("system") == energy(TYPES)
+
+
+def test_a_name_that_was_meant_for_another_element_is_refused(gradlib, model):
+    ase.io.write("in.xyz", Atoms("OH2", [[0, 0, 0], [0.96, 0, 0], [-0.24, 0.93, 0]]))
+    assert gradlib("evaluate", model, "in.xyz", "--types", "O=OW", "-o", "out.xyz").status == 0
+    atoms, potential = ase.io.read("out.xyz"), atomistic.load(model)
+    atoms.symbols[0] = "H"
+    with pytest.raises(ValueError, match="atom 0 is H, but its type_name 'OW' is that of O; correct that column"):
+        potential.evaluate(atoms)
+    hydrogen = pytest.approx(oracle.atomic_energies(TREE, atoms.positions, np.ones(3, int)).sum(), abs=1e-7)
+    assert atomistic.Calculator(potential, types={"H": "H"}).get_potential_energy(atoms) == hydrogen
+    atoms.arrays["type_name"][0] = "H"
+    assert potential.evaluate(atoms).energy == hydrogen
+
+    for names in ["OW", "OW", "D"], ["H", "D", "D"]:  # written by hand, for an atom 0 or 1 of another element
+        atoms = Atoms("OH2", atoms.positions)
+        atoms.arrays["type_name"] = np.array(names)
+        with pytest.raises(ValueError, match="but its type_name"):
+            potential.validate(atoms)
+
+
+def test_names_that_look_like_elements_are_not_respelled(gradlib):
+    tree = model_tree(types=3, type_one_side=True, model={"type_map": ["OS", "Os", "Cu"]})
+    formats.write_model("amber.yaml", tree)
+    arrays = {"coord": POSITIONS, "box": CELL, "energy": 0.0, "force": POSITIONS}
+    names = {"types": " ".join(map(str, TYPES)), "type_map": "OS Os CU"}
+    write_system(Path("system"), {name: np.reshape(array, (1, -1)) for name, array in arrays.items()}, **names)
+    assert gradlib("evaluate", "amber.yaml", "system", "-o", "out.xyz").status == 0
+    (frame,) = atomistic.read_frames("out.xyz", ["OS", "Os", "Cu"])
+    assert frame.types.tolist() == TYPES.tolist()
+    assert frame.energy == energy(TYPES)
+    with pytest.raises(ValueError, match="'OS' is unknown"):
+        atomistic.read_frames("out.xyz", ["Os", "Cu"])
 
 
 def test_labelled_data_is_compared_under_the_types_given(gradlib, atoms, model):

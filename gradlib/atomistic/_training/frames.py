@@ -24,7 +24,7 @@ def read_frames(
     type_map: Sequence[str],
     *,
     elements: Sequence[str] | None = None,
-    keys: Mapping[str, str] | None = None,
+    keys: Mapping[str, str | None] | None = None,
     format: str | None = None,
     hessians: bool = False,
 ) -> list[Frame]:
@@ -37,21 +37,34 @@ def read_frames(
         elements: the symbols of the types in data that only numbers them: a DeePMD system without type_map.raw, or a
             LAMMPS file.
         keys: for ASE's data, the names of labels that have unusual ones, as in `{"energy": "REF_energy"}`. The labels
-            are energy, forces, virial, stress, hessian, fparam and aparam.
+            are energy, forces, virial, stress, hessian, fparam and aparam. The others are then first sought under the
+            same prefix, as REF_forces and REF_stress. None in place of a name leaves a label out.
         format: ASE's name for a file's format, if its name and content do not tell, or dpdata's, as "abacus/scf".
         hessians: whether to read Hessians too, where there are any: a system's hessian.npy, or the key `hessian`.
 
     Raises:
         ValueError: naming the file and the frame, counted from 0, for a missing label, NaN, a wrong shape or an
-            element that is not in `type_map`.
+            element that is not in `type_map`. Also if no frame has one of the names in `keys`.
     """
+    reader = ase_data.LabelReader(keys, hessians)
+    frames = read_with(reader, path, type_map, elements, format)
+    reader.require_keys_found()
+    return frames
+
+
+def read_with(
+    reader: ase_data.LabelReader,
+    path: Any,
+    type_map: Sequence[str],
+    elements: Sequence[str] | None,
+    format: str | None = None,
+) -> list[Frame]:
+    """`read_frames` for a part of the data. Only the caller knows when all is read, and can check the reader's keys."""
     import ase
 
     names = checked_type_map(type_map)
     if isinstance(elements, str):
         raise ValueError(f"elements must be a list of symbols, but was {elements!r}")
-    if unknown := set(keys or ()) - set(ase_data.USUAL_NAMES):
-        raise ValueError(f"keys must name labels among {list(ase_data.USUAL_NAMES)}, but had {sorted(unknown)}")
     sources: list[Any] = [path] if isinstance(path, str | os.PathLike | ase.Atoms) else list(path)
     if not sources:
         raise ValueError("path must name some data, but was empty")
@@ -59,12 +72,13 @@ def read_frames(
     for index, source in enumerate(sources):
         in_memory = isinstance(source, ase.Atoms)
         given = [("the given structures", f"the given structures, frame {index}", source)]
-        for system, origin, entry in given if in_memory else _from_disk(Path(source), elements, format, hessians):
+        for system, origin, entry in (
+            given if in_memory else _from_disk(Path(source), elements, format, reader.hessians)
+        ):
             with blaming(origin):
                 if in_memory and getattr(source.calc, "results", None) and source.calc.check_state(source):
                     raise ValueError("the results in its calculator are those of another structure")
-                labelled = entry if isinstance(entry, dict) else ase_data.labelled(entry, keys or {}, hessians)
-                frames.append(_checked(labelled, names, origin, system))
+                frames.append(_checked(entry if isinstance(entry, dict) else reader.read(entry), names, origin, system))
     return frames
 
 
@@ -94,7 +108,8 @@ def _from_disk(
 def _checked(entry: dict[str, Any], type_map: tuple[str, ...], origin: str, system: str) -> Frame:
     if not (n := len(entry["symbols"])):
         raise ValueError("it has no atoms")
-    types = spelled_like(type_map, entry["symbols"])
+    # An element may be written in any case. The name of a type may not, since AMBER's OS is not osmium.
+    types = entry["symbols"] if entry.get("has_type_names") else spelled_like(type_map, entry["symbols"])
     structure = checked_structure(type_map, entry["positions"], types, entry.get("cell"), entry["pbc"])
     fparams, aparams = max(1, np.size(entry.get("fparam", 0))), max(1, np.size(entry.get("aparam", 0)) // n)
     shapes = {"energy": (), "forces": (n, 3), "virial": (3, 3), "fparam": (fparams,), "aparam": (n, aparams)}

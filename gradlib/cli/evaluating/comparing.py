@@ -66,7 +66,7 @@ def _compared(model: Potential, frame: Frame) -> Pairs:
     structure, inputs, n = (frame.positions, frame.types, frame.cell), _inputs(model, frame), len(frame.types)
     found = model.evaluate(*structure, **inputs)
     pairs: dict[str, tuple] = {"energy": (frame.energy / n, found.energy / n), "force": (frame.forces, found.forces)}
-    if frame.virial is not None:
+    if frame.virial is not None and any(frame.pbc):  # `dp test` leaves out those of open systems too
         pairs["virial"] = frame.virial / n, found.virial / n
     if frame.hessian is not None:
         pairs["Hessian"] = frame.hessian, model.hessian(*structure, **inputs)

@@ -17,7 +17,7 @@ from ase.stress import full_3x3_to_voigt_6_stress
 
 from gradlib._core.files import atomic_write
 from gradlib.atomistic import Evaluation
-from gradlib.atomistic.formats.datasets.ase_data import UNIT_ENDING
+from gradlib.atomistic.formats.datasets.entries import UNIT_ENDING
 from gradlib.cli.evaluating.frames import Frame
 
 _RESULT_NAMES = ("energy", "free_energy", "energies", "forces", "force", "stress", "stresses", "virial", "virials")
@@ -58,7 +58,8 @@ def stress(atoms: ase.Atoms, result: Evaluation) -> np.ndarray | None:
 def _with_results(frame: Frame, result: Evaluation) -> ase.Atoms:
     atoms = frame.atoms.copy()
     if frame.atoms.calc is not None:
-        _set_aside(atoms, tuple(frame.atoms.calc.results))
+        if clashes := tuple(frame.atoms.calc.results.keys() & {*atoms.info, *atoms.arrays}):
+            _set_aside(atoms, clashes)
         save_calc_results(atoms, frame.atoms.calc, calc_prefix="")
     _set_aside(atoms, (*_RESULT_NAMES, *frame.from_options))
     _fit_for_extxyz(atoms)
@@ -76,12 +77,17 @@ def _with_results(frame: Frame, result: Evaluation) -> ase.Atoms:
 
 
 def _set_aside(atoms: ase.Atoms, names: tuple[str, ...]) -> None:
-    """Renames the input's own values of `names`, and their units, to ref_NAME, or to ref2_NAME if that is taken."""
-    pattern = re.compile(f"({'|'.join(map(re.escape, names))})({UNIT_ENDING})?", re.IGNORECASE)
-    for holder in atoms.info, atoms.arrays:
-        for name in [name for name in holder if pattern.fullmatch(str(name))]:
-            candidates = (f"ref{i if i > 1 else ''}_{name}" for i in itertools.count(1))
-            holder[next(key for key in candidates if key not in holder)] = holder.pop(name)
+    """Renames the input's own values of `names`, and their units, to ref_NAME, or to ref2_NAME and so on.
+
+    All get one prefix that no label has yet, because `--keys` takes labels with the same prefix to belong together.
+    """
+    pattern = f"({'|'.join(map(re.escape, names))})({UNIT_ENDING})?"
+    present = [(holder, str(name)) for holder in (atoms.info, atoms.arrays) for name in holder]
+    prefixes = (f"ref{i if i > 1 else ''}_" for i in itertools.count(1))
+    prefix = next(p for p in prefixes if not any(re.fullmatch(f"{p}(?i:{pattern})", name) for _, name in present))
+    for holder, name in present:
+        if re.fullmatch(pattern, name, re.IGNORECASE):
+            holder[prefix + name] = holder.pop(name)
 
 
 def _fit_for_extxyz(atoms: ase.Atoms) -> None:

@@ -57,7 +57,8 @@ def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[F
 
     types = chosen_types(args, [model.type_map for model in models])
     for path in args.structures:
-        for number, atoms in read_structures(path, format=args.format, elements=args.elements, chosen=args.frames):
+        options_to_read = {"format": args.format, "elements": args.elements, "chosen": args.frames}
+        for number, atoms in read_structures(path, **options_to_read, type_map=models[0].type_map):
             with console.working_on(f"{path}, frame {number}"):
                 atoms = type_names.with_names(atoms, types)
                 for model in models:

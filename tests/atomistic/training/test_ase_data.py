@@ -1,5 +1,6 @@
 """`read_frames` on what ASE reads."""
 
+import ast
 import re
 
 import ase.io
@@ -60,6 +61,8 @@ def test_a_constraint_does_not_zero_the_forces(tmp_path):
     [
         ("Energy", "force", None),
         ("free_energy", "Forces", None),
+        ("energy=7 free_energy", "forces", None),
+        ("free_energy=7 energy", "forces", {"energy": "energy"}),
         ("energy=7 REF_energy", "REF_forces", {"energy": "REF_energy", "forces": "REF_forces"}),
     ],
 )
@@ -89,6 +92,14 @@ def test_other_names_of_labels(tmp_path, energy, forces, keys):
         ("energy", "length_unit=bohr energy", "units|must be in Å"),
         ("energy", "units=atomic energy", "units=atomic"),
         ("energy", "energy=1 energy", "comes twice"),
+        ("123456789", "1 eV/atom", "'eV/atom' is no known unit of energy"),
+        ("123456789", "1 Hartree", "state the unit of its forces too"),
+        ('5" ', '5" bohr ', "Lattice_unit=bohr|gives units"),
+        ("Lattice", "cell", "the key 'cell' seems to hold one.*Lattice="),
+        ("Lattice", "BOX_vectors", "the key 'BOX_vectors' seems to hold one"),
+        ('Lattice="4 0 0 0 4 0 0 0 5"', 'box=12.4 pbc="F F F"', "the key 'box' seems to hold one"),
+        (HEADER, "water, cell: 4.0 4.0 5.0", "the comment seems to give a cell"),
+        ('Lattice="4 0 0 0 4 0 0 0 5"', 'stress="1 1 1 0 0 0"', "a stress, but no cell"),
         ("energy", 'aparam="1 2 3" energy', "aparam must have shape"),
     ],
 )
@@ -118,6 +129,66 @@ def test_stated_units_are_converted(tmp_path, stated, energy, force, virial):
     np.testing.assert_allclose([frame.energy, frame.forces[0, 0], frame.virial[0, 0]], [energy, force, virial], 5e-6)
 
 
+@pytest.mark.parametrize(
+    ("text", "energy"),
+    [(f"energy={value}", -13.605693) for value in ("-0.5 Hartree", "-.5 (Ha)", "-5D-1 a.u.", '"-0.5 Eh"', "-1Ry")]
+    + [("energy = -2 eV", -2), ("energy=-2 converged", -2), ("energy=9 Ha free_energy=-1 Ry", -13.605693)],
+)
+def test_a_unit_after_a_number_counts(tmp_path, text, energy):
+    stated = f'{text} force_unit=eV/Ang stress="2 2 2 0 0 0" GPa'
+    (file := tmp_path / "a.xyz").write_text(GOOD.replace("energy=-29944.123456789", stated))
+    (frame,) = read_frames(file, TYPE_MAP)
+    np.testing.assert_allclose([frame.energy, frame.virial[0, 0]], [energy, -0.998641], 5e-6)
+
+
+def with_labels(**sets):
+    """A cell of 8 Å³. Each argument is a pattern for names, such as REF_X, and the labels to store, by their value."""
+    atoms = ase.Atoms("OH", [[0, 0, 0], [0, 0, 1]], cell=[2, 2, 2], pbc=True)
+    shapes = {"energy": (), "forces": (2, 3), "stress": (6,), "virial": (3, 3), "hessian": (36,)}
+    for value, (pattern, labels) in enumerate(sets.items(), 1):
+        for label in labels.split():
+            holder = atoms.arrays if label == "forces" else atoms.info
+            holder[pattern.replace("X", label)] = np.full(shapes[label], float(value))
+    return atoms
+
+
+@pytest.mark.parametrize("pattern", ["REF_X", "dft-X", "X_pbe"])
+@pytest.mark.parametrize("named", [["energy"], ["forces"], ["energy", "forces"]])
+def test_the_other_labels_follow_the_prefix_of_the_keys(pattern, named):
+    atoms = with_labels(**{"X": "energy forces virial hessian", pattern: "energy forces stress hessian"})
+    (frame,) = read_frames(atoms, TYPE_MAP, keys={name: pattern.replace("X", name) for name in named}, hessians=True)
+    assert (frame.energy, frame.forces[0, 0], frame.hessian[0, 0]) == (2, 2, 2)
+    assert frame.virial[0, 0] == pytest.approx(-16)
+
+
+def test_a_virial_of_other_forces_is_left_out_with_a_warning():
+    keys = {"energy": "REF_energy"}
+    with pytest.warns(UserWarning, match="'virial' is not used, as it does not belong to 'REF_forces'"):
+        assert (
+            read_frames(with_labels(X="energy forces virial", REF_X="energy forces"), TYPE_MAP, keys=keys)[0].virial
+            is None
+        )
+    assert read_frames(with_labels(X="virial", REF_X="energy forces"), TYPE_MAP, keys=keys)[0].virial[0, 0] == 1
+
+
+@pytest.mark.parametrize(
+    ("sets", "virials"),
+    [({"REF_X": "energy forces virial"}, [1]), ({"X": "energy forces", "dft_X": "virial"}, [2, None])],
+)
+def test_advice_on_keys_works_when_followed(sets, virials):
+    with pytest.raises(ValueError, match="keys=") as refusal:
+        read_frames(with_labels(**sets), TYPE_MAP)
+    advice = map(ast.literal_eval, re.findall(r"keys=(\{.*?\})", str(refusal.value)))
+    found = [read_frames(with_labels(**sets), TYPE_MAP, keys=keys)[0].virial for keys in advice]
+    assert [None if virial is None else virial[0, 0] for virial in found] == virials
+
+
+def test_a_key_may_be_in_some_frames_only():
+    structures = [with_labels(X="energy forces"), with_labels(X="energy forces", old_X="virial")]
+    first, second = read_frames(structures, TYPE_MAP, keys={"virial": "old_virial"})
+    assert (first.virial, second.virial[0, 0]) == (None, 2)
+
+
 @pytest.mark.parametrize("key", ["stress", "Stress", "stresses"])
 def test_a_stress_of_six_numbers_is_in_voigt_order(tmp_path, key):
     (file := tmp_path / "a.xyz").write_text(GOOD.replace("energy", f'{key}="1 2 3 4 5 6" energy'))
@@ -144,6 +215,9 @@ def test_results_of_another_structure_are_refused():
         ({"type_map": "OH"}, "type_map must be a list"),
         ({"type_map": ["O", "H", "O"]}, "different symbols"),
         ({"keys": {"force": "f"}}, "keys must name labels"),
+        ({"keys": {"energy": None}}, "keys must give a name for energy"),
+        ({"keys": {"virial": "REF_viral"}}, "no frame has the key 'REF_viral'"),
+        ({"keys": {"fparam": "T"}}, "no frame has the key 'T'"),
         ({"path": []}, "was empty"),
     ],
 )

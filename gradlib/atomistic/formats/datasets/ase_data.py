@@ -1,97 +1,133 @@
-"""The one rule for each label and parameter of an `ase.Atoms`: where it is kept, and in which unit."""
+"""The labels of an `ase.Atoms`. One that it holds is used, or an error or a warning says why it is not."""
 
-import functools
 import re
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gradlib._core.advice import or_option
+from gradlib.atomistic.formats.datasets.entries import UNIT_ENDING, USUAL_NAMES, Entries, count_numbers
 from gradlib.atomistic.formats.structures import type_names
 
 if TYPE_CHECKING:
     import ase
 
-USUAL_NAMES = {
-    "energy": ("energy",),
-    "forces": ("forces", "force"),
-    "virial": ("virial", "virials"),
-    "stress": ("stress", "stresses"),
-    "hessian": ("hessian",),
-    "fparam": ("fparam",),
-    "aparam": ("aparam",),
-}
-UNIT_ENDING = "[-_]?units?"
+_LENGTH_UNIT = re.compile(f"(?i)(length|distance|pos(itions?)?|coord\\w*|cell|lattice)?{UNIT_ENDING}")
+_CELL = re.compile(
+    r"(?i)(\w+_|unit|super|sim)?(cell|box|lattice|abc)[-_]?((vec|mat|param|len|size|dim)\w*|[abcxyz1-3])?"
+)
 
 
-def labelled(atoms: "ase.Atoms", keys: Mapping[str, str], hessians: bool = False) -> dict[str, Any]:
-    """The structure and its labels. `keys` gives the names of labels that do not have their usual ones."""
-    from ase.stress import voigt_6_to_full_3x3_stress
+class LabelReader:
+    """Reads the labels of many frames. `keys` has the user's names for some labels, or None to leave one out."""
 
-    require_angstrom(atoms)
-    found = {name: label(atoms, name, keys.get(name)) for name in USUAL_NAMES if hessians or name != "hessian"}
-    for name in "energy", "forces":
-        if found[name] is None:
-            others = {*getattr(atoms.calc, "results", {}), *atoms.info, *atoms.arrays} - {"numbers", "positions"}
-            advice = f"if the label has another name, rename it{or_option('keys', {name: 'NAME'})}"
-            raise ValueError(f"it has no {keys.get(name, name)}, only {sorted(map(str, others))}; {advice}")
-    stress = found.pop("stress")
-    if stress is not None and (found["virial"] is None or "stress" in keys) and atoms.cell.rank == 3:
+    def __init__(self, keys: Mapping[str, str | None] | None, hessians: bool) -> None:
+        self.keys, self.hessians = dict(keys or {}), hessians
+        if unknown := set(self.keys) - set(USUAL_NAMES):
+            raise ValueError(f"keys must name labels among {list(USUAL_NAMES)}, but had {sorted(unknown)}")
+        for label, name in self.keys.items():
+            if not (isinstance(name, str) and name) and (name is not None or label in ("energy", "forces")):
+                raise ValueError(f"keys must give a name for {label}, but gave {name!r}")
+        self._left_out = {label for label, name in self.keys.items() if name is None}
+        self._left_out |= {"virial", "stress"} if self._left_out & {"virial", "stress"} else set()
+        self._unseen = {label: name for label, name in self.keys.items() if name}
+
+    def read(self, atoms: "ase.Atoms") -> dict[str, Any]:
+        """The structure and its labels, in eV and Å."""
+        require_usable_geometry(atoms)
+        entries, n = Entries(atoms), len(atoms)
+        given = {label: found for label, name in self.keys.items() if name and (found := entries.spelling(name))}
+        self._unseen = {label: name for label, name in self._unseen.items() if label not in given}
+        names = self._energy_and_forces(entries, given, n)
+        wanted = {("virial", "stress"): (6, 9), ("fparam",): (), ("aparam",): ()}
+        for labels, sizes in (wanted | ({("hessian",): (9 * n * n,)} if self.hessians else {})).items():
+            names |= self._optional(entries, given, names, labels, sizes)
+        found = {label: entries.value(label, name) for label, name in names.items()}
+        is_converted = entries.unit("energy", names["energy"]) not in (None, 1)
+        if is_converted and entries.unit("forces", names["forces"]) is None and np.any(found["forces"]):
+            raise ValueError("its energy is not in eV, so state the unit of its forces too, as in force_unit=Ha/bohr")
+        if "stress" in found:
+            found["virial"] = self._virial(found.pop("stress"), atoms)
+        symbols, found["has_type_names"] = type_names.names_of(atoms).tolist(), type_names.COLUMN in atoms.arrays
+        return found | {"symbols": symbols, "positions": atoms.positions, "cell": atoms.cell.array, "pbc": atoms.pbc}
+
+    def require_keys_found(self) -> None:
+        """Raises if none of the frames that were read had one of the names in `keys`."""
+        for label, name in self._unseen.items():
+            raise ValueError(f"no frame has the key {name!r}, which was given as the name of the {label}")
+
+    def _energy_and_forces(self, entries: Entries, given: dict[str, str], n: int) -> dict[str, str]:
+        names, guesses = {}, {}
+        for label, other, size in ("energy", "forces", 1), ("forces", "energy", 3 * n):
+            if label in given:
+                names[label] = given[label]
+            elif label not in self.keys and (name := entries.find(label, given.get(other, "")) or entries.find(label)):
+                names[label] = name
+            else:
+                guesses[label] = min(entries.resembling(label, size), key=len, default="NAME")
+        if guesses:
+            missing = " and no ".join(self.keys.get(label) or label for label in guesses)
+            advice = f"if a label has another name, rename it{or_option('keys', self.keys | guesses)}"
+            present = sorted(entries.values.keys() - {"numbers", "positions"})
+            raise ValueError(f"it has no {missing}, only {present}; {advice}")
+        return names
+
+    def _optional(
+        self, entries: Entries, given: dict[str, str], names: dict[str, str], labels: tuple[str, ...], sizes: tuple
+    ) -> dict[str, str]:
+        """The one of `labels` that goes with the energy and the forces in `names`, and its name. Empty if none does."""
+
+        def goes_with_other_forces(name: str) -> bool:  # such as those that `gradlib evaluate` has added
+            return bool(entries.find("energy", name)) and entries.find("forces", name) not in (None, names["forces"])
+
+        for label in reversed(labels):
+            if label in given:
+                return {label: given[label]}
+        if labels[0] in self._left_out:
+            return {}
+        for like in names["forces"], names["energy"], "":
+            for label in labels:
+                if (name := entries.find(label, like)) and not (len(labels) > 1 and goes_with_other_forces(name)):
+                    return {label: name}
+        for label in labels:
+            for name in entries.resembling(label, *sizes):
+                if not goes_with_other_forces(name):
+                    use = or_option("keys", self.keys | {label: name}, "use it with")
+                    leave = or_option("keys", self.keys | {label: None}, "leave it out with")
+                    raise ValueError(f"{name!r} seems to be its {label}; rename it to {label}{use}{leave}")
+                warnings.warn(f"{name!r} is not used, as it does not belong to {names['forces']!r}", stacklevel=2)
+        return {}
+
+    def _virial(self, stress: Any, atoms: "ase.Atoms") -> np.ndarray | None:
+        from ase.stress import voigt_6_to_full_3x3_stress
+
         if (stress := np.asarray(stress)).dtype.kind not in "fiu" or stress.shape not in ((6,), (9,), (3, 3)):
             raise ValueError(f"stress must be 6 or 9 numbers, but was {stress.tolist()}")
-        full = voigt_6_to_full_3x3_stress(stress) if stress.size == 6 else stress
-        found["virial"] = -atoms.cell.volume * full
-    structure = {"symbols": type_names.names_of(atoms).tolist(), "positions": atoms.positions, "cell": atoms.cell.array}
-    return found | structure | {"pbc": atoms.pbc}
+        if atoms.cell.rank == 3:
+            return -atoms.cell.volume * (voigt_6_to_full_3x3_stress(stress) if stress.size == 6 else stress)
+        if np.nan_to_num(stress).any():
+            option = or_option("keys", self.keys | {"stress": None}, "leave the stress out with")
+            raise ValueError(f"it has a stress, but no cell with a volume; add the cell{option}")
+        return None
 
 
-def label(atoms: "ase.Atoms", name: str, key: str | None = None) -> Any:
-    """One of `USUAL_NAMES`, in eV and Å, or None. `key` replaces the usual names."""
-    results, names = getattr(atoms.calc, "results", {}), "|".join(map(re.escape, (key,) if key else USUAL_NAMES[name]))
-    if name in ("fparam", "aparam"):
-        column = _entry(names, atoms.arrays)
-        return _entry(names, atoms.info) if column is None else column
-    # Outside `info`, ASE's stresses are those of each atom.
-    value = _entry(names, atoms.info, {**results, "stresses": None}, {**atoms.arrays, "stresses": None})
-    if name == "energy" and not key:  # the forces are the gradient of the free energy
-        value = results.get("free_energy", _entry("free_energy", atoms.info) if value is None else value)
-    unit = None if value is None else _entry(f"({names}|{'|'.join(USUAL_NAMES[name])}){UNIT_ENDING}", atoms.info)
-    if name == "virial":
-        name, unit = "energy", unit or _entry(f"energy{UNIT_ENDING}", atoms.info)
-    if unit is None or np.asarray(value).dtype.kind not in "fiu":
-        return value
-    if (size := _units()[name].get(re.sub(r"[\s.^*]", "", str(unit).lower()).replace("_", "/"))) is None:
-        raise ValueError(f"the unit {unit!r} is no known unit of {name}; convert the file to eV and Å")
-    return np.asarray(value) * size
+def label(atoms: "ase.Atoms", label: str) -> Any:
+    """The value of one label under its usual name, in eV and Å. None if the atoms do not have it."""
+    entries = Entries(atoms)
+    return entries.value(label, entries.find(label))
 
 
-def require_angstrom(atoms: "ase.Atoms") -> None:
-    for key, unit in atoms.info.items():
-        is_stated = re.fullmatch(f"(?i)(length|distance|pos(itions?)?|coord\\w*|cell|lattice)?{UNIT_ENDING}", str(key))
-        if is_stated and not re.fullmatch(r"(?i)([\W_]*(ev|ang\w*|å|aa?|metal|ase))+\W*", str(unit)):
-            raise ValueError(f"it says {key}={unit}, but lengths must be in Å, and labels in eV or a unit of their own")
-
-
-def _entry(pattern: str, *places: Mapping[Any, Any]) -> Any:
-    entries = (entry for place in places for entry in place.items() if entry[1] is not None)
-    matches = [(name, value) for name, value in entries if re.fullmatch(pattern, str(name), re.IGNORECASE)]
-    for name, value in matches[1:]:
-        if not np.array_equal(value, matches[0][1]):
-            raise ValueError(f"it has both {matches[0][0]!r} and {name!r}, and they differ; remove one")
-    return matches[0][1] if matches else None
-
-
-@functools.cache
-def _units() -> dict[str, dict[str, float]]:
-    from ase.units import create_units
-
-    u = create_units("2018")
-    energy = {"ev": 1, "mev": 1e-3, "kcal/mol": u.kcal / u.mol, "kj/mol": u.kJ / u.mol, "ry": u.Ry, "rydberg": u.Ry}
-    energy |= dict.fromkeys(("hartree", "ha", "eh", "au"), u.Hartree)
-    length = {"bohr": u.Bohr, "nm": 10} | dict.fromkeys(("angstrom", "ang", "a", "å"), 1)
-    forces = {f"{e}/{x}": energy[e] / length[x] for e in energy for x in length}
-    stress = {f"{e}/{x}3": energy[e] / length[x] ** 3 for e in energy for x in length}
-    stress |= {"gpa": u.GPa, "mpa": u.GPa / 1e3, "kpa": u.GPa / 1e6, "pa": u.Pascal, "kbar": u.GPa / 10, "bar": u.bar}
-    hessian = {f"{e}/{x}2": energy[e] / length[x] ** 2 for e in energy for x in length} | {"au": u.Hartree / u.Bohr**2}
-    return {"energy": energy, "forces": forces | {"au": u.Hartree / u.Bohr}, "stress": stress, "hessian": hessian}
+def require_usable_geometry(atoms: "ase.Atoms") -> None:
+    """Refuses lengths that are not in Å, and a cell under a key where ASE does not look for one."""
+    for key, value in atoms.info.items():
+        if _LENGTH_UNIT.fullmatch(str(key)) and not re.fullmatch(
+            r"(?i)([\W_]*(ev|ang\w*|å|aa?|metal|ase))+\W*", str(value)
+        ):
+            raise ValueError(
+                f"it says {key}={value}, but lengths must be in Å, and labels in eV or a unit of their own"
+            )
+        if _CELL.fullmatch(str(key)) and not atoms.cell.rank and count_numbers(value) and np.any(value):
+            advice = 'write its vectors as Lattice="ax ay az bx by bz cx cy cz", or remove that key'
+            raise ValueError(f"it has no cell, but the key {key!r} seems to hold one; {advice}")

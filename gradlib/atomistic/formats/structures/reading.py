@@ -9,7 +9,7 @@ import shutil
 import stat
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import ase.io
@@ -45,22 +45,33 @@ _UNNAMED = {
 
 
 def read_structures(
-    path: str | Path, *, format: str | None = None, elements: Sequence[str] | None = None, chosen: slice = slice(None)
+    path: str | Path,
+    *,
+    format: str | None = None,
+    elements: Sequence[str] | None = None,
+    chosen: slice = slice(None),
+    type_map: Collection[str] = (),
 ) -> Iterator[tuple[int, ase.Atoms]]:
-    """The number and the atoms of each `chosen` frame. The file is read no further than the last of them."""
+    """The number and the atoms of each `chosen` frame. The file is read no further than the last of them.
+
+    A DeePMD system's names of types stay as they are if `type_map` has them, so AMBER's OS does not become osmium.
+    """
     source = Path(path).absolute()  # ASE takes "-" for standard input, and "mysql..." for a server
     if not source.is_dir() and not stat.S_ISREG(source.stat().st_mode):
         raise ValueError(f"{path} must be a regular file, not a pipe or a device")
     if format is not None and "/" not in format and not (format in ioformats and ioformats[format].can_read):
         raise ValueError(f"format must be one that ASE reads (see `ase info --formats`) or dpdata's, not {format!r}")
-    symbols = None if elements is None else [element(name) for name in elements]
     count = 0
     left_out: dict[int, str] = {}
 
     def steps() -> Iterator[Step]:
         nonlocal count
         count = 0
-        for position, step in enumerate(_steps(source, str(format), symbols)):
+        if format == "deepmd":
+            every: Iterator[Step | str] = _deepmd_frames(source, elements, type_map)
+        else:
+            every = _steps(source, str(format), elements and [element(name) for name in elements])
+        for position, step in enumerate(every):
             if isinstance(step, str):
                 left_out[position] = step
             else:
@@ -112,19 +123,21 @@ def _recognise(path: Path) -> str:
     raise ValueError(f"its format is not recognised; give the file its usual ending{option}")
 
 
+def _deepmd_frames(path: Path, elements: Sequence[str] | None, type_map: Collection[str]) -> Iterator[ase.Atoms]:
+    for system in deepmd_data.systems(path):
+        for _, arrays in deepmd_data.frames(*system, elements):
+            names = [n if n in type_map or n.capitalize() not in SYMBOLS else element(n) for n in arrays.pop("symbols")]
+            symbols = [name if name in SYMBOLS else "X" for name in names]
+            atoms = ase.Atoms(symbols, **{key: arrays.pop(key, None) for key in ("positions", "cell", "pbc")})
+            atoms.arrays |= {key: arrays.pop(key) for key in ("forces", "aparam") if key in arrays}
+            atoms.arrays |= {type_names.COLUMN: np.array(names)} if "X" in symbols else {}
+            atoms.info |= arrays
+            yield atoms
+
+
 def _steps(path: Path, format: str, elements: Sequence[str] | None) -> Iterator[Step | str]:
     """Each frame, or the reason why it is left out."""
-    if format == "deepmd":
-        for system in deepmd_data.systems(path):
-            for _, arrays in deepmd_data.frames(*system, elements):
-                names = [name.capitalize() if name.capitalize() in SYMBOLS else name for name in arrays.pop("symbols")]
-                symbols = [name if name in SYMBOLS else "X" for name in names]
-                atoms = ase.Atoms(symbols, **{key: arrays.pop(key, None) for key in ("positions", "cell", "pbc")})
-                atoms.arrays |= {key: arrays.pop(key) for key in ("forces", "aparam") if key in arrays}
-                atoms.arrays |= {type_names.COLUMN: np.array(names)} if "X" in symbols else {}
-                atoms.info |= arrays
-                yield atoms
-    elif format in _TEXT_READERS:
+    if format in _TEXT_READERS:
         # A CIF's names of authors come in any encoding, and are not kept.
         with open_text(path, errors="replace" if format == "cif" else "strict") as text:
             yield from _TEXT_READERS[format](text, elements, path)
@@ -147,7 +160,7 @@ def _steps(path: Path, format: str, elements: Sequence[str] | None) -> Iterator[
 
 
 def _checked(atoms: ase.Atoms) -> ase.Atoms:
-    ase_data.require_angstrom(atoms)
+    ase_data.require_usable_geometry(atoms)
     if unknown := {*atoms.numbers.tolist()} - {*range(type_names.COLUMN not in atoms.arrays, len(SYMBOLS) + 1)}:
         raise ValueError(f"no element has the atomic number {min(unknown)}")
     return atoms

@@ -19,6 +19,11 @@ _ENCLOSED = r""""(?:\\.|[^"\\])*"|(?:'[^']*'|\{[^{}]*\}|\[[^=]*\])(?!\S)"""
 # In `a= b=1`, the value of a is empty.
 _PAIR = re.compile(rf"({_ENCLOSED}|[^\s=]+)(\s*=(?:\s+(?=[^\s=\"']+\s*=)|\s*(?:({_ENCLOSED})|(\S+)))?)?")
 _IPI = r"#\s*CELL[({].*|\b(positions|x_centroid|forces|velocities|momenta)\{(?!angstrom)\w+\}"
+_ENERGY_UNIT = r"(?i:m?ev|m?ha(?:rtrees?)?|e_?h|ry(?:dbergs?)?|a\.u\.?|k?cal(?:mol)?|kj(?:mol)?)|au|AU|J"  # Au is gold
+_UNIT = rf"(?:{_ENERGY_UNIT}|(?i:[kmg]?pa|k?bar|atm|bohrs?|nm|ang(?:stroms?)?|å))"
+_NUMBERS_AND_UNIT = re.compile(rf"([-+−\d\s.,eEdD]*[\d.])[\s,]*[(\[]?({_UNIT}(?:[/_*·][^\s)\],;]+)?)[)\]]?[,;]?")
+_NUMERIC_KEYS = re.compile("(?i)lattice|pbc|(free_)?energy|stress(es)?|virials?|[af]param")
+_CELL_IN_TEXT = r"(?i)\b(cell|box|lattice|abc)\w*[^\w.]+(-?[\d.]+[\s,x]+){2}-?[\d.]+"
 _OTHER_UNITS = rf"{_IPI}|(^|in |units?\W+|[(\[])bohrs?\b|(coord|posit)\w* in (atomic|a\.u|nm)"
 
 
@@ -47,6 +52,8 @@ def _atoms(comment: str, lines: list[tuple[int, str]], vectors: list[str], eleme
     info = _keys(comment) if _HAS_KEYS.search(comment) else {"comment": comment} if comment else {}
     if stated := re.search(_OTHER_UNITS, comment, re.IGNORECASE):
         raise ValueError(f"the comment gives units or an i-PI cell ({stated[0][:40]!r}); write extended XYZ, in Å")
+    if "Properties" not in info and "Lattice" not in info and not vectors and re.search(_CELL_IN_TEXT, comment):
+        raise ValueError('the comment seems to give a cell; write its vectors as Lattice="ax ay az bx by bz cx cy cz"')
     declared = str(info.get("Properties", "species:S:1:pos:R:3"))
     fields = re.findall(r"([^:]+):(\w):(\d{1,5})", declared)
     columns = [(_SPELLINGS.get(name.lower(), name), kind.upper(), width) for name, kind, width in fields]
@@ -68,14 +75,11 @@ def _atoms(comment: str, lines: list[tuple[int, str]], vectors: list[str], eleme
     if spare and all(float(row[1]) >= 1 and float(row[1]).is_integer() for row in rows):
         raise ValueError("the second column looks like a nuclear charge or an index, not x; name it in Properties")
     frame = f"{len(rows)}\n{comment}\n{joined(rows)}{''.join(vectors)}"
-    atoms = next(read_xyz(io.StringIO(frame), 0, properties_parser=lambda _: info))
-    if "free_energy" in (results := getattr(atoms.calc, "results", {})):  # as in dpdata, the key `energy` outranks it
-        atoms.info["free_energy"] = results.pop("free_energy")
-    return atoms
+    return next(read_xyz(io.StringIO(frame), 0, properties_parser=lambda _: info))
 
 
 def _value(word: str, name: str, kind: str, elements: Sequence[str] | None) -> str:
-    if name in ("species", "symbols"):
+    if name in ("species", "symbols") and word != "X":  # an atom that has only a type_name
         doubt = f"{word} could be an atomic number or a type"
         return of_type(int(word), elements, doubt) if word.isdecimal() else element(word)
     if kind == "R":
@@ -86,12 +90,12 @@ def _value(word: str, name: str, kind: str, elements: Sequence[str] | None) -> s
 def _keys(comment: str) -> dict[str, Any]:
     """ASE converts each value. Given the whole line, it lets an empty value or an apostrophe swallow the next keys."""
     info: dict[str, Any] = {}
-    for key, equals, enclosed, bare in _PAIR.findall(comment):
+    for key, equals, enclosed, bare in _with_units_as_keys(_PAIR.findall(comment)):
         key = _SPELLINGS.get(key.lower(), key.strip('"')) if equals else key
         if bare.startswith('"') or (equals and key in info):
             raise ValueError(f"the key {key} comes twice, or its value has no closing quotation mark")
         value = re.sub(r'(\\.)|["\\]', lambda m: m[1] or f"\\{m[0]}", enclosed[1:-1] or bare) if equals else "T"
-        if re.fullmatch("(?i)lattice|pbc|(free_)?energy|stress(es)?|virials?|[af]param", key):
+        if _NUMERIC_KEYS.fullmatch(key):
             value = respelled(value.upper() if key == "pbc" else value)
         # ASE insists on nine numbers under these names, but a stress may have six.
         name = key if key in ("Lattice", "virial", "uid") or (key == "stress" and len(value.split()) != 6) else "value"
@@ -100,3 +104,18 @@ def _keys(comment: str) -> dict[str, Any]:
     if pbc.dtype.kind not in "bi" or pbc.shape not in ((), (3,)):
         raise ValueError(f"pbc must be three of T and F, but is {info['pbc']!r}")
     return {key: value for key, value in info.items() if not isinstance(value, str) or value}
+
+
+def _with_units_as_keys(pairs: list[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:
+    """Turns `energy=-0.5 Hartree` into `energy=-0.5 energy_unit=Hartree`. ASE would read the unit as a flag."""
+    while pairs:
+        key, equals, enclosed, bare = pairs.pop(0)
+        value = enclosed[1:-1] or bare
+        is_followed = pairs and not pairs[0][1] and value[-1:] in "0123456789., "
+        match = _NUMBERS_AND_UNIT.fullmatch(f"{value} {pairs[0][0]}") if is_followed else None
+        if match:
+            del pairs[0]
+        if match := match or (_NUMERIC_KEYS.search(key) and _NUMBERS_AND_UNIT.fullmatch(value)):
+            yield from ((key, "=", f'"{match[1]}"', ""), (key.strip('"') + "_unit", "=", "", match[2]))
+        else:
+            yield key, equals, enclosed, bare
