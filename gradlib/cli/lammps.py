@@ -1,10 +1,11 @@
 """Write a model as a file for LAMMPS's `pair_style mliap unified FILE 0`.
 
-LAMMPS needs its packages ML-IAP and PYTHON, and gradlib in that Python. The script must say `units metal`.
+LAMMPS needs its packages ML-IAP and PYTHON, and gradlib in that Python. The script may use any units but lj.
+FILE.in is written too, and a script may include it in place of the pair_style line.
 """
 
 import argparse
-import shlex
+import re
 
 from gradlib.cli import console
 from gradlib.cli.arguments import check_outputs
@@ -20,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    check_outputs([args.output], [args.model])
+    check_outputs([args.output, f"{args.output}.in"], [args.model])
 
     from gradlib import atomistic
 
@@ -29,7 +30,11 @@ def run(args: argparse.Namespace) -> None:
     print(f"{args.model}: {console.describe(model)}")
     if not model.is_tabulated:
         print("Most models run several times as fast after `gradlib tabulate`.")
-    print(f"Wrote {args.output}. In LAMMPS, name the element of each of your atom types, in their order:\n")
-    print(
-        f"units metal\npair_style mliap unified {shlex.quote(args.output)} 0\npair_coeff * * {' '.join(model.type_map)}"
-    )
+    print(f"Wrote {args.output} and {args.output}.in.")
+    print("In LAMMPS, name the element of each of your atom types, in their order:\n")
+    print(f"pair_style mliap unified {_quoted(args.output)} 0\npair_coeff * * {' '.join(model.type_map)}")
+
+
+def _quoted(path: str) -> str:
+    """The path as one word of a LAMMPS script, whose rules for quotes are not the shell's."""
+    return f'"""{path}"""' if re.search(r"[\s#$'\"]", path) else path

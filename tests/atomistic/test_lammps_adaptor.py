@@ -1,9 +1,10 @@
 """`to_lammps`, with a stand-in for ML-IAP's data. tests/in_lammps has the real one."""
 
+import ctypes
 import os
 import pickle
-import sys
 import types as python_types
+from pathlib import Path
 
 import hypothesis
 import hypothesis.strategies as st
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic._adaptors import lammps, ranks
+from gradlib.atomistic._adaptors import lammps, lammps_units, ranks
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.cli import main
 from tests.atomistic import oracle
@@ -111,7 +112,7 @@ def test_refusals(unified, tmp_path):
     with pytest.raises(ValueError, match="NULL in pair_coeff"):
         unified.compute_forces(data)
     data.jelems[3], data.numneighs[0] = 0, 6000
-    with pytest.raises(ValueError, match=r"6000 neighbours.*units metal"):
+    with pytest.raises(ValueError, match="6000 neighbours"):
         unified.compute_forces(data)
     with pytest.raises(ValueError, match="needs fparam"):
         atomistic.to_lammps(unified.model)
@@ -121,16 +122,52 @@ def test_refusals(unified, tmp_path):
         lammps.restored(2)
 
 
-def test_a_python_driver_shows_its_units(unified, monkeypatch):
-    class Driver:
-        def command(self, units):
-            self.extract_global = {"units": units}.get
-            return computed(unified, *random_structure(3)).energy
+def test_a_file_of_format_1_gives_the_numbers_of_the_release_that_wrote_it():
+    unified = pickle.loads((Path(__file__).parents[1] / "data" / "lammps_v1.pkl").read_bytes())
+    data = computed(unified, np.array([[0, 0, 0], [1.0, 0, 0], [-0.3, 0.9, 0.2]]), np.array([0, 1, 1]), None)
+    assert unified.model.is_tabulated and unified.element_types == ["O", "H"]
+    np.testing.assert_allclose(data.eatoms, [-89.373410326322, -89.616820852269, -89.618875298609], rtol=0, atol=1e-9)
+    np.testing.assert_allclose(data.forces[0], [0.021968080212, -0.066993493348, -0.014887442966], rtol=0, atol=1e-9)
 
-    monkeypatch.setitem(sys.modules, "lammps", python_types.SimpleNamespace(lammps=Driver))
-    assert np.isfinite(Driver().command("metal"))
-    with pytest.raises(ValueError, match=r"must say `units metal`.*`units real`"):
-        Driver().command("real")
+
+def test_the_include_file_replaces_an_older_one_but_never_a_script_of_the_user(unified, tmp_path):
+    for _ in range(2):
+        unified.pickle(tmp_path / "model.pkl")
+    (tmp_path / "water.in").write_text("units metal\n")
+    with pytest.raises(ValueError, match=r"water\.in: it exists"):
+        unified.pickle(tmp_path / "water")
+    assert sorted(os.listdir(tmp_path)) == ["model.pkl", "model.pkl.in", "water.in"]
+    assert (tmp_path / "water.in").read_text() == "units metal\n"
+
+
+def test_lengths_energies_forces_and_the_virial_are_in_the_units_of_the_script(unified, monkeypatch):
+    nano = {"units": "nano", "angstrom": 0.1, "boltz": 0.013806504}
+    monkeypatch.setattr(lammps, "owner_of", lambda _: python_types.SimpleNamespace(extract_global=nano.get))
+    (positions, types, cell), connected = random_structure(7), copy_of(unified)
+    connected.interface = "what LAMMPS sets"
+    found, want = computed(connected, positions / 10, types, cell / 10), computed(unified, positions, types, cell)
+    electronvolt = 1.602176634e-19 / 1e-21
+    for name, factor in {"energy": 1, "eatoms": 1, "forces": 10, "virial": 1}.items():
+        np.testing.assert_allclose(getattr(found, name), factor * electronvolt * getattr(want, name), rtol=1e-6)
+    for change, message in ({"angstrom": 1.0}, "put `pair_style` after `units`"), ({"units": "lj"}, "`units lj`"):
+        nano |= change
+        with pytest.raises(ValueError, match=message):
+            computed(connected, positions, types, cell)
+
+
+def copy_of(unified):
+    """It shares the compiled code, which a copy by way of `__reduce__` would not."""
+    copy = object.__new__(type(unified))
+    vars(copy).update(vars(unified))
+    return copy
+
+
+@hypothesis.given(st.integers(0, 2**64 - 1))
+@hypothesis.example(0)
+def test_an_object_that_does_not_lead_to_lammps_is_refused_without_a_crash(address):
+    for wrapper in ctypes.c_void_p(address), object(), [address]:
+        with pytest.raises(ValueError, match=r"include FILE\.in"):
+            lammps_units.owner_of(wrapper)
 
 
 @pytest.mark.parametrize(

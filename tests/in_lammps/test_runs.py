@@ -11,6 +11,7 @@ import ase
 import ase.io
 import numpy as np
 import pytest
+from scipy import constants
 
 from gradlib import atomistic
 from gradlib.atomistic._api.loading import from_tree
@@ -24,20 +25,31 @@ ORDER = ["C", "H", "O"]  # the model's is O, H, C
 START = """units {units}
 boundary {boundary}
 processors * 1 1
-read_data atoms.data
-pair_style mliap unified {file}
+read_data {units}.data
+neighbor {skin} bin
+{style}
 pair_coeff * * {elements}
 """
 MEASURE = """compute virial all pressure NULL virial
 compute energy all pe/atom
 compute stress all stress/atom NULL virial
 thermo_style custom step pe c_virial[*]
-dump 1 all custom 1 atoms.dump id c_energy fx fy fz c_stress[*]
+dump 1 all custom 1 NAME.dump id c_energy fx fy fz c_stress[*]
 dump_modify 1 sort id format float %.16g
 run 0
-print "$(pe:%.16g) PRESSURE" file totals.txt
+print "$(pe:%.16g) PRESSURE" file NAME.txt
 """.replace("PRESSURE", " ".join(f"$(c_virial[{i}]:%.16g)" for i in range(1, 7)))
 BAR = 1 / 1.6021765e6  # in eV/Å³, as LAMMPS has it
+BARE = "pair_style mliap unified model.pkl 0"
+UNITS = {  # of length, energy and pressure, in m, J and Pa, from the page on `units` in LAMMPS's manual
+    "metal": (1e-10, constants.eV, constants.bar),
+    "real": (1e-10, 1e3 * constants.calorie / constants.N_A, constants.atm),
+    "si": (1, 1, 1),
+    "cgs": (1e-2, 1e-7, 0.1),
+    "electron": (constants.value("Bohr radius"), constants.value("Hartree energy"), 1),
+    "micro": (1e-6, 1e-15, 1e3),
+    "nano": (1e-9, 1e-21, 1e6),
+}
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +70,21 @@ def tilted_box():
     return ase.Atoms(np.take(["O", "H", "C"], types), scaled_positions=fractions % 1, cell=cell, pbc=True)
 
 
-def start(atoms, units="metal", file="model.pkl 0", elements=ORDER):
-    ase.io.write("atoms.data", atoms, format="lammps-data", specorder=ORDER, masses=True)
+def start(atoms, units="metal", style=BARE, elements=ORDER):
+    angstrom, scaled = 1e-10 / UNITS.get(units, UNITS["metal"])[0], atoms.copy()
+    scaled.set_cell(atoms.cell.array * angstrom, scale_atoms=True)
+    (x, _, _), (xy, y, _), (xz, yz, z) = scaled.cell.array
+    lines = ["atoms", f"{len(atoms)} atoms", f"{len(elements)} atom types", f"0 {x} xlo xhi", f"0 {y} ylo yhi"]
+    lines += [f"0 {z} zlo zhi", f"{xy} {xz} {yz} xy xz yz" if xy else "", "\nMasses\n"]
+    lines += [f"{i} {ase.Atom(symbol).mass}" for i, symbol in enumerate(elements, 1)] + ["\nAtoms\n"]
+    lines += [f"{a.index + 1} {elements.index(a.symbol) + 1} {a.x} {a.y} {a.z}" for a in scaled]
+    Path(f"{units}.data").write_text("\n".join(lines) + "\n")  # ASE's writer converts to only a few unit styles
     boundary = "p p p" if atoms.pbc.all() else "f f f"
-    return START.format(units=units, boundary=boundary, file=file, elements=" ".join(elements))
+    return START.format(units=units, boundary=boundary, skin=2 * angstrom, style=style, elements=" ".join(elements))
+
+
+def measure(name="metal"):
+    return MEASURE.replace("NAME", name)
 
 
 def launch(ranks, *command):
@@ -78,23 +101,69 @@ def lmp(script, ranks, *, fails=False):
     return output
 
 
-def assert_like_evaluate(model, atoms):
-    want, (energy, *pressure) = model.evaluate(atoms), np.loadtxt("totals.txt")
-    columns = np.loadtxt("atoms.dump", skiprows=9)
+def assert_like_evaluate(model, atoms, units="metal", name=None, atol=1e-10):
+    want, (energy, *pressure) = model.evaluate(atoms), np.loadtxt(f"{name or units}.txt")
+    columns = np.loadtxt(f"{name or units}.dump", skiprows=9)
+    angstroms, electronvolts, bars = np.divide(UNITS[units], UNITS["metal"])
     virial = want.virial[[0, 1, 2, 0, 0, 1], [0, 1, 2, 1, 2, 2]]
     assert min(abs(want.forces).max(), abs(virial).min()) > 1e-4
-    close = {"rtol": 0, "atol": 1e-10}
-    np.testing.assert_allclose(energy, want.energy, **close)
-    np.testing.assert_allclose(columns[:, 1], want.atomic_energy, **close)
-    np.testing.assert_allclose(columns[:, 2:5], want.forces, **close)
-    np.testing.assert_allclose(np.multiply(pressure, BAR * atoms.cell.volume), virial, **close)
-    np.testing.assert_allclose(-BAR * columns[:, 5:].sum(0), virial, **close)
+    close = {"rtol": 0 if units == "metal" else 1e-6, "atol": atol}  # LAMMPS's constants are older than SciPy's
+    np.testing.assert_allclose(energy * electronvolts, want.energy, **close)
+    np.testing.assert_allclose(columns[:, 1] * electronvolts, want.atomic_energy, **close)
+    np.testing.assert_allclose(columns[:, 2:5] * electronvolts / angstroms, want.forces, **close)
+    np.testing.assert_allclose(np.multiply(pressure, bars * BAR * atoms.cell.volume), virial, **close)
+    np.testing.assert_allclose(-bars * BAR * angstroms**3 * columns[:, 5:].sum(0), virial, **close)
 
 
 @pytest.mark.parametrize(("ranks", "ghosts"), [(1, 0), (2, 0), (2, 1)])
 def test_a_tilted_box_with_its_types_in_another_order(model, ranks, ghosts):
-    lmp(start(atoms := tilted_box(), file=f"model.pkl {ghosts}") + MEASURE, ranks)
+    lmp(start(atoms := tilted_box(), style=f"pair_style mliap unified model.pkl {ghosts}") + measure(), ranks)
     assert_like_evaluate(model, atoms)
+
+
+def test_every_unit_style_is_converted_and_lj_is_refused(model):
+    atoms, styles = tilted_box(), [*UNITS, "lj"]
+    script = "clear\n".join(start(atoms, units) + measure(units) for units in styles)
+    assert "the script has `units lj`" in lmp(script, 1, fails=True)
+    for units in UNITS:
+        assert_like_evaluate(model, atoms, units)
+
+
+def test_units_that_are_set_after_pair_style_count_unless_they_change_the_cutoff(model):
+    atoms, styles = tilted_box(), ["real", "electron"]
+    script = "clear\n".join(f"{BARE}\n" + start(atoms, units, "") + measure(units) for units in styles)
+    assert "put `pair_style` after `units`" in lmp(script, 1, fails=True)
+    assert_like_evaluate(model, atoms, "real")
+
+
+def test_the_include_file_works_from_another_folder_after_a_restart_and_where_the_units_cannot_be_found(model):
+    for name in "José/my #1 models", "José/elsewhere":
+        Path(name).mkdir(parents=True)
+    atomistic.to_lammps(model).pickle("José/my #1 models/model.pkl")
+    os.chdir("José/elsewhere")
+    Path("model.pkl").write_text("another model with the same name")
+    atoms, include = tilted_box(), 'include "../my #1 models/model.pkl.in"'
+    script = """python source here \"""
+from gradlib.atomistic._adaptors import lammps_units
+lammps_units._read_words = lambda *_: []
+\"""
+"""
+    script += start(atoms, "nano", include) + measure("nano") + "write_restart saved\nclear\nread_restart saved\n"
+    script += f"{include}\npair_coeff * * C H O\n{measure('restarted')}pair_style mliap unified ../../model.pkl 0\n"
+    assert "by `include FILE.in`" in lmp(script, 2, fails=True)
+    assert_like_evaluate(model, atoms, "nano")
+    assert_like_evaluate(model, atoms, "nano", "restarted")
+
+
+def test_the_include_file_moves_with_its_model_and_never_runs_another(model):
+    Path("moved").mkdir()
+    for name in "model.pkl", "model.pkl.in":
+        shutil.move(name, "moved")
+    Path("model.pkl").write_text("another model in the old place")
+    os.chdir("moved")
+    script = start(atoms := tilted_box(), "real", "include model.pkl.in") + measure("real")
+    assert "copy it into the folder" in lmp(script + "shell rm model.pkl\ninclude model.pkl.in\n", 1, fails=True)
+    assert_like_evaluate(model, atoms, "real")
 
 
 @pytest.mark.parametrize("loner", [False, True])
@@ -103,7 +172,7 @@ def test_a_rank_with_no_atoms_or_with_no_pairs(model, loner):
     atoms.set_cell([60, 20, 20])
     atoms.translate(3)
     atoms.pbc = False
-    output = lmp(start(atoms) + MEASURE, 2)
+    output = lmp(start(atoms) + measure(), 2)
     assert re.search(rf"Nlocal:.* 20 max +{loner:d} min", output)
     assert_like_evaluate(model, atoms)
 
@@ -131,7 +200,7 @@ def count():
 
 
 def test_an_element_that_the_model_lacks_is_refused():
-    assert "pair_coeff * * C H Xe" in lmp(start(tilted_box(), elements=["C", "H", "Xe"]) + "run 0\n", 1, fails=True)
+    assert "pair_coeff * * C H Xe" in lmp(start(tilted_box()) + "pair_coeff * * C H Xe\n", 1, fails=True)
 
 
 def test_an_error_on_one_rank_ends_them_all():
@@ -141,16 +210,23 @@ def test_an_error_on_one_rank_ends_them_all():
     assert "an atom coincides with another" in lmp(start(atoms) + "run 0\n", 2, fails=True)
 
 
-@pytest.mark.parametrize("units", ["metal", "real"])
-def test_python_drives_lammps_in_metal_units_alone(model, units):
+def test_python_drives_several_instances_each_in_its_own_units(model):
     model.save("model.dp")
-    Path("in.copper").write_text(start(atoms := tilted_box(), units, "EXISTS 0") + MEASURE)
-    status, output = launch(1, sys.executable, "-c", block_of_manual("py").replace("copper.dp", "model.dp"))
-    if units == "metal":
-        assert status == 0, output
-        assert_like_evaluate(model, atoms)
-    else:
-        assert status and "must say `units metal`" in output and "`units real`" in output
+    atoms, loaded = tilted_box(), "pair_style mliap unified EXISTS 0"
+    Path("in.copper").write_text(start(atoms, "real", loaded))
+    Path("in.second").write_text(start(atoms, "metal", loaded) + measure())
+    Path("in.third").write_text(start(atoms, "si", "include model.pkl.in") + measure("si"))
+    program = block_of_manual("py").replace("copper.dp", "model.dp")
+    program += f"""
+for script in "in.second", "in.third":
+    with lammps.lammps() as other:
+        other.file(script)
+lmp.commands_string({measure("real")!r})
+"""
+    status, output = launch(1, sys.executable, "-c", program)
+    assert status == 0, output
+    for units in "real", "metal", "si":
+        assert_like_evaluate(model, atoms, units)
 
 
 def block_of_manual(language):

@@ -1,10 +1,10 @@
-"""A potential in LAMMPS, through ML-IAP's unified interface. Nothing here imports LAMMPS."""
+"""A potential in LAMMPS, through ML-IAP's unified interface."""
 
+import contextlib
+import hashlib
 import os
 import pickle
-import sys
 import tempfile
-import traceback
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +16,25 @@ from gradlib._core.files import atomic_write
 from gradlib.atomistic import formats
 from gradlib.atomistic._adaptors import ranks
 from gradlib.atomistic._adaptors.given_pairs import GivenPairs, PairEvaluator
+from gradlib.atomistic._adaptors.lammps_units import Units, owner_of, units_of
 from gradlib.atomistic._api.loading import load
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model import writing
 from gradlib.atomistic._model.model import is_ensemble
 
 FORMAT_VERSION = 1
-"""Of the pickled file. That names `restored` in this module, so the function must stay here."""
+"""Of the pickled file. That names `restored` in this module, and FILE.in names `included`, so both must stay here."""
+
+_HEADING = "# Written by gradlib. Include this file in place of the pair_style line."
+_INCLUDE_FILE = '''{heading}
+python gradlib_pair_style input 1 SELF format p here """
+def gradlib_pair_style(handle):
+    from gradlib.atomistic._adaptors.lammps import included
+    included({version}, handle, {checksum!a}, {paths!a})
+"""
+python gradlib_pair_style invoke
+'''
+_including: list[Any] = []  # the LAMMPS instance that is reading a FILE.in, if there is one
 
 
 def to_lammps(
@@ -33,7 +45,7 @@ def to_lammps(
 ) -> "Unified":
     """The model as an ML-IAP "unified" object, for `lammps.mliap.load_unified`. Its `pickle(path)` writes the file.
 
-    It gives the numbers of `Potential.evaluate`, on tables if the model has them, and needs `units metal`.
+    It gives the numbers of `Potential.evaluate` in the units of the script, which may be any but `lj`.
 
     Args:
         model_or_path: a `Potential`, or a file that `load` reads, in its own precision.
@@ -58,16 +70,29 @@ class Unified:
 
     def __init__(self, model: Potential, fparam: Any, aparam: Any) -> None:
         self.model, self._inputs = model, (fparam, aparam)
-        self.interface = None
+        self._interface, self._lammps = None, _including[-1] if _including else None
         self.element_types = list(model.type_map)
         self.rcutfac = model.rcut / 2
         self._evaluator = PairEvaluator(model, fparam, aparam, ranks.own_cores())
 
+    @property
+    def interface(self) -> Any:
+        """`pair_style` sets this, and then reads `rcutfac`, which is half the cutoff in the units of the script."""
+        return self._interface
+
+    @interface.setter
+    def interface(self, interface: Any) -> None:
+        self.rcutfac = self.model.rcut / 2 * (self._lammps or owner_of(interface)).extract_global("angstrom")
+        self._interface = interface
+
     def compute_forces(self, data: Any) -> None:
-        """Adds this rank's forces to `data`, and sets its energies."""
-        _require_metal_units()
+        """Adds this rank's forces to `data`, and sets its energies. Outside LAMMPS the units are eV and Å."""
+        # The units are read on every step, as they can change after `pair_style`, and instances can share this object.
+        units = Units() if self._interface is None else units_of(self._lammps or owner_of(data))
+        if self.rcutfac != self.model.rcut / 2 * units.length:
+            raise ValueError("the unit of length has changed since `pair_style`; put `pair_style` after `units`")
         try:
-            self._compute(data)
+            self._compute(data, units)
         except Exception:
             ranks.end_if_others_would_wait()
             raise
@@ -79,11 +104,17 @@ class Unified:
         """`compute_forces` does it all."""
 
     def pickle(self, path: str | os.PathLike[str]) -> None:
-        """Writes, atomically, the file for `pair_style mliap unified FILE 0`."""
-        if os.fspath(path).endswith((".pt", ".pth")):
+        """Writes, atomically, the file for `pair_style mliap unified FILE 0`, and FILE.in for `include`."""
+        path, include = os.fspath(path), Path(f"{os.fspath(path)}.in")
+        if path.endswith((".pt", ".pth")):
             raise ValueError(f"cannot write {path}: LAMMPS would hand such a file to PyTorch; end its name in .pkl")
-        with atomic_write(path) as scratch:
-            scratch.write_bytes(pickle.dumps(self))
+        if include.is_file() and not include.read_bytes().startswith(_HEADING.encode()):
+            raise ValueError(f"cannot write {include}: it exists, and gradlib did not write it; choose another name")
+        pickled, paths = pickle.dumps(self), list(dict.fromkeys([os.path.abspath(path), path, os.path.basename(path)]))
+        fields = {"version": FORMAT_VERSION, "checksum": hashlib.sha256(pickled).hexdigest(), "paths": paths}
+        with atomic_write(path) as model_file, atomic_write(include) as include_file:
+            model_file.write_bytes(pickled)
+            include_file.write_text(_INCLUDE_FILE.format(heading=_HEADING, **fields))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A .dp file and plain numbers, which later versions of gradlib, JAX and NumPy can read."""
@@ -92,38 +123,59 @@ class Unified:
             inputs = (None if values is None else values.ravel().tolist() for values in self._inputs)
             return restored, (FORMAT_VERSION, path.read_bytes(), *inputs)
 
-    def _compute(self, data: Any) -> None:
+    def _compute(self, data: Any, units: Units) -> None:
         # Views of no atoms or no pairs raise. With `ghostneigh`, ghosts and their pairs come last.
         if not (n := data.nlistatoms):
             data.energy = 0.0
             return
         others, vectors = (data.jelems, data.rij) if data.npairs else (np.zeros(0, np.int32), np.zeros((0, 3)))
+        vectors = _scaled(vectors, 1 / units.length)
         pairs = GivenPairs(np.array(data.ielems[:n]), np.array(data.numneighs[:n]), others, vectors)
         if min(pairs.types.min(), others.min(initial=0)) < 0:
             raise ValueError("an atom's type is NULL in pair_coeff; that needs pair_style hybrid, with a style for it")
         energies, slopes = self._evaluator(pairs)
+        energies = _scaled(energies, units.energy)
         data.eatoms, data.energy = energies, float(energies.sum())
         if data.npairs:
-            data.update_pair_forces(slopes)
+            data.update_pair_forces(_scaled(slopes, units.energy / units.length))
 
 
 def restored(version: int, *contents: Any) -> Unified:
     """What a pickled `Unified` calls."""
-    if version > FORMAT_VERSION:
-        raise ValueError(f"the file has format {version}, but this gradlib reads up to {FORMAT_VERSION}; upgrade it")
+    _check_version(version)
     model, fparam, aparam = contents
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.dp")).write_bytes(model)
         return to_lammps(path, fparam=fparam, aparam=aparam)
 
 
-def _require_metal_units() -> None:
-    """The interface does not tell. But where Python drives LAMMPS, the call that led here is a method of its own."""
-    if (driver := getattr(sys.modules.get("lammps"), "lammps", None)) is None:
-        return
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        caller: Any = frame.f_locals.get("self") if frame.f_globals.get("__name__") == driver.__module__ else None
-        if isinstance(caller, driver):
-            if (units := caller.extract_global("units")) != "metal":
-                raise ValueError(f"the script must say `units metal`, for eV and Å, but has `units {units}`")
-            return
+def included(version: int, *contents: Any) -> None:
+    """What FILE.in calls: runs `pair_style` for the LAMMPS instance whose handle it passes.
+
+    LAMMPS does not say where an included file lies. So FILE is looked for in several places, and known by its checksum.
+    """
+    import lammps
+
+    _check_version(version)
+    handle, checksum, paths = contents
+    for path in filter(os.path.isfile, paths):
+        if hashlib.sha256(Path(path).read_bytes()).hexdigest() == checksum:
+            _including.append(instance := lammps.lammps(ptr=handle))
+            try:
+                with contextlib.chdir(Path(path).parent):  # LAMMPS garbles a folder's name that is not ASCII
+                    return instance.command(f'pair_style mliap unified """{Path(path).name}""" 0')
+            finally:
+                _including.pop()
+    raise FileNotFoundError(
+        f"the model that was written with this include file is not at {' or '.join(paths)}; "
+        "copy it into the folder where LAMMPS runs, or write both files again with `gradlib lammps`"
+    )
+
+
+def _check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(f"the file has format {version}, but this gradlib reads up to {FORMAT_VERSION}; upgrade it")
+
+
+def _scaled(values: np.ndarray, factor: float) -> np.ndarray:
+    return values if factor == 1 else values * factor  # `units metal` needs no copy
