@@ -1,11 +1,8 @@
-"""Options that commands share, and checks on arguments, made before any long work."""
+"""Options that several commands have, and the checks of their values."""
 
 import argparse
 import math
-import os
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 
 def add_frames(parser: argparse.ArgumentParser) -> None:
@@ -99,32 +96,6 @@ def positive_integer(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"must be a positive integer, but was {text!r}")
     return int(text)
-
-
-def check_outputs(outputs: Sequence[str], inputs: Sequence[str]) -> None:
-    """Raises unless every output can be written, and is neither an input nor another output."""
-    for i, output in enumerate(outputs):
-        target = Path(os.path.realpath(output))
-        if target.is_dir() or output.endswith(os.sep):
-            raise ValueError(f"cannot write {output}: it must name a file, not a folder")
-        if not target.parent.is_dir():
-            raise ValueError(f"cannot write {output}: the folder {Path(output).parent} does not exist")
-        if any(_same_file(output, other) for other in inputs):
-            raise ValueError(f"cannot write {output}: it is an input of this command; choose another name")
-        if any(_same_file(output, other) for other in outputs[:i]):
-            raise ValueError(f"cannot write {output} twice; give each output a name of its own")
-        if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
-            raise ValueError(f"cannot write {output}: it is read-only, or not a regular file")
-        try:
-            tempfile.TemporaryFile(dir=target.parent).close()
-        except OSError as error:
-            raise ValueError(f"cannot write {output}: {error.strerror}") from None
-
-
-def _same_file(a: str, b: str) -> bool:
-    if os.path.exists(a) and os.path.exists(b):
-        return os.path.samefile(a, b)
-    return os.path.realpath(a) == os.path.realpath(b)
 
 
 def _frame_slice(text: str) -> slice:

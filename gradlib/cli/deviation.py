@@ -5,14 +5,8 @@ STRUCTURES are files that ASE reads, such as a LAMMPS dump, or DeePMD systems.
 
 import argparse
 
-from gradlib.cli.arguments import (
-    add_frames,
-    add_parameters,
-    add_reading,
-    check_outputs,
-    positive_integer,
-    positive_number,
-)
+from gradlib._core.files import check_outputs
+from gradlib.cli.arguments import add_frames, add_parameters, add_reading, positive_integer, positive_number
 from gradlib.cli.models import add_dtype, add_model
 
 

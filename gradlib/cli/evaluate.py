@@ -6,7 +6,8 @@ STRUCTURES are files that ASE reads, or DeePMD systems. Units are Å and eV, and
 import argparse
 from pathlib import Path
 
-from gradlib.cli.arguments import add_frames, add_parameters, add_reading, check_outputs
+from gradlib._core.files import check_outputs
+from gradlib.cli.arguments import add_frames, add_parameters, add_reading
 from gradlib.cli.models import add_dtype, add_model
 
 

@@ -7,8 +7,8 @@ FILE.in is written too, and a script may include it in place of the pair_style l
 import argparse
 import re
 
+from gradlib._core.files import check_outputs
 from gradlib.cli import console
-from gradlib.cli.arguments import check_outputs
 from gradlib.cli.models import add_dtype, add_model, load_model
 
 

@@ -7,7 +7,8 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from gradlib.cli.arguments import add_parameters, add_reading, check_outputs, positive_integer
+from gradlib._core.files import check_outputs
+from gradlib.cli.arguments import add_parameters, add_reading, positive_integer
 from gradlib.cli.models import add_dtype, add_model
 
 FILES = {
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     paths = {name: folder / name for order in range(2, args.order + 1) for name in FILES[order]}
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"cannot write into {args.output}: it is a file, and --output must name a folder")
-    check_outputs(list(map(str, paths.values() if folder.exists() else [folder])), [args.model, args.structure])
+    check_outputs(list(paths.values()) if folder.exists() else [folder], [args.model, args.structure])
     if others := [name for name in FILES[3] if name not in paths and (folder / name).exists()]:
         raise ValueError(
             f"cannot write into {args.output}: its {others[0]} would no longer belong with the rest; "

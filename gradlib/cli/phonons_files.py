@@ -1,6 +1,8 @@
 """The files that `gradlib phonons` writes. None takes its name until all are complete."""
 
 import contextlib
+import io
+from collections.abc import Callable
 from pathlib import Path
 
 import h5py
@@ -17,20 +19,30 @@ from gradlib._core.files import atomic_write
 def write(paths: dict[str, Path], phonon: Phonopy, constants: dict[int, np.ndarray]) -> None:
     bands, states = phonon.band_structure, phonon.total_dos
     assert bands is not None and states is not None
-    with contextlib.ExitStack() as stack:
-        scratch = {name: stack.enter_context(atomic_write(path)) for name, path in paths.items()}
-        phonon.save(scratch["phonopy.yaml"], settings={"force_constants": True})
+    atoms = phonon.primitive.p2s_map
+    writers: dict[str, Callable[[Path], object]] = {
+        "phonopy.yaml": lambda path: phonon.save(path, settings={"force_constants": True}),
         # phonopy's own runs replace phonopy.yaml by one without the constants.
-        write_FORCE_CONSTANTS(constants[2], scratch["FORCE_CONSTANTS"], phonon.primitive.p2s_map)
-        bands.write_yaml(filename=scratch["band.yaml"])
-        states.write(filename=scratch["total_dos.dat"])
-        _picture(bands, states).savefig(scratch["phonons.png"], format="png", dpi=150)
-        if 3 in constants:  # phono3py reads these, but need not be installed to write them
-            phonon.save(scratch["phono3py.yaml"], settings={"force_constants": False})
-            for name, key, order in ("fc2.hdf5", "force_constants", 2), ("fc3.hdf5", "fc3", 3):
-                with h5py.File(scratch[name], "w") as file:
-                    file.create_dataset(key, data=constants[order], compression="gzip")
-                    file["p2s_map"] = phonon.primitive.p2s_map
+        "FORCE_CONSTANTS": lambda path: write_FORCE_CONSTANTS(constants[2], path, atoms),
+        "band.yaml": lambda path: bands.write_yaml(filename=path),
+        "total_dos.dat": lambda path: states.write(filename=path),
+        "phonons.png": lambda path: _picture(bands, states).savefig(path, format="png", dpi=150),
+        # phono3py reads these three, but need not be installed to write them.
+        "phono3py.yaml": lambda path: phonon.save(path, settings={"force_constants": False}),
+        "fc2.hdf5": lambda path: _write_hdf5(path, "force_constants", constants[2], atoms),
+        "fc3.hdf5": lambda path: _write_hdf5(path, "fc3", constants[3], atoms),
+    }
+    with contextlib.ExitStack() as stack:
+        for name, path in paths.items():
+            writers[name](stack.enter_context(atomic_write(path)))
+
+
+def _write_hdf5(path: Path, key: str, constants: np.ndarray, atoms: np.ndarray) -> None:
+    """Goes through memory, because the HDF5 library does not recover from a full disk."""
+    with h5py.File(buffer := io.BytesIO(), "w") as file:
+        file.create_dataset(key, data=constants, compression="gzip")
+        file["p2s_map"] = atoms
+    path.write_bytes(buffer.getbuffer())
 
 
 def _picture(bands: BandStructure, states: TotalDos) -> Figure:

@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
+from gradlib._core.advice import offering
 from gradlib.cli import console
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`, whose docstring is its help. A command imports
@@ -35,8 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
             args = _parser().parse_args(argv)
-            from gradlib._core.advice import offering  # only now, because it loads JAX and `--help` must be quick
-
             with _unwinding_on_termination(), console.warnings_as_lines(), offering(*vars(args), command_line=True):
                 args.run(args)
         finally:

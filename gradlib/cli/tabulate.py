@@ -7,8 +7,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gradlib._core.files import check_outputs
 from gradlib.cli import console
-from gradlib.cli.arguments import check_outputs, positive_number
+from gradlib.cli.arguments import positive_number
 from gradlib.cli.models import add_model, load_model
 
 if TYPE_CHECKING:

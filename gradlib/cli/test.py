@@ -6,7 +6,8 @@ DATA are DeePMD systems, folders or HDF5 files of them, or files that ASE reads.
 import argparse
 from pathlib import Path
 
-from gradlib.cli.arguments import add_keys, add_reading, check_outputs
+from gradlib._core.files import check_outputs
+from gradlib.cli.arguments import add_keys, add_reading
 from gradlib.cli.models import add_dtype, add_model
 
 

@@ -7,8 +7,9 @@ import argparse
 import os
 import sys
 
+from gradlib._core.files import check_outputs
 from gradlib.cli import console
-from gradlib.cli.arguments import check_outputs, positive_integer
+from gradlib.cli.arguments import positive_integer
 from gradlib.cli.models import add_model, load_model
 
 

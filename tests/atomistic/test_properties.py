@@ -215,6 +215,9 @@ def test_only_a_committee_has_a_deviation(model):
     assert not atomistic.Calculator([model]).get_property("forces_deviation", sample()).any()
     with pytest.raises(ValueError, match="one or more models"):
         atomistic.Calculator([])
+    for twins in [model, model], atomistic.stack([model, model]):
+        with pytest.raises(ValueError, match="members 0 and 1 are identical"):
+            atomistic.Calculator(twins)
 
 
 def test_several_structures_give_one_stacked_list(model):

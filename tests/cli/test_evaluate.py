@@ -1,3 +1,4 @@
+import errno
 import os
 import re
 import signal
@@ -197,7 +198,11 @@ def test_a_warning_names_its_frame_and_the_precision_can_be_chosen(gradlib, mode
         ("plain", ["nan.xyz"], "nan.xyz, frame 0: positions must be finite"),
         ("plain", ["clash.xyz", "-o", "out.xyz"], "clash.xyz, frame 1: "),
         ("parameters", ["in.xyz", "--fparam", "1"], "takes 2 fparam, but --fparam gave 1"),
-        ("parameters", ["in.xyz", "--fparam", "1", "2"], "frame 0: this model needs aparam: give --aparam"),
+        (
+            "parameters",
+            ["in.xyz", "--fparam", "1", "2"],
+            "frame 0: this model needs aparam, of shape (5, 1), but none was given; give --aparam X",
+        ),
         ("parameters", ["in.xyz", "--fparam", "1", "nan", "--aparam", "1"], "fparam must be finite"),
     ],
 )
@@ -227,3 +232,22 @@ def test_a_signal_leaves_no_unfinished_file(gradlib, models, monkeypatch, number
         signal.signal(signal.SIGINT, previous)
     assert outcome == (128 + number, "", "gradlib: interrupted\n" if number == signal.SIGINT else "")
     assert (len(during), os.listdir()) == (3, ["in.xyz"])
+
+
+@pytest.mark.parametrize(
+    ("writer", "culprit"),
+    [
+        ("numpy.save", "h.npz"),
+        ("pickle.dump", "a temporary file"),
+        ("gradlib.cli.evaluating.files.write_xyz", "out.xyz"),
+    ],
+)
+def test_a_full_disk_names_the_file(refusal, models, monkeypatch, writer, culprit):
+    def fail(*args, **kwargs):
+        raise OSError(errno.ENOSPC, "No space left")
+
+    ase.io.write("in.xyz", crystal())
+    monkeypatch.setattr(Potential, "hessian", lambda *args, **kwargs: np.zeros((15, 15)))
+    monkeypatch.setattr(writer, fail)
+    message = refusal("evaluate", models["plain"], "in.xyz", "-o", "out.xyz", "--hessian", "h.npz")
+    assert re.fullmatch(f"gradlib: error: {culprit}.*: it could not be written: No space left\n", message)

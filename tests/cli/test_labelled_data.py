@@ -104,8 +104,8 @@ def test_steps_are_a_dumps_own_or_counted_through_the_files(gradlib):
     Path("md.lammpstrj").write_text(frame.format(0) + frame.format(50))
     write_system("data", 2)
     for words, steps in (["md.lammpstrj"], [0, 50]), (["md.lammpstrj", "data", "--frequency", 10], [0, 10, 20, 30]):
-        err = gradlib("deviation", *words, "--elements", "O", "H", "--models", "0.dp", "0.dp", "-o", "out").err
-        assert np.loadtxt("out")[:, 0].tolist() == steps and "have the same weights" in err
+        gradlib("deviation", *words, "--elements", "O", "H", "--models", "0.dp", "1.dp", "-o", "out")
+        assert np.loadtxt("out")[:, 0].tolist() == steps
 
 
 def test_refusals(refusal):
@@ -119,5 +119,9 @@ def test_refusals(refusal):
     assert "foreign/set.000, frame 0: the element 'Xe'" in refusal("test", "0.dp", "data", "foreign")
     assert "no frame has a hessian" in refusal("test", "0.dp", "data", "--hessians")
     assert "two or more" in refusal("deviation", "data", "--models", "0.dp", "-o", "out")
+    formats.write_model("copy.yaml", TREES[1])
+    assert "1.dp and copy.yaml are identical" in refusal(
+        "deviation", "data", "--models", "0.dp", "1.dp", "copy.yaml", "-o", "out"
+    )
     assert "foreign, frame 0" in refusal("deviation", "data", "foreign", "--models", "0.dp", "1.dp", "-o", "out")
     assert "fparam must be None" in refusal("lammps", "0.dp", "-o", "model.pkl", "--fparam", 1)

@@ -38,7 +38,7 @@ def model(tmp_path):
 
 def test_the_calculator_takes_types_by_element_by_atom_or_from_a_column(atoms, model):
     atoms.calc = atomistic.Calculator(model)
-    with pytest.raises(ValueError, match=r"'O' is unknown.*types=\{ELEMENT: TYPE\}"):
+    with pytest.raises(ValueError, match=r"'O' is unknown.*types=\{'O': 'TYPE'\}$"):
         atoms.get_potential_energy()
     atoms.calc.set(types={"O": "OW", "H": "D"})
     assert atoms.get_potential_energy() == energy(HEAVY)
@@ -122,6 +122,7 @@ def test_labelled_data_is_compared_under_the_types_given(gradlib, atoms, model):
     atoms.info["energy"] = oracle.atomic_energies(TREE, POSITIONS, HEAVY, CELL).sum()
     atoms.arrays["forces"] = np.zeros((7, 3))
     ase.io.write("data.extxyz", atoms)
+    assert "give --types O=TYPE" in gradlib("test", model, "data.extxyz").err
     status, out, _ = gradlib("test", model, "data.extxyz", "--types", "O=OW", "H=D")
     assert status == 0
     assert float(next(line for line in out.splitlines() if line.startswith("all")).split()[2]) < 1e-7
@@ -129,7 +130,7 @@ def test_labelled_data_is_compared_under_the_types_given(gradlib, atoms, model):
 
 @pytest.mark.parametrize(
     ("words", "cause"),
-    [([], "--types ELEMENT=TYPE"), (["--types", "D"], "like H=D"), (["--types", "H=D", "H=H"], "each element once")],
+    [([], "or give --types O=TYPE"), (["--types", "D"], "like H=D"), (["--types", "H=D", "H=H"], "each element once")],
 )
 def test_the_command_line_refuses_other_types(refusal, atoms, model, words, cause):
     ase.io.write("POSCAR", atoms)

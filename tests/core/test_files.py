@@ -1,3 +1,5 @@
+import errno
+
 import pytest
 
 from gradlib._core.files import atomic_write
@@ -10,6 +12,14 @@ def test_a_failed_write_leaves_the_old_file_and_no_scratch(tmp_path):
         scratch.write_text("half")
         raise RuntimeError
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("model.dp", "old")]
+
+
+@pytest.mark.parametrize("names_the_scratch", [False, True])
+def test_a_failed_write_names_its_file(tmp_path, names_the_scratch):
+    with pytest.raises(OSError, match=r"No space.*/inner'") as failure:  # noqa: SIM117
+        with atomic_write(tmp_path / "outer"), atomic_write(tmp_path / "inner") as scratch:
+            raise OSError(errno.ENOSPC, "No space", *[str(scratch)] * names_the_scratch)
+    assert failure.value.errno == errno.ENOSPC
 
 
 def test_a_link_is_written_through(tmp_path):

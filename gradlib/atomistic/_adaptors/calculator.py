@@ -14,12 +14,14 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from gradlib._core.advice import offering
 from gradlib.atomistic._api import arguments
 from gradlib.atomistic._api.ensemble import members
 from gradlib.atomistic._api.loading import load
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine.evaluation import Evaluation, Evaluator, heat_flux
 from gradlib.atomistic._engine.responses import checked_atoms
+from gradlib.atomistic.committee import require_different_members
 from gradlib.atomistic.formats.structures import type_names
 
 if TYPE_CHECKING:
@@ -71,6 +73,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         self._members = [member for model in models for member in members(model)]
         self._is_committee = self._members[0] is not self._model
         if self._is_committee:
+            require_different_members(self._members)
             self.implemented_properties = [*self.implemented_properties, "energy_deviation", "forces_deviation"]
         self._evaluators = [Evaluator(member, self.default_parameters["skin"]) for member in self._members]
         self._used_inputs: list[dict[str, Any]] = []
@@ -111,6 +114,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         pairs = list(zip(self._inputs(atoms), self._used_inputs))
         return [name for name in _INPUTS if not all(np.array_equal(new[name], old[name]) for new, old in pairs)]
 
+    @offering("types")
     def calculate(self, atoms: ase.Atoms | None = None, properties: Any = None, system_changes: Any = None) -> None:
         """Fills `results` from one pass. `stresses` cost more, so they are left out until they are first asked for."""
         self.results = {}
@@ -137,6 +141,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         energies = self.get_property("energies", atoms)
         return heat_flux(energies, self._virials, *arguments.motion_of(atoms, None, None, len(atoms)))
 
+    @offering("types")
     def get_hessian(self, atoms: ase.Atoms | None = None, indices: ArrayLike | None = None) -> np.ndarray:
         """The exact Hessian of `atoms`, by default those of the last calculation, in eV/Å².
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradlib._core.advice import spelled
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._runtime.tracing import STATIC
 
@@ -119,7 +120,8 @@ def _checked(name: str, values: Any, statistics: Array | None, leading: tuple[in
     count = statistics.shape[-1]
     shape = (*leading, count)
     if values is None:
-        raise ValueError(f"this model needs {name}, of shape {shape}, but none was given")
+        advice = f"; give {option}" if (option := spelled(name, ["X"] * count)) else ""
+        raise ValueError(f"this model needs {name}, of shape {shape}, but none was given{advice}")
     try:
         values = xp.asarray(values, float)
     except (TypeError, ValueError):

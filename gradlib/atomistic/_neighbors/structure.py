@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gradlib._core.advice import or_option
 from gradlib._core.arguments import is_traced
 
 Periodicity = tuple[bool, bool, bool]
-
-_NAMING = "say which atoms have which type, with the calculator's types={ELEMENT: TYPE} or with --types ELEMENT=TYPE"
 
 
 class Structure(NamedTuple):
@@ -70,7 +69,8 @@ def type_indices(type_map: Sequence[str], types: Any, atoms: int) -> np.ndarray:
         symbols, inverse = np.unique(given.astype(str), return_inverse=True)
         for symbol in symbols.tolist():
             if symbol not in type_map:
-                advice = "" if all(map(_is_like_symbol, type_map)) else f"; {_NAMING}"
+                naming = f"; name each atom's type in a column type_name{or_option('types', {symbol: 'TYPE'})}"
+                advice = "" if all(map(_is_like_symbol, type_map)) else naming
                 raise ValueError(f"the element {symbol!r} is unknown to this model, whose type_map is {known}{advice}")
         return np.array([type_map.index(symbol) for symbol in symbols], np.int32)[inverse]
     if atoms and given.dtype.kind not in "iu":

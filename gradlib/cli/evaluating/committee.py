@@ -1,15 +1,13 @@
 """The work of `gradlib deviation`."""
 
 import argparse
-import itertools
-import warnings
 from collections.abc import Sequence
 
-import jax
 import numpy as np
 
 from gradlib._core.files import atomic_write
-from gradlib.atomistic import Evaluation, Potential
+from gradlib.atomistic import Evaluation
+from gradlib.atomistic.committee import require_different_members
 from gradlib.cli import console
 from gradlib.cli.evaluating.frames import checked_frames
 from gradlib.cli.models import load_model
@@ -19,9 +17,7 @@ _COLUMNS = [*(f"{kind}_devi_{of}" for of in "vf" for kind in ("max", "min", "avg
 
 def run(args: argparse.Namespace) -> None:
     models = [load_model(path, args) for path in args.models]
-    for (first, a), (second, b) in itertools.combinations(zip(args.models, models), 2):
-        if _have_same_weights(a, b):
-            warnings.warn(f"{first} and {second} have the same weights; train each with its own seed", stacklevel=1)
+    require_different_members(models, args.models)
     largest, place, start, end = -1.0, "", 0, 0
     with (
         checked_frames(models, args) as (count, frames),
@@ -62,8 +58,3 @@ def _deviations(results: Sequence[Evaluation], args: argparse.Namespace) -> np.n
         of_virial /= np.linalg.norm(virials.mean(0)) / n + args.relative_v
     virial = of_virial.max(), of_virial.min(), np.sqrt(np.mean(of_virial**2))
     return np.array([*virial, of_forces.max(), of_forces.min(), of_forces.mean(), energies.std() / n, *of_forces])
-
-
-def _have_same_weights(a: Potential, b: Potential) -> bool:
-    ours, theirs = jax.tree.leaves(a.parameters), jax.tree.leaves(b.parameters)
-    return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))

@@ -15,7 +15,7 @@ from ase.constraints import FixAtoms, FixCartesian
 from ase.io.extxyz import save_calc_results, write_xyz
 from ase.stress import full_3x3_to_voigt_6_stress
 
-from gradlib._core.files import atomic_write
+from gradlib._core.files import atomic_write, naming_in_errors
 from gradlib.atomistic import Evaluation
 from gradlib.atomistic.formats.datasets.entries import UNIT_ENDING
 from gradlib.cli.evaluating.frames import Frame
@@ -28,7 +28,8 @@ def extxyz(path: str) -> Iterator[Callable[[Frame, Evaluation], None]]:
     """Yields a function that appends a frame and its results."""
     opener = gzip.open if path.lower().endswith(".gz") else open
     with atomic_write(path) as scratch, opener(scratch, "wt", encoding="utf-8") as file:
-        yield lambda frame, result: write_xyz(file, _with_results(frame, result))
+        # The Hessians' file may be open too, and an error must not get its name.
+        yield naming_in_errors(path)(lambda frame, result: write_xyz(file, _with_results(frame, result)))
 
 
 @contextlib.contextmanager

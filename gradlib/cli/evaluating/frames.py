@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import ase
 import numpy as np
 
+from gradlib._core.files import naming_in_errors
 from gradlib.atomistic import Potential
 from gradlib.atomistic.formats.datasets import ase_data
 from gradlib.atomistic.formats.structures import type_names
 from gradlib.atomistic.formats.structures.reading import read_structures
 from gradlib.cli import console
 from gradlib.cli.arguments import chosen_types
-
-_SOURCES = {"fparam": "an fparam key in each frame", "aparam": "an aparam column or key in each frame"}
 
 
 class Frame(NamedTuple):
@@ -38,7 +37,8 @@ class Frame(NamedTuple):
 @contextlib.contextmanager
 def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[tuple[int, Iterator[Frame]]]:
     """Yields the count and the chosen frames of every file. What a model would refuse in any is refused now."""
-    with tempfile.TemporaryFile() as waiting:  # on disk, so that memory does not grow with the files
+    # The frames wait on disk, so that memory does not grow with the files.
+    with naming_in_errors(f"a temporary file in {tempfile.gettempdir()}"), tempfile.TemporaryFile() as waiting:
         count = 0
         for frame in _frames(models, args):
             pickle.dump(frame, waiting)
@@ -49,7 +49,7 @@ def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Ite
 
 def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[Frame]:
     options: dict[str, Any] = {
-        name: np.array(values) for name in _SOURCES if (values := getattr(args, name)) is not None
+        name: np.array(values) for name in ("fparam", "aparam") if (values := getattr(args, name)) is not None
     }
     for model, (name, values) in itertools.product(models, options.items()):
         if len(values) != (count := getattr(model, f"numb_{name}")):
@@ -62,15 +62,6 @@ def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[F
             with console.working_on(f"{path}, frame {number}"):
                 atoms = type_names.with_names(atoms, types)
                 for model in models:
-                    _require_parameters(model, atoms, [name for name in _SOURCES if name not in options])
                     model.validate(atoms, **options)
                 labels = {name: ase_data.label(atoms, name) for name in ("energy", "forces")}
             yield Frame(path, number, atoms, options, labels)
-
-
-def _require_parameters(model: Potential, atoms: ase.Atoms, names: list[str]) -> None:
-    """In the words of the command line."""
-    for name in names:
-        is_needed = getattr(model, f"numb_{name}") and not (name == "fparam" and model.default_fparam is not None)
-        if is_needed and ase_data.label(atoms, name) is None:
-            raise ValueError(f"this model needs {name}: give --{name}, or {_SOURCES[name]}")

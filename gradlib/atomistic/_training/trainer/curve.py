@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gradlib._core.files import atomic_write
+from gradlib._core.files import atomic_write, naming_in_errors
 from gradlib.atomistic._training.trainer.loss import TERMS, Loss, Tally
 
 _TITLES = {
@@ -51,7 +51,7 @@ class Curve:
     def add(self, step: int, rate: float, tallies: Sequence[Tally]) -> dict[str, float]:
         """Writes a row, and gives it by the columns' names. `tallies` are of validation, if any, and of training."""
         errors = np.transpose([tally.root_means() for tally in tallies])[self._shown].ravel().tolist()
-        with self._path.open("a", encoding="utf-8") as file:
+        with naming_in_errors(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(f"{step:7}{''.join(f' {error:12.2e}' for error in errors)}   {rate:.1e}\n")
         self._rows.append([step, *errors, rate])
         return dict(zip(["step", *self._columns, "lr"], self._rows[-1]))

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradlib._core.files import check_outputs
 from gradlib.atomistic._api import offsets
 from gradlib.atomistic._api.loading import load
 from gradlib.atomistic._api.potential import Potential
@@ -93,9 +94,7 @@ def _check_files(recipe: Recipe, output: Any) -> None:
         )
     Path(recipe.training.text("save_dir")).mkdir(parents=True, exist_ok=True)
     outputs = [] if output is None else [Path(output)]
-    for path in recipe.curve_path, Path(f"{recipe.checkpoint_prefix}-0.dp"), *outputs:
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ValueError(f"cannot write {path}: it must name a file in a folder that exists and is not read-only")
+    check_outputs([recipe.curve_path, f"{recipe.checkpoint_prefix}-0.dp", *outputs])
 
 
 def _data(recipe: Recipe, start: Start) -> tuple[Systems, Systems | None]:
