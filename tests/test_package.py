@@ -17,7 +17,7 @@ catalogue()
 assert {name: jax.config.values[name] for name in settings} == settings
 assert not jax._src.xla_bridge.backends_are_initialized()
 heavy = {"ase", "h5py", "dpdata", "yaml", "matplotlib", "tensorboardX", "PIL", "jax_md", "optax"}
-heavy.add("jax.experimental.pallas")
+heavy |= {"jax.experimental.pallas", "spglib"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """
 

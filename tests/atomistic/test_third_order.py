@@ -103,6 +103,16 @@ def test_spglibs_symmetries_are_found_in_any_cell(name):
     assert len(site.group.rotations) * (want.equivalent_atoms == want.equivalent_atoms[1]).sum() == len(want.rotations)
 
 
+@given(st.lists(st.integers(-9, 9), min_size=3, max_size=3), st.sampled_from([(0, 48), (1e-7, 4), (1e-3, 4)]))
+def test_a_shear_that_spglib_would_overlook_breaks_the_symmetry_in_any_basis(skew, case):
+    """A cube has 48 symmetries. With x sheared along y, and y stretched, the 4 of a monoclinic lattice remain."""
+    (strain, count), basis = case, np.eye(3)
+    basis[np.tril_indices(3, -1)] = skew
+    cell = basis @ (3 * np.array([[1, 0, 0], [strain, 1 + strain, 0], [0, 0, 1]]))
+    structure = checked_structure(SYMBOLS, [[0.1, 0.2, 0.3]], ["O"], cell, None)
+    assert len(Symmetry(structure, structure.types[:, None]).around(0).group.rotations) == count
+
+
 @pytest.mark.slow
 def test_symmetries_at_the_edge_of_the_tolerance_do_no_harm(model):
     atoms, options = bulk("O", "fcc", a=2.9).repeat((3, 3, 1)), {"aparam": [0], "atoms": [0], "order": 3}

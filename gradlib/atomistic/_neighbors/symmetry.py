@@ -1,6 +1,6 @@
 """The exact symmetries of a periodic structure: the motions that take each atom to the place of one like it."""
 
-import itertools
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -46,13 +46,9 @@ class Symmetry:
     """Those of a structure that is periodic along all axes. Atoms are alike if their rows of `labels` are equal."""
 
     def __init__(self, structure: Structure, labels: np.ndarray) -> None:
-        from ase.geometry import minkowski_reduce
-
-        self._cell = np.asarray(minkowski_reduce(structure.cell)[0])
-        self._fractions, self._labels = structure.positions @ np.linalg.inv(self._cell), labels
-        self._matrices = _lattice_symmetries(self._cell)
-        bins = _bins(self._fractions)
-        self._order = np.argsort(bins)
+        self._cell, self._labels = structure.cell, labels
+        self._fractions, self._matrices = structure.positions @ np.linalg.inv(self._cell), _lattice_group(self._cell)
+        self._order = np.argsort(bins := _bins(self._fractions))
         self._bins = bins[self._order]
 
     def between(self, atom: int, target: int) -> Motions:
@@ -65,9 +61,8 @@ class Symmetry:
         matrices, _, images = self._matches(self._matrices, np.full(len(self._matrices), atom), atom)
         _, copies, shifts = self._matches(np.broadcast_to(np.eye(3), (n, 3, 3)), np.arange(n), atom)
         # At the edge of the tolerance, the product of two symmetries may be none.
-        codes, products = (m.reshape(-1, 9) @ 7 ** np.arange(9) for m in (matrices, matrices[:, None] @ matrices))
-        is_closed = np.isin(products, codes).all() and np.isin(np.vstack([images, shifts])[:, copies], copies).all()
-        if not (is_closed and len(codes) and len(copies)):
+        is_closed = len(np.unique((matrices[:, None] @ matrices).reshape(-1, 9), axis=0)) == len(matrices) > 0
+        if not (is_closed and np.isin(np.vstack([images, shifts])[:, copies], copies).all()):
             return lone_site(atom, n)
         return Site(atom, self._motions(matrices, images), copies, shifts)
 
@@ -87,14 +82,15 @@ class Symmetry:
         return matrices, atoms, images
 
 
-def _lattice_symmetries(cell: np.ndarray) -> np.ndarray:
-    """As integer matrices on fractions. For a reduced `cell` their entries are -1, 0 and 1."""
-    steps = np.array(list(itertools.product((-1, 0, 1), repeat=3)))
-    lengths, own = (np.linalg.norm(vectors, axis=1) for vectors in (steps @ cell, cell))
-    choices = [np.flatnonzero(np.abs(lengths - length) <= _TOLERANCE) for length in own]
-    matrices = steps[np.stack(np.meshgrid(*choices), axis=-1).reshape(-1, 3)]
-    moved = matrices @ cell
-    return matrices[(np.abs(moved @ moved.swapaxes(1, 2) - cell @ cell.T) <= _TOLERANCE * own.max()).all((1, 2))]
+def _lattice_group(cell: np.ndarray) -> np.ndarray:
+    """The rotations and reflections of the lattice, as integer matrices that act on fractional coordinates."""
+    import spglib
+
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about how spglib reports errors
+        matrices = spglib.get_symmetry((cell, [[0, 0, 0]], [0]))["rotations"].swapaxes(1, 2)
+    rotations = np.linalg.inv(cell) @ matrices @ cell
+    strains = np.abs(rotations @ rotations.swapaxes(1, 2) - np.eye(3)).max((1, 2))  # spglib's tolerance is looser
+    return matrices[strains * abs(np.linalg.det(cell)) ** (1 / 3) <= _TOLERANCE]
 
 
 def _bins(fractions: np.ndarray) -> np.ndarray:
