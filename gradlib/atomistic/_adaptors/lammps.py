@@ -23,7 +23,7 @@ from gradlib.atomistic._model import writing
 from gradlib.atomistic._model.model import is_ensemble
 
 FORMAT_VERSION = 1
-"""Of the pickled file. That names `restored` in this module, and FILE.in names `included`, so both must stay here."""
+"""The version of FILE and FILE.in. They call `restored` and `included` by name, so both must stay in this module."""
 
 _HEADING = "# Written by gradlib. Include this file in place of the pair_style line."
 _INCLUDE_FILE = '''{heading}
@@ -64,9 +64,9 @@ def to_lammps(
 
 
 class Unified:
-    """What LAMMPS's `MLIAPUnified` asks for. Each rank has one, and sees its own atoms and their neighbours."""
+    """The interface of LAMMPS's `MLIAPUnified`. Each rank has one, which sees its atoms and their neighbours."""
 
-    ndescriptors = nparams = 1  # LAMMPS sets memory aside for these, which nothing here uses
+    ndescriptors = nparams = 1  # LAMMPS sizes arrays by these numbers, and gradlib does not use the arrays
 
     def __init__(self, model: Potential, fparam: Any, aparam: Any) -> None:
         self.model, self._inputs = model, (fparam, aparam)
@@ -94,14 +94,14 @@ class Unified:
         try:
             self._compute(data, units)
         except Exception:
-            ranks.end_if_others_would_wait()
+            ranks.abort_if_parallel()
             raise
 
     def compute_descriptors(self, data: Any) -> None:
-        """`compute_forces` does it all."""
+        """LAMMPS calls this, but all the work is done in `compute_forces`."""
 
     def compute_gradients(self, data: Any) -> None:
-        """`compute_forces` does it all."""
+        """LAMMPS calls this, but all the work is done in `compute_forces`."""
 
     def pickle(self, path: str | os.PathLike[str]) -> None:
         """Writes, atomically, the file for `pair_style mliap unified FILE 0`, and FILE.in for `include`."""
@@ -117,14 +117,14 @@ class Unified:
             include_file.write_text(_INCLUDE_FILE.format(heading=_HEADING, **fields))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A .dp file and plain numbers, which later versions of gradlib, JAX and NumPy can read."""
+        """Pickles only a .dp file and plain numbers, so that later versions of gradlib, JAX and NumPy can read it."""
         with tempfile.TemporaryDirectory() as folder, jax.enable_x64(True):
             formats.write_model(path := Path(folder, "model.dp"), writing.to_tree(self.model))
             inputs = (None if values is None else values.ravel().tolist() for values in self._inputs)
             return restored, (FORMAT_VERSION, path.read_bytes(), *inputs)
 
     def _compute(self, data: Any, units: Units) -> None:
-        # Views of no atoms or no pairs raise. With `ghostneigh`, ghosts and their pairs come last.
+        # LAMMPS raises if an empty array is read. With `ghostneigh`, ghost atoms and their pairs come last.
         if not (n := data.nlistatoms):
             data.energy = 0.0
             return
@@ -132,16 +132,16 @@ class Unified:
         vectors = _scaled(vectors, 1 / units.length)
         pairs = GivenPairs(np.array(data.ielems[:n]), np.array(data.numneighs[:n]), others, vectors)
         if min(pairs.types.min(), others.min(initial=0)) < 0:
-            raise ValueError("an atom's type is NULL in pair_coeff; that needs pair_style hybrid, with a style for it")
-        energies, slopes = self._evaluator(pairs)
+            raise ValueError("an atom's type is NULL in pair_coeff; use pair_style hybrid, with another style for it")
+        energies, gradients = self._evaluator(pairs)
         energies = _scaled(energies, units.energy)
         data.eatoms, data.energy = energies, float(energies.sum())
         if data.npairs:
-            data.update_pair_forces(_scaled(slopes, units.energy / units.length))
+            data.update_pair_forces(_scaled(gradients, units.energy / units.length))
 
 
 def restored(version: int, *contents: Any) -> Unified:
-    """What a pickled `Unified` calls."""
+    """Rebuilds a `Unified` when its pickle is loaded."""
     _check_version(version)
     model, fparam, aparam = contents
     with tempfile.TemporaryDirectory() as folder:
@@ -150,7 +150,7 @@ def restored(version: int, *contents: Any) -> Unified:
 
 
 def included(version: int, *contents: Any) -> None:
-    """What FILE.in calls: runs `pair_style` for the LAMMPS instance whose handle it passes.
+    """Runs `pair_style` for FILE.in, which passes the handle of the LAMMPS instance.
 
     LAMMPS does not say where an included file lies. So FILE is looked for in several places, and known by its checksum.
     """

@@ -1,4 +1,7 @@
-"""The exact symmetries of a periodic structure: the motions that take each atom to the place of one like it."""
+"""The symmetry operations of a periodic structure, each with its permutation of the atoms, which spglib does not give.
+
+spglib finds the point group of the lattice. Its search over atoms is many times slower in a supercell with a defect.
+"""
 
 import warnings
 from typing import NamedTuple
@@ -7,16 +10,16 @@ import numpy as np
 
 from gradlib.atomistic._neighbors.structure import Structure
 
-_TOLERANCE = 1e-8  # in Å. What is copied by a symmetry is off by about ten times this, relatively
-_BINS = 2**12  # along each axis of the cell
-_FIRST_TRIED = 6  # atoms, which rule out most motions
+_TOLERANCE = 1e-8  # in Å. A force constant that is copied by symmetry has a relative error of about ten times this
+_BINS = 2**12  # along each axis of the cell, to look up the atom at a position
+_FIRST_TRIED = 6  # a few atoms rule out most operations, before all atoms are compared
 
 
 class Motions(NamedTuple):
-    """Each takes atom i to the place of atom `images[i]`, and a vector v to `v @ rotation`."""
+    """Symmetry operations. Each takes atom i to the place of atom `images[i]`, and a vector v to `v @ rotation`."""
 
     rotations: np.ndarray
-    """[count, 3, 3], reflections among them."""
+    """[count, 3, 3], including reflections."""
     images: np.ndarray
     """[count, n]"""
 
@@ -26,24 +29,24 @@ def identity(atoms: int) -> Motions:
 
 
 class Site(NamedTuple):
-    """The symmetries as one atom sees them."""
+    """The site symmetry of one atom, and the translations of the crystal."""
 
     atom: int
     group: Motions
-    """Those that leave it where it is."""
+    """The operations that leave the atom in place."""
     copies: np.ndarray
-    """The atoms that a translation takes to its place, in rising order. It is among them."""
+    """The atoms that a translation takes to this atom, in rising order and including the atom itself."""
     shifts: np.ndarray
     """[copies, n], the images under those translations."""
 
 
 def lone_site(atom: int, atoms: int) -> Site:
-    """With no symmetry."""
+    """The site of an atom in a structure with no symmetry."""
     return Site(atom, identity(atoms), np.array([atom]), identity(atoms).images)
 
 
 class Symmetry:
-    """Those of a structure that is periodic along all axes. Atoms are alike if their rows of `labels` are equal."""
+    """The symmetry of a structure that is periodic along all axes. Atoms with equal rows of `labels` are alike."""
 
     def __init__(self, structure: Structure, labels: np.ndarray) -> None:
         self._cell, self._labels = structure.cell, labels
@@ -52,7 +55,7 @@ class Symmetry:
         self._bins = bins[self._order]
 
     def between(self, atom: int, target: int) -> Motions:
-        """Those that take `atom` to `target`."""
+        """The operations that take `atom` to `target`."""
         matrices, _, images = self._matches(self._matrices, np.full(len(self._matrices), atom), target)
         return self._motions(matrices, images)
 
@@ -60,7 +63,7 @@ class Symmetry:
         n = len(self._labels)
         matrices, _, images = self._matches(self._matrices, np.full(len(self._matrices), atom), atom)
         _, copies, shifts = self._matches(np.broadcast_to(np.eye(3), (n, 3, 3)), np.arange(n), atom)
-        # At the edge of the tolerance, the product of two symmetries may be none.
+        # The operations must form a group, but the product of two that just meet the tolerance may miss it.
         is_closed = len(np.unique((matrices[:, None] @ matrices).reshape(-1, 9), axis=0)) == len(matrices) > 0
         if not (is_closed and np.isin(np.vstack([images, shifts])[:, copies], copies).all()):
             return lone_site(atom, n)
@@ -70,7 +73,7 @@ class Symmetry:
         return Motions(np.linalg.inv(self._cell) @ matrices @ self._cell, images)
 
     def _matches(self, matrices: np.ndarray, atoms: np.ndarray, target: int) -> tuple[np.ndarray, ...]:
-        """Of the motions with `matrices` that take `atoms` to `target`, those that are symmetries, and their images."""
+        """Tries each matrix, with the translation that takes its atom to `target`. Returns those that fit all atoms."""
         fractions = self._fractions
         for tried in slice(_FIRST_TRIED), slice(None):
             moved = (fractions[tried] - fractions[atoms, None]) @ matrices + fractions[target]
@@ -94,5 +97,5 @@ def _lattice_group(cell: np.ndarray) -> np.ndarray:
 
 
 def _bins(fractions: np.ndarray) -> np.ndarray:
-    """The edges lie at irrational fractions, where crystals have no atoms."""
+    """The bin of each position. The edges lie at irrational fractions, where crystals have no atoms."""
     return np.floor(fractions * _BINS + 0.5**0.5).astype(np.int64) % _BINS @ _BINS ** np.arange(3)
