@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 _places: list[str] = []
+_warning_counts: collections.Counter[str] = collections.Counter()
 
 
 def note(message: str) -> None:
@@ -33,20 +34,28 @@ def working_on(place: str) -> Iterator[None]:
 @contextlib.contextmanager
 def warnings_as_lines() -> Iterator[None]:
     """Shows a warning as one line. Those that differ from an earlier one only in their numbers are just counted."""
-    counts: collections.Counter[str] = collections.Counter()
 
     def show(message: Warning | str, *_: Any, **__: Any) -> None:
-        kind = re.sub(r"[\d.]+", "", str(message))
-        counts[kind] += 1
-        if counts[kind] == 1:
+        if not was_shown(message):
             note(f"warning: {''.join(_places)}{message}")
+        _warning_counts[_without_numbers(message)] += 1
 
+    _warning_counts.clear()
     with warnings.catch_warnings():
         warnings.simplefilter("always", UserWarning)
         warnings.showwarning = show
         yield
-    if hidden := counts.total() - len(counts):
+    if hidden := _warning_counts.total() - len(_warning_counts):
         note(f"warning: and {hidden} more like those above")
+
+
+def was_shown(warning: Warning | str) -> bool:
+    """Whether the command has shown this warning already, perhaps with other numbers."""
+    return _without_numbers(warning) in _warning_counts
+
+
+def _without_numbers(warning: Warning | str) -> str:
+    return re.sub(r"[\d.]+", "", str(warning))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ import itertools
 import math
 import warnings
 from pathlib import Path
-from typing import Any
 
 import ase
 import numpy as np
@@ -22,7 +21,7 @@ from gradlib._core.memory import require_room
 from gradlib.atomistic.formats.datasets import ase_data
 from gradlib.atomistic.formats.structures import type_names
 from gradlib.cli import console, phonons_files
-from gradlib.cli.evaluating.frames import Frame, checked_frames
+from gradlib.cli.evaluating.frames import checked_frames, with_parameters
 from gradlib.cli.models import load_model
 
 _MOST_FORCE = 0.01  # eV/Å
@@ -42,13 +41,14 @@ def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
             raise ValueError("it must be a crystal: atoms in a cell that is periodic along all three axes")
         if not frame.atoms.numbers.all():
             raise ValueError("its atoms must be elements, for their masses; give a file that names them, and --types")
-        inputs, names = _inputs(model, frame), type_names.names_of(frame.atoms)
+        atoms = _with_aparam_column(model, frame.structure)
+        aparam = atoms.arrays["aparam"] if model.numb_aparam else None
         if args.order == 3:  # now, since phonopy takes long over a large supercell
-            p, n = len(_phonopy(frame.atoms, inputs, [1, 1, 1]).primitive), len(frame.atoms) * math.prod(args.supercell)
+            p, n = len(_phonopy(atoms, aparam, [1, 1, 1]).primitive), len(atoms) * math.prod(args.supercell)
             require_room("the third-order force constants", (p, n, n, 3, 3, 3), 1.25, "take a smaller --supercell")
-        force, stress = _unrest(model, frame.atoms, inputs)
-        phonon = _phonopy(frame.atoms, inputs, args.supercell)
-        constants = {order: _constants(model, phonon, names, inputs, order) for order in range(2, args.order + 1)}
+        force, stress = _unrest(model, atoms)
+        phonon = _phonopy(atoms, aparam, args.supercell)
+        constants = {order: _constants(model, phonon, atoms, order) for order in range(2, args.order + 1)}
         phonon.force_constants = constants[2]
         lowest, highest = _run_spectra(phonon, args.mesh)
 
@@ -63,19 +63,17 @@ def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
     print(f"\nWrote {', '.join(paths)} in {args.output}")
 
 
-def _inputs(model: atomistic.Potential, frame: Frame) -> dict[str, Any]:
-    """The `fparam` and `aparam` that the model takes, the latter with a row for each atom."""
-    counts = {"fparam": model.numb_fparam, "aparam": model.numb_aparam}
-    inputs = {name: ase_data.label(frame.atoms, name) for name, count in counts.items() if count} | frame.from_options
-    if "aparam" in inputs:
-        rows = np.asarray(inputs["aparam"], float).reshape(-1, model.numb_aparam)
-        inputs["aparam"] = np.broadcast_to(rows, (len(frame.atoms), model.numb_aparam))
-    return inputs
+def _with_aparam_column(model: atomistic.Potential, atoms: ase.Atoms) -> ase.Atoms:
+    """The atoms with their `aparam` as a column, so that it is copied with them into the supercell."""
+    if not model.numb_aparam:
+        return atoms
+    rows = np.asarray(ase_data.label(atoms, "aparam"), float).reshape(-1, model.numb_aparam)
+    return with_parameters(atoms, {"aparam": rows})
 
 
-def _unrest(model: atomistic.Potential, atoms: ase.Atoms, inputs: dict[str, Any]) -> tuple[float, float]:
+def _unrest(model: atomistic.Potential, atoms: ase.Atoms) -> tuple[float, float]:
     """The largest force and stress, with a warning for either if it is far from zero."""
-    found = model.evaluate(atoms, **inputs)
+    found = model.evaluate(atoms)
     force, stress = np.linalg.norm(found.forces, axis=1).max(), abs(found.virial).max() / atoms.cell.volume / units.GPa
     if force > _MOST_FORCE:
         _warn(f"the structure is not relaxed: a force is {force:.3g} eV/Å; relax it with this model first")
@@ -84,8 +82,8 @@ def _unrest(model: atomistic.Potential, atoms: ase.Atoms, inputs: dict[str, Any]
     return force, stress
 
 
-def _phonopy(atoms: ase.Atoms, inputs: dict[str, Any], supercell: list[int]) -> Phonopy:
-    masses, aparam = atoms.arrays.get("masses"), inputs.get("aparam")
+def _phonopy(atoms: ase.Atoms, aparam: np.ndarray | None, supercell: list[int]) -> Phonopy:
+    masses = atoms.arrays.get("masses")
     unit = PhonopyAtoms(symbols=list(atoms.symbols), cell=atoms.cell.array, positions=atoms.positions, masses=masses)
     # phonopy takes atoms of one element to be alike, so isotopes, types and atom parameters rule out its symmetry.
     types = np.unique(type_names.names_of(atoms), return_inverse=True)[1]
@@ -95,17 +93,16 @@ def _phonopy(atoms: ase.Atoms, inputs: dict[str, Any], supercell: list[int]) -> 
     return Phonopy(unit, supercell, primitive_matrix=primitive, is_symmetry=is_plain)
 
 
-def _constants(
-    model: atomistic.Potential, phonon: Phonopy, names: np.ndarray, inputs: dict[str, Any], order: int
-) -> np.ndarray:
+def _constants(model: atomistic.Potential, phonon: Phonopy, unit: ase.Atoms, order: int) -> np.ndarray:
     supercell = phonon.supercell
     originals = [supercell.u2u_map[atom] for atom in supercell.s2u_map]
-    if "aparam" in inputs:
-        inputs = inputs | {"aparam": inputs["aparam"][originals]}
-    structure = supercell.positions, names[originals], supercell.cell
+    atoms = ase.Atoms(cell=supercell.cell, pbc=True, info=unit.info)
+    atoms.arrays = {name: column[originals] for name, column in unit.arrays.items()} | {
+        "positions": supercell.positions
+    }
     with console.progress(f"force constants of order {order}") as report:
         rows = phonon.primitive.p2s_map
-        return model.force_constants(*structure, **inputs, atoms=rows, order=order, progress=report)
+        return model.force_constants(atoms, atoms=rows, order=order, progress=report)
 
 
 def _run_spectra(phonon: Phonopy, mesh: list[int] | None) -> tuple[float, float]:

@@ -173,12 +173,26 @@ def test_several_files_with_numbered_types(gradlib, refusal, models, trees):
     ]
 
 
+def test_batches_keep_the_order_of_the_frames_and_bound_their_number(gradlib, models, trees, monkeypatch):
+    sizes, evaluate_many = [], Potential.evaluate_many
+    monkeypatch.setattr(
+        Potential, "evaluate_many", lambda model, each: sizes.append(len(each)) or evaluate_many(model, each)
+    )
+    monkeypatch.setattr("gradlib.cli.evaluating.batches.MOST_ATOMS", 12)
+    cells = [CELL * (1 + i / 100) for i in range(8)]
+    ase.io.write("in.xyz", [crystal(cell=cell) for cell in cells])
+    gradlib("evaluate", models["plain"], "in.xyz", "-o", "out.xyz")
+    want = [oracle.atomic_energies(trees["plain"], POSITIONS, TYPES, cell).sum() for cell in cells]
+    assert [atoms.get_potential_energy() for atoms in ase.io.read("out.xyz", ":")] == pytest.approx(want, abs=1e-10)
+    assert sizes == [3, 3, 2]
+
+
 def test_a_warning_names_its_frame_and_the_precision_can_be_chosen(gradlib, models):
-    ase.io.write("in.xyz", [crystal()] * 3)
+    ase.io.write("in.xyz", [crystal(), crystal()[:1], crystal(), crystal()])
     status, out, err = gradlib("evaluate", models["few slots"], "in.xyz", "--frames", "1:", "--dtype", "float32")
     assert status == 0
     assert "float32" in out
-    assert re.fullmatch(r"gradlib: warning: in.xyz, frame 1: .*sel.*\ngradlib: warning: and 1 more.*\n", err)
+    assert re.fullmatch(r"gradlib: warning: in.xyz, frame 2: .*sel.*\ngradlib: warning: and 1 more.*\n", err)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from gradlib._core.arguments import static_int
+from gradlib._core.averages import root_mean
 from gradlib.atomistic._api.frame import Frame, checked_frames
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.model import is_ensemble
@@ -60,7 +61,7 @@ class Batches:
             return errors(batch, model.dense()) if can_retry and np.isnan(found).any() else found
 
         totals, counts = np.sum([errors(batch, model) for batch in self], axis=0)
-        return Labels(*np.sqrt(totals / np.where(counts > 0, counts, np.nan)).tolist())
+        return Labels(*root_mean(totals, counts).tolist())
 
     def _plan(self, rng: np.random.Generator | None) -> list[tuple[Shape, np.ndarray]]:
         plan = []

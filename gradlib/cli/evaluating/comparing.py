@@ -1,24 +1,32 @@
 """The work of `gradlib test`."""
 
 import argparse
-import itertools
-from collections.abc import Sequence
+import collections
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
+import ase
 import numpy as np
 
 from gradlib import atomistic
 from gradlib._core.files import atomic_write
-from gradlib.atomistic import Frame, Potential
+from gradlib.atomistic import Evaluation, Frame, Potential
+from gradlib.atomistic.formats.structures import type_names
 from gradlib.cli import console
 from gradlib.cli.arguments import chosen_types
+from gradlib.cli.evaluating.batches import evaluated
+from gradlib.cli.evaluating.errors import Errors
 from gradlib.cli.models import load_model
 
 _UNITS = {"energy": "eV/atom", "force": "eV/Å", "virial": "eV/atom", "Hessian": "eV/Å²"}
 _MOST_POINTS = 100_000
 
-Pairs = dict[str, np.ndarray]
-"""By quantity: [2, numbers], the labels and the model's values."""
+
+class _Sample(NamedTuple):
+    frame: Frame
+    structure: ase.Atoms
+    place: str
 
 
 def run(args: argparse.Namespace) -> None:
@@ -29,21 +37,25 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--hessians was given, but no frame has a hessian.npy or a key hessian")
     for frame in frames:
         with console.working_on(frame.origin):
-            model.validate(frame.positions, frame.types, frame.cell, **_inputs(model, frame))
-    systems: dict[str, list[Pairs]] = {}
-    with console.progress("frames") as report:
-        for done, frame in enumerate(frames):
-            report(done, len(frames))
-            with console.working_on(frame.origin):
-                systems.setdefault(frame.system, []).append(_compared(model, frame))
-    every = list(itertools.chain(*systems.values()))
-    whole = _joined(every)
-    _plot(whole, args.plot)
+            model.validate(_sample(model, frame).structure)
+    overall: dict[str, Errors] = collections.defaultdict(Errors)
+    by_system: dict[str, dict[str, Errors]] = {frame.system: collections.defaultdict(Errors) for frame in frames}
+    points = collections.defaultdict(list)
+    for sample, (result,) in evaluated([model], (_sample(model, frame) for frame in frames), len(frames)):
+        for name, pair in _compared(model, sample, result).items():
+            overall[name].add(*pair)
+            by_system[sample.frame.system][name].add(*pair)
+            points[name].append(np.reshape(pair, (2, -1)))
+    names = [name for name in _UNITS if name in overall]
+    _plot({name: np.hstack(points[name]) for name in names}, overall, args.plot)
 
     print(f"{args.model}: {console.describe(model)}\n")
-    header = ["system", "frames", *(f"{name} {kind}" for name in whole for kind in ("RMSE", "MAE"))]
-    rows = [[name, len(own), *_errors(_joined(own), list(whole))] for name, own in [*systems.items(), ("all", every)]]
-    console.print_table(header, [["", "", *(f"({_UNITS[name]})" for name in whole for _ in range(2))], *rows])
+    header = ["system", "frames", *(f"{name} {kind}" for name in names for kind in ("RMSE", "MAE"))]
+    rows = [
+        [system, errors["energy"].frames, *(cell for name in names for cell in _cells(errors[name]))]
+        for system, errors in [*by_system.items(), ("all", overall)]
+    ]
+    console.print_table(header, [["", "", *(f"({_UNITS[name]})" for name in names for _ in range(2))], *rows])
     print(f"\nWrote {args.plot}")
 
 
@@ -56,37 +68,32 @@ def _names_in_data(model: Potential, args: argparse.Namespace) -> list[str]:
     return [elements.get(name, f"{name} (unused)" if name in choice else name) for name in model.type_map]
 
 
-def _inputs(model: Potential, frame: Frame) -> dict:
-    """The data may hold parameters that are for another model."""
-    taken = {name: getattr(frame, name) for name in ("fparam", "aparam") if getattr(model, f"numb_{name}")}
-    return {"pbc": frame.pbc, **taken}
+def _sample(model: Potential, frame: Frame) -> _Sample:
+    """The frame as an `ase.Atoms`, from which the model takes those parameters that it needs."""
+    parameters = {"fparam": frame.fparam, "aparam": frame.aparam}
+    atoms = ase.Atoms(positions=frame.positions, cell=frame.cell, pbc=frame.pbc, info=parameters)
+    atoms.arrays[type_names.COLUMN] = np.take(model.type_map, frame.types)
+    return _Sample(frame, atoms, frame.origin)
 
 
-def _compared(model: Potential, frame: Frame) -> Pairs:
-    structure, inputs, n = (frame.positions, frame.types, frame.cell), _inputs(model, frame), len(frame.types)
-    found = model.evaluate(*structure, **inputs)
+def _compared(model: Potential, sample: _Sample, found: Evaluation) -> dict[str, tuple]:
+    """For each quantity that has a label, the label and the model's value."""
+    frame, n = sample.frame, len(sample.structure)
     pairs: dict[str, tuple] = {"energy": (frame.energy / n, found.energy / n), "force": (frame.forces, found.forces)}
     if frame.virial is not None and any(frame.pbc):  # `dp test` leaves out those of open systems too
         pairs["virial"] = frame.virial / n, found.virial / n
     if frame.hessian is not None:
-        pairs["Hessian"] = frame.hessian, model.hessian(*structure, **inputs)
-    return {name: np.reshape(pair, (2, -1)) for name, pair in pairs.items()}
+        with console.working_on(sample.place):
+            pairs["Hessian"] = frame.hessian, model.hessian(sample.structure)
+    return pairs
 
 
-def _joined(frames: Sequence[Pairs]) -> Pairs:
-    listed = {name: [pairs[name] for pairs in frames if name in pairs] for name in _UNITS}
-    return {name: np.concatenate(arrays, axis=1) for name, arrays in listed.items() if arrays}
+def _cells(errors: Errors) -> list[str]:
+    return [f"{errors.rmse:.4e}", f"{errors.mae:.4e}"] if errors.frames else ["-", "-"]
 
 
-def _errors(pairs: Pairs, names: Sequence[str]) -> list[str]:
-    cells = []
-    for name in names:
-        sizes = np.abs(np.diff(pairs[name], axis=0)) if name in pairs else None
-        cells += ["-", "-"] if sizes is None else [f"{np.sqrt(np.mean(sizes**2)):.4e}", f"{sizes.mean():.4e}"]
-    return cells
-
-
-def _plot(pairs: Pairs, path: str) -> None:
+def _plot(pairs: Mapping[str, np.ndarray], overall: Mapping[str, Errors], path: str) -> None:
+    """Each of `pairs` is [2, numbers]: the labels, and the model's values."""
     from matplotlib.figure import Figure
 
     figure = Figure((3.8 * len(pairs), 3.8), layout="constrained")
@@ -97,7 +104,7 @@ def _plot(pairs: Pairs, path: str) -> None:
         shown = np.union1d(np.arange(0, len(errors), stride), outliers)
         axes.axline((labels[0], labels[0]), slope=1, color="grey", linewidth=0.8)
         axes.plot(labels[shown], found[shown], ".", markersize=5 if len(shown) < 1000 else 1.5, rasterized=True)
-        title = f"{name} ({_UNITS[name]}), RMSE {np.sqrt(np.mean(errors**2)):.3g}"
+        title = f"{name} ({_UNITS[name]}), RMSE {overall[name].rmse:.3g}"
         axes.set(xlabel="label", ylabel="model", title=title, aspect="equal", adjustable="datalim")
         axes.locator_params(nbins=4)
     with atomic_write(path) as scratch:

@@ -18,18 +18,18 @@ from ase.stress import full_3x3_to_voigt_6_stress
 from gradlib._core.files import atomic_write, naming_in_errors
 from gradlib.atomistic import Evaluation
 from gradlib.atomistic.formats.datasets.entries import UNIT_ENDING
-from gradlib.cli.evaluating.frames import Frame
+from gradlib.cli.evaluating.frames import with_parameters
 
 _RESULT_NAMES = ("energy", "free_energy", "energies", "forces", "force", "stress", "stresses", "virial", "virials")
 
 
 @contextlib.contextmanager
-def extxyz(path: str) -> Iterator[Callable[[Frame, Evaluation], None]]:
-    """Yields a function that appends a frame and its results."""
+def extxyz(path: str, parameters: dict[str, np.ndarray]) -> Iterator[Callable[[ase.Atoms, Evaluation], None]]:
+    """Yields a function that appends a structure, its results, and the `parameters` of the command line."""
     opener = gzip.open if path.lower().endswith(".gz") else open
     with atomic_write(path) as scratch, opener(scratch, "wt", encoding="utf-8") as file:
         # The Hessians' file may be open too, and an error must not get its name.
-        yield naming_in_errors(path)(lambda frame, result: write_xyz(file, _with_results(frame, result)))
+        yield naming_in_errors(path)(lambda atoms, result: write_xyz(file, _with_results(atoms, result, parameters)))
 
 
 @contextlib.contextmanager
@@ -56,20 +56,17 @@ def stress(atoms: ase.Atoms, result: Evaluation) -> np.ndarray | None:
     return -result.virial / atoms.get_volume() if atoms.pbc.any() and atoms.cell.volume > 0 else None
 
 
-def _with_results(frame: Frame, result: Evaluation) -> ase.Atoms:
-    atoms = frame.atoms.copy()
-    if frame.atoms.calc is not None:
-        if clashes := tuple(frame.atoms.calc.results.keys() & {*atoms.info, *atoms.arrays}):
+def _with_results(original: ase.Atoms, result: Evaluation, parameters: dict[str, np.ndarray]) -> ase.Atoms:
+    atoms = original.copy()
+    if original.calc is not None:
+        if clashes := tuple(original.calc.results.keys() & {*atoms.info, *atoms.arrays}):
             _set_aside(atoms, clashes)
-        save_calc_results(atoms, frame.atoms.calc, calc_prefix="")
-    _set_aside(atoms, (*_RESULT_NAMES, *frame.from_options))
+        save_calc_results(atoms, original.calc, calc_prefix="")
+    _set_aside(atoms, (*_RESULT_NAMES, *parameters))
+    atoms = with_parameters(atoms, parameters)
     _fit_for_extxyz(atoms)
 
     atoms.info["virial"] = result.virial
-    if "fparam" in frame.from_options:
-        atoms.info["fparam"] = frame.from_options["fparam"]
-    if "aparam" in frame.from_options:
-        atoms.arrays["aparam"] = np.tile(frame.from_options["aparam"], (len(atoms), 1))
     results = {"energy": result.energy, "energies": result.atomic_energy, "forces": result.forces}
     if (tensor := stress(atoms, result)) is not None:
         results["stress"] = full_3x3_to_voigt_6_stress(tensor)

@@ -1,4 +1,4 @@
-"""The frames to evaluate, each with the parameters that the model needs for it."""
+"""Reads and checks the frames that a command is to evaluate."""
 
 import argparse
 import contextlib
@@ -20,14 +20,15 @@ from gradlib.cli import console
 from gradlib.cli.arguments import chosen_types
 
 
-class Frame(NamedTuple):
+class InputFrame(NamedTuple):
     path: str
     number: int
     atoms: ase.Atoms
-    from_options: dict[str, Any]
-    """The fparam and aparam of the command line, which outrank the frame's own."""
+    """As the file has them, with the types that `--types` gives."""
+    structure: ase.Atoms
+    """What the model evaluates: the same, with the fparam and aparam of the command line."""
     labels: dict[str, Any]
-    """The input's own energy and forces, or None."""
+    """The file's own energy and forces. Each may be None."""
 
     @property
     def place(self) -> str:
@@ -35,8 +36,8 @@ class Frame(NamedTuple):
 
 
 @contextlib.contextmanager
-def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[tuple[int, Iterator[Frame]]]:
-    """Yields the count and the chosen frames of every file. What a model would refuse in any is refused now."""
+def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[tuple[int, Iterator[InputFrame]]]:
+    """Yields the number of chosen frames, and the frames. All are read and checked first, so errors come early."""
     # The frames wait on disk, so that memory does not grow with the files.
     with naming_in_errors(f"a temporary file in {tempfile.gettempdir()}"), tempfile.TemporaryFile() as waiting:
         count = 0
@@ -47,21 +48,38 @@ def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Ite
         yield count, (pickle.load(waiting) for _ in range(count))
 
 
-def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[Frame]:
-    options: dict[str, Any] = {
-        name: np.array(values) for name in ("fparam", "aparam") if (values := getattr(args, name)) is not None
-    }
-    for model, (name, values) in itertools.product(models, options.items()):
+def given_parameters(args: argparse.Namespace) -> dict[str, np.ndarray]:
+    """The values of `--fparam` and `--aparam`, where they are given."""
+    return {name: np.array(values) for name in ("fparam", "aparam") if (values := getattr(args, name)) is not None}
+
+
+def with_parameters(atoms: ase.Atoms, parameters: dict[str, np.ndarray]) -> ase.Atoms:
+    """`atoms`, or a copy that has these values of fparam and aparam in place of its own."""
+    if not parameters:
+        return atoms
+    atoms = atoms.copy()
+    for holder in atoms.info, atoms.arrays:
+        for name in [name for name in holder if str(name).lower() in parameters]:
+            del holder[name]
+    if "fparam" in parameters:
+        atoms.info["fparam"] = parameters["fparam"]
+    if "aparam" in parameters:
+        atoms.arrays["aparam"] = np.broadcast_to(parameters["aparam"], (len(atoms), parameters["aparam"].shape[-1]))
+    return atoms
+
+
+def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[InputFrame]:
+    parameters, types = given_parameters(args), chosen_types(args, [model.type_map for model in models])
+    for model, (name, values) in itertools.product(models, parameters.items()):
         if len(values) != (count := getattr(model, f"numb_{name}")):
             raise ValueError(f"this model takes {count or 'no'} {name}, but --{name} gave {len(values)}")
-
-    types = chosen_types(args, [model.type_map for model in models])
+    options = {"format": args.format, "elements": args.elements, "chosen": args.frames, "type_map": models[0].type_map}
     for path in args.structures:
-        options_to_read = {"format": args.format, "elements": args.elements, "chosen": args.frames}
-        for number, atoms in read_structures(path, **options_to_read, type_map=models[0].type_map):
+        for number, atoms in read_structures(path, **options):
             with console.working_on(f"{path}, frame {number}"):
                 atoms = type_names.with_names(atoms, types)
+                structure = with_parameters(atoms, parameters)
                 for model in models:
-                    model.validate(atoms, **options)
+                    model.validate(structure)
                 labels = {name: ase_data.label(atoms, name) for name in ("energy", "forces")}
-            yield Frame(path, number, atoms, options, labels)
+            yield InputFrame(path, number, atoms, structure, labels)

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from gradlib._core.averages import root_mean
 from gradlib.atomistic._training.batch import Batch, Labels
 from gradlib.atomistic._training.trainer.sections import choice, number, section
 from gradlib.atomistic.formats.dp.typed_nodes import Node
@@ -33,8 +34,7 @@ class Tally(NamedTuple):
 
     def root_means(self) -> np.ndarray:
         """Of the loss and of each term. NaN where no frame has the label."""
-        counts = np.append(self.counts[0], self.counts).astype(float)
-        return np.sqrt(np.append(self.loss, self.squares) / np.where(counts > 0, counts, np.nan))
+        return root_mean(np.append(self.loss, self.squares), np.append(self.counts[0], self.counts))
 
 
 @dataclasses.dataclass(frozen=True)
