@@ -7,8 +7,8 @@ if TYPE_CHECKING:
     from gradlib import array, atomistic, compat, debug, math, sparse, tabulate
     from gradlib._core.catalogue import catalogue
     from gradlib._core.check_gradients import check_gradients
+    from gradlib._core.custom import custom_op
     from gradlib._core.derivative import derivative
-    from gradlib._core.rules import custom_op
     from gradlib._core.transforms import forward_mode, hvp
     from gradlib.tabulate.table import Table
 
@@ -34,7 +34,7 @@ _HOMES = {
     "Table": "tabulate.table",
     "catalogue": "_core.catalogue",
     "check_gradients": "_core.check_gradients",
-    "custom_op": "_core.rules",
+    "custom_op": "_core.custom",
     "derivative": "_core.derivative",
     "forward_mode": "_core.transforms",
     "hvp": "_core.transforms",

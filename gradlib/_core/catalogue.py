@@ -3,11 +3,16 @@
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
+
+from gradlib._core.meshes import under_any_sharding
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 LIBRARIES = ("tensorflow", "tensor_stream", "mindspore", "deepmd")
+
+# A table's kernels run on each shard, and the debugging ops only pass their arrays on.
+_SHARD_THEMSELVES = ("tabulate", "debug")
 
 
 class CatalogueEntry(NamedTuple):
@@ -26,13 +31,16 @@ _ENTRIES: dict[str, CatalogueEntry] = {}
 
 
 def op(*covers: str) -> Callable[[F], F]:
-    """Enters a function in the catalogue. Each of `covers` reads `"library:Name"`."""
+    """Enters a function in the catalogue, and lets it take sharded arrays. Each of `covers` reads `"library:Name"`."""
     for source in covers:
         if source.partition(":")[0] not in LIBRARIES:
             raise ValueError(f"a source name must be 'library:Name' with a library in {LIBRARIES}, but was {source!r}")
 
     def register(function: F) -> F:
-        name = f"{function.__module__.split('.')[1]}.{function.__name__}"
+        family = function.__module__.split(".")[1]
+        name = f"{family}.{function.__name__}"
+        if family not in _SHARD_THEMSELVES:
+            function = cast(F, under_any_sharding(function))
         summary = (inspect.getdoc(function) or "").partition("\n")[0]
         _ENTRIES[name] = CatalogueEntry(name, function, summary, covers)
         return function

@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
+from jax.interpreters import ad
 
 from gradlib._core import versions
 from gradlib._core.tangents import transposed_rule
@@ -23,31 +24,36 @@ class _Kind(enum.IntEnum):
 _TERMS = dict.fromkeys(["add", "add_any", "sub", "concatenate", "stack", "pad", "complex"], slice(None))
 _TERMS |= dict.fromkeys(["scatter", "scatter-add", "scatter-sub"], slice(0, 3, 2))
 _TERMS |= {"select_n": slice(1, None), "dynamic_update_slice": slice(2)}
-_CALLS = "jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat", "checkpoint"
+_CALLS = "jit", "closed_call", "remat", "checkpoint"
+_OPAQUE = "while", "pure_callback", "io_callback", "buffer_callback", "ffi_call", "pallas_call"
 _PRODUCTS = "mul", "dot_general", "conv_general_dilated"
 _KEEPS_ZERO = "broadcast_in_dim convert_element_type copy div dynamic_slice gather neg pvary reduce_sum reshape rev"
 _KEEPS_ZERO += " slice squeeze stop_gradient transpose"
 
 
-class _NotLinear(Exception):
-    pass
+def is_transposable(name: str, rule: Any, known: Sequence[Any], types: tuple[Any, ...]) -> bool:
+    """Whether a rule serves forward mode too. It raises for one that is seen not to be linear.
 
-
-def require_linear(name: str, rule: Any, known: Sequence[Any], types: tuple[Any, ...]) -> None:
-    """`rule` is a jaxpr of the values `known` and then of cotangents of the given `types`."""
+    `rule` is a jaxpr of the values `known` and then of cotangents of the given `types`.
+    """
+    walk, cause = _Walk(), None
+    if _Kind.CONSTANT in walk.through(rule, [*map(_of_value, known), *[_Kind.LINEAR] * len(types)]):
+        walk.faults.append("gives a gradient that does not depend on g")
     try:
-        if _Kind.CONSTANT in _walk(rule, [*map(_of_value, known), *[_Kind.LINEAR] * len(types)]):
-            raise _NotLinear("gives a gradient that does not depend on g")
-        try:
-            operands = [var.aval for var in (*rule.invars[: len(known)], *rule.outvars)]
-            jax.make_jaxpr(functools.partial(transposed_rule, rule=rule, types=types))(*operands)
-        except Exception as error:  # JAX has no one class for this, and often merely asserts
-            raise _NotLinear(f"cannot be transposed ({type(error).__name__}: {error})") from error
-    except _NotLinear as fault:
+        operands = [var.aval for var in (*rule.invars[: len(known)], *rule.outvars)]
+        jax.make_jaxpr(functools.partial(transposed_rule, rule=rule, types=types))(*operands)
+    except Exception as error:  # JAX has no one class for this, and often merely asserts
+        # An iterative solver is linear as a whole, though its steps are not. So the faults prove nothing here.
+        if walk.met_opaque_step:
+            return False
+        walk.faults.append(f"cannot be transposed ({type(error).__name__}: {error})")
+        cause = error
+    if walk.faults:
         raise ValueError(
-            f"the backward rule of {name} must be linear in its cotangent g, but it {fault}. "
+            f"the backward rule of {name} must be linear in its cotangent g, but it {walk.faults[0]}. "
             "To clip or otherwise change a gradient, use gradlib.debug.insert_gradient_of"
-        ) from fault.__cause__
+        ) from cause
+    return True
 
 
 def _of_value(value: Any) -> _Kind:
@@ -58,40 +64,55 @@ def _of_value(value: Any) -> _Kind:
     return _Kind.ZERO if ((value == 0) | (value != value)).all() else _Kind.CONSTANT
 
 
-def _walk(jaxpr: Any, given: Sequence[_Kind]) -> list[_Kind]:
-    kinds = dict(zip(jaxpr.invars, given))
+class _Walk:
+    """Follows the cotangent through a jaxpr, and notes what is not linear in it."""
 
-    def read(var: Any) -> _Kind:
-        return _of_value(var.val) if isinstance(var, Literal) else kinds.get(var, _Kind.CONSTANT)
+    def __init__(self) -> None:
+        self.faults: list[str] = []
+        self.met_opaque_step = False
 
-    for equation in jaxpr.eqns:
-        kinds |= zip(equation.outvars, _results(equation, list(map(read, equation.invars))))
-    return list(map(read, jaxpr.outvars))
+    def through(self, jaxpr: Any, given: Sequence[_Kind]) -> list[_Kind]:
+        kinds = dict(zip(jaxpr.invars, given))
+
+        def read(var: Any) -> _Kind:
+            return _of_value(var.val) if isinstance(var, Literal) else kinds.get(var, _Kind.CONSTANT)
+
+        for equation in jaxpr.eqns:
+            kinds |= zip(equation.outvars, self._results(equation, list(map(read, equation.invars))))
+        return list(map(read, jaxpr.outvars))
+
+    def _results(self, equation: Any, given: list[_Kind]) -> list[_Kind]:
+        name, inner = equation.primitive.name, versions.inner_jaxprs(equation)
+        if _Kind.LINEAR in given and equation.outvars and _is_opaque(equation):
+            self.met_opaque_step = True
+        if name == "cond":
+            return list(map(self._sum, zip(*(self.through(branch, given[1:]) for branch in inner))))
+        if name == "scan":
+            start, count = versions.scan_operands(equation)
+            while True:
+                found, carried = self.through(inner[0], given), given[start : start + count]
+                if (joined := list(map(self._sum, zip(carried, found)))) == carried:
+                    return found
+                given = [*given[:start], *joined, *given[start + count :]]
+        if name in _TERMS:
+            return [self._sum(given[_TERMS[name]])]
+        if name.startswith(_CALLS) or versions.is_custom_jvp(equation) or versions.is_custom_vjp(equation):
+            return self.through(inner[0], given)
+        if name in _PRODUCTS and given.count(_Kind.LINEAR) > 1:
+            self.faults.append("multiplies g by itself")
+        if (name in _PRODUCTS and _Kind.ZERO in given) or (name in _KEEPS_ZERO.split() and given[0] == _Kind.ZERO):
+            return [_Kind.ZERO]
+        return [max([_Kind.CONSTANT, *given])] * len(equation.outvars)
+
+    def _sum(self, terms: Sequence[_Kind]) -> _Kind:
+        if _Kind.LINEAR in terms and _Kind.CONSTANT in terms:
+            self.faults.append("adds to g, or puts in its place, something that is not zero")
+        return max(terms)
 
 
-def _results(equation: Any, given: list[_Kind]) -> list[_Kind]:
-    name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
-    if name == "cond":
-        return list(map(_sum, zip(*(_walk(branch, given[1:]) for branch in inner))))
-    if name == "scan":
-        start, count = versions.scan_operands(equation)
-        while True:
-            found, carried = _walk(inner[0], given), given[start : start + count]
-            if (joined := list(map(_sum, zip(carried, found)))) == carried:
-                return found
-            given = [*given[:start], *joined, *given[start + count :]]
-    if name in _TERMS:
-        return [_sum(given[_TERMS[name]])]
-    if name.startswith(_CALLS):
-        return _walk(inner[0], given)
-    if name in _PRODUCTS and given.count(_Kind.LINEAR) > 1:
-        raise _NotLinear("multiplies g by itself")
-    if (name in _PRODUCTS and _Kind.ZERO in given) or (name in _KEEPS_ZERO.split() and given[0] == _Kind.ZERO):
-        return [_Kind.ZERO]
-    return [max([_Kind.CONSTANT, *given])] * len(equation.outvars)
-
-
-def _sum(terms: Sequence[_Kind]) -> _Kind:
-    if _Kind.LINEAR in terms and _Kind.CONSTANT in terms:
-        raise _NotLinear("adds to g, or puts in its place, something that is not zero")
-    return max(terms)
+def _is_opaque(equation: Any) -> bool:
+    """Whether a step may well be linear, though JAX cannot transpose it."""
+    if equation.primitive.name == "scatter":
+        return not equation.params["unique_indices"]
+    is_foreign = equation.primitive not in ad.primitive_jvps and not versions.inner_jaxprs(equation)
+    return is_foreign or equation.primitive.name in _OPAQUE or versions.is_custom_vjp(equation)

@@ -3,17 +3,16 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
-
-from gradlib._core import versions
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 _ANY_ARGUMENTS = inspect.signature(lambda *args: None)
 
@@ -42,14 +41,28 @@ def moving_leaves(args: Any, tangents: Any) -> dict[int, Any]:
     return {i: tangent for i, tangent in numbered if type(tangent) is not SymbolicZero and is_inexact(leaves[i])}
 
 
-def in_both_modes(function: jax.custom_vjp, check: Callable[..., None] | None = None) -> Callable[..., Any]:
+def pruned(traced: Any, leading: list[Any]) -> tuple[Any, list[Any]]:
+    """A closed jaxpr without dead code or constants, and the values that it then takes before its remaining inputs.
+
+    Those are its constants, and what is still used of `leading`, the values of its first inputs.
+    """
+    jaxpr, known = traced.jaxpr, [*traced.consts, *leading]
+    if jaxpr.constvars:
+        jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    kept = [i >= len(known) for i in range(len(jaxpr.invars))]
+    jaxpr, is_used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), kept)
+    return jaxpr, list(itertools.compress(known, is_used))
+
+
+def in_both_modes(function: jax.custom_vjp, check: Callable[..., bool] | None = None) -> Callable[..., Any]:
     """`function`, with the transpose of its backward rule as its tangent.
 
     The rule is traced once, into a primitive whose transpose simply runs it. So reverse mode transposes nothing twice.
 
     Args:
         function: its backward rule gives a pytree like the arguments, with None in place of any part that is zero.
-        check: is shown the traced rule, what it closes over and saves, and the types of its cotangents.
+        check: is shown the traced rule, what it closes over and saves, and the types of its cotangents. It says
+            whether the rule can be transposed. If not, only reverse mode works.
     """
 
     def tangent_rule(args: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -65,13 +78,12 @@ def in_both_modes(function: jax.custom_vjp, check: Callable[..., None] | None = 
 
         if not results or not directions:
             return out, complete(list(map(jnp.zeros_like, results)))
-        rule, known = versions.pruned(jax.make_jaxpr(_signed(pull))(saved, results), jax.tree.leaves(saved))
+        rule, known = pruned(jax.make_jaxpr(_signed(pull))(saved, results), jax.tree.leaves(saved))
         types = tuple(jax.typeof(result).to_tangent_aval() for result in results)
-        if check is not None:
-            check(rule, known, types)
+        primitive = _tangent_p if check is None or check(rule, known, types) else _reverse_only_p
         if not reached:
             return out, complete(list(map(jnp.zeros_like, results)))
-        return out, complete(_tangent_p.bind(*known, *(directions[i] for i in reached), rule=rule, types=types))
+        return out, complete(primitive.bind(*known, *(directions[i] for i in reached), rule=rule, types=types))
 
     both = jax.custom_jvp(_signed(lambda *args: function.fun(*args)))
     both.defjvp(_signed(tangent_rule), symbolic_zeros=True)
@@ -122,8 +134,39 @@ def _run_rule(cotangents: Sequence[Any], *operands: Any, rule: Any, types: tuple
     return [None] * len(known) + [g if ad.is_undefined_primal(d) else None for d, g in zip(directions, gradients)]
 
 
-_tangent_p = Primitive("transposed_backward_rule")
-stand_for(_tangent_p, transposed_rule)
-_tangent_p.def_effectful_abstract_eval(lambda *_, rule, types: (list(types), rule.effects))
-ad.primitive_transposes[_tangent_p] = _run_rule
-mlir.register_lowering(_tangent_p, mlir.lower_fun(transposed_rule))
+def _refuse_forward_mode(*_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        "forward mode needs the transpose of a custom_op's backward rule, but JAX cannot transpose this one, as when g "
+        "goes through a callback or a while_loop. Use reverse mode (jax.grad, jax.vjp or jax.jacrev)"
+    )
+
+
+def _batch_the_rule(
+    operands: Sequence[Any], axes: Sequence[int | None], *, rule: Any, types: tuple[Any, ...]
+) -> tuple[list[Any], list[int]]:
+    """Batches a tangent without transposing its rule, by batching the rule itself."""
+    count = len(operands) - len(rule.outvars)
+
+    def one_lane(*operands: Any) -> tuple[Any, list[Any]]:
+        return operands[count:], [ad.instantiate_zeros(ad.Zero(like)) for like in types]
+
+    directions, cotangents = jax.vmap(one_lane, tuple(axes))(*operands)
+    in_lanes = jax.vmap(functools.partial(jax.core.eval_jaxpr, rule, ()), (*axes[:count], *[0] * len(types)))
+    rule, known = pruned(jax.make_jaxpr(in_lanes)(*operands[:count], *cotangents), list(operands[:count]))
+    results = _reverse_only_p.bind(*known, *directions, rule=rule, types=tuple(map(jax.typeof, cotangents)))
+    return results, [0] * len(results)
+
+
+def _tangent_primitive(name: str, forward_mode: Callable[..., list[Any]]) -> Primitive:
+    """A primitive that stands for an op's tangent, and whose transpose runs the op's backward rule."""
+    primitive = Primitive(name)
+    stand_for(primitive, forward_mode)
+    primitive.def_effectful_abstract_eval(lambda *_, rule, types: (list(types), rule.effects))
+    ad.primitive_transposes[primitive] = _run_rule
+    mlir.register_lowering(primitive, mlir.lower_fun(forward_mode))
+    return primitive
+
+
+_tangent_p = _tangent_primitive("transposed_backward_rule", transposed_rule)
+_reverse_only_p = _tangent_primitive("reverse_only_rule", _refuse_forward_mode)
+batching.primitive_batchers[_reverse_only_p] = _batch_the_rule

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from gradlib._core import versions
-from gradlib._core.tangents import inexact_leaves, is_inexact, moving_leaves
+from gradlib._core.tangents import inexact_leaves, is_inexact, moving_leaves, pruned
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -71,7 +71,7 @@ def _stage(thunk: Callable[[], T]) -> tuple[Callable[..., T], list[Any], Jaxpr]:
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
     closed = jax.make_jaxpr(traced_leaves)()
-    jaxpr, inputs = versions.pruned(closed, [])
+    jaxpr, inputs = pruned(closed, [])
 
     def evaluate(*inputs: Any) -> list[Any]:
         return jax.core.eval_jaxpr(jaxpr, (), *inputs)

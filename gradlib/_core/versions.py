@@ -1,14 +1,15 @@
 """Every difference between the supported versions of JAX, and what only its internals can tell."""
 
 import inspect
-import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax._src import xla_bridge
-from jax._src.interpreters import partial_eval
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+SCAN_KEEPS_RULES = jax.__version_info__ >= (0, 12)
+"""Whether a `custom_jvp` inside `scan` still has its rule after the scan was differentiated."""
 
 
 def is_custom_vjp(equation: JaxprEqn) -> bool:
@@ -21,21 +22,16 @@ def is_custom_jvp(equation: JaxprEqn) -> bool:
     return _calls(equation, "custom_jvp", "CustomJVP")
 
 
+def inner_jaxprs(equation: JaxprEqn) -> list[Any]:
+    """The jaxprs that `equation` calls. With JAX_CUSTOM_VJP3 or JAX_CUSTOM_JVP3 a body lies one level deeper."""
+    bodies = [value.traced.jaxpr for value in equation.params.values() if hasattr(value, "traced")]
+    return [*jaxprs_in_params(equation.params), *(body.jaxpr for body in bodies)]
+
+
 def _calls(equation: JaxprEqn, primitive: str, hijax_class: str) -> bool:
     # With JAX_CUSTOM_VJP3 or JAX_CUSTOM_JVP3 the primitive is a generic one, and a parameter says what it does.
     parameters = (type(value).__name__ for value in equation.params.values())
     return equation.primitive.name.startswith(primitive) or any(name.startswith(hijax_class) for name in parameters)
-
-
-def pruned(traced: Any, leading: list[Any]) -> tuple[Any, list[Any]]:
-    """A closed jaxpr without dead code or constants, and the values that it then takes before its remaining inputs.
-
-    Those are its constants, and what is still used of `leading`, the values of its first inputs.
-    """
-    jaxpr, known = partial_eval.convert_constvars_jaxpr(traced.jaxpr), [*traced.consts, *leading]
-    kept = [i >= len(known) for i in range(len(jaxpr.invars))]
-    jaxpr, is_used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), kept)
-    return jaxpr, list(itertools.compress(known, is_used))
 
 
 def scan_operands(equation: JaxprEqn) -> tuple[int, int]:

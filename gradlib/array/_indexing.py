@@ -15,20 +15,30 @@ import numpy as np
 from jax import lax
 
 from gradlib._core.arguments import is_traced, one_of
-from gradlib._core.tangents import is_inexact
-from gradlib.array._operands import Shape
+from gradlib._core.meshes import is_sharded, with_result_split
+from gradlib.array._operands import Shape, missing_value
 
 _SKIP = lax.GatherScatterMode.FILL_OR_DROP
 
 
-def read(array: jax.Array, indices: jax.Array, axis: int = 0, batch_dims: int = 0, *, nan: bool = False) -> jax.Array:
-    """The values of `array` at `indices`. With `nan`, a bad read of floats gives that."""
+def read(array: jax.Array, indices: jax.Array, axis: int = 0, batch_dims: int = 0, *, mark: bool = False) -> jax.Array:
+    """The values of `array` at `indices`. With `mark`, a bad read gives the `missing_value` in place of 0."""
     indexed, batch, windows = _axes(array, indices, axis, batch_dims)
-    fill = np.nan if nan and is_inexact(array) else 0
+    fill = missing_value(array.dtype) if mark else 0
     array = _never_empty(array, indexed, fill)
     numbers = lax.GatherDimensionNumbers(windows, indexed, indexed, batch, batch)
     sizes = [min(n, 1) if i in indexed + batch else n for i, n in enumerate(array.shape)]
-    return lax.gather(array, indices, numbers, sizes, mode=_SKIP, fill_value=array.dtype.type(fill).item())
+
+    def gather(array: jax.Array, indices: jax.Array) -> jax.Array:
+        return lax.gather(array, indices, numbers, sizes, mode=_SKIP, fill_value=array.dtype.type(fill).item())
+
+    if not is_sharded(array) and not is_sharded(indices):
+        return gather(array, indices)
+    # Each axis of the values is split as the axis that it comes from. JAX works that out only for some gathers.
+    own, given = (tuple(jax.typeof(x).sharding.spec) for x in (array, indices))
+    shared = [own[i] or given[i] for i in batch]
+    splits = *shared, *own[batch_dims:axis], *given[batch_dims:-1], *own[axis + len(indexed) :]
+    return with_result_split(gather, splits, array, indices)
 
 
 def write(
@@ -73,14 +83,10 @@ def checked(indices: jax.Array | np.ndarray, limits: int | Shape, policy: str = 
     return indices.astype(dtype)
 
 
-def unless_out_of_range(result: jax.Array, given: Any, limits: Shape, policy: str) -> jax.Array:
-    """`result` of a write, or for floats all NaN if it dropped a traced index that `policy` does not ignore."""
-    if not can_be_bad(given, policy) or not is_inexact(result):
-        return result
-    bounds = jnp.expand_dims(jnp.array(limits, int), range(given.ndim - 1))
-    # A factor, so that the gradient is NaN too.
-    factor = jnp.where(((given < 0) | (given >= bounds)).any(), np.nan, 1).astype(result.real.dtype)
-    return lax.complex(result.real * factor, result.imag * factor) if jnp.iscomplexobj(result) else result * factor
+def any_out_of_range(indices: jax.Array, limits: Shape) -> jax.Array:
+    """Whether any coordinate of `checked` indices lies outside [0, `limits`)."""
+    bounds = jnp.expand_dims(jnp.array(limits, indices.dtype), range(indices.ndim - 1))
+    return ((indices < 0) | (indices >= bounds)).any()
 
 
 def can_be_bad(given: Any, policy: str) -> bool:
@@ -98,4 +104,4 @@ def _axes(array: jax.Array, indices: jax.Array, axis: int, batch_dims: int) -> t
 def _never_empty(array: jax.Array, axes: Shape, fill: float = 0) -> jax.Array:
     """XLA cannot index an empty axis, so give it one element."""
     widths = [(0, int(i in axes and n == 0)) for i, n in enumerate(array.shape)]
-    return jnp.pad(array, widths, constant_values=fill) if (0, 1) in widths else array
+    return jnp.pad(array, widths, constant_values=array.dtype.type(fill)) if (0, 1) in widths else array

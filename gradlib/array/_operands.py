@@ -36,6 +36,9 @@ def as_dtype(name: str, value: Operand, dtype: DTypeLike) -> jax.Array:
         arguments.require_exact(name, known, jax.dtypes.canonicalize_dtype(dtype))
     elif _kind(known.dtype) > _kind(dtype):
         raise TypeError(f"{name} must fit the dtype {dtype}, but was {known.dtype}")
+    elif _kind(known.dtype) == _kind(dtype) == 1 and not np.can_cast(known.dtype, dtype):
+        cast = jnp.asarray(known, dtype)  # it is traced, so an integer that wraps cannot be refused
+        return spoiled(cast, (cast.astype(known.dtype) != known) | ((cast < 0) != (known < 0)))
     return jnp.asarray(known, dtype)
 
 
@@ -59,15 +62,37 @@ def as_integers(name: str, value: Operand) -> jax.Array | np.ndarray:
     return array if isinstance(array, jax.core.Tracer) else np.asarray(array)
 
 
-def as_lengths(name: str, value: Operand, shape: Shape, limit: int) -> jax.Array:
-    """Sequence lengths in [0, `limit`]. Traced ones cannot be refused, so they are clipped."""
+def as_lengths(name: str, value: Operand, shape: Shape, limit: int) -> tuple[jax.Array, jax.Array | None]:
+    """Sequence lengths in [0, `limit`]. Traced ones cannot be refused, so it also says which of them it clipped."""
     lengths = as_integers(name, value)
     if lengths.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, but had {lengths.shape}")
-    if isinstance(lengths, np.ndarray) and (bad := lengths[(lengths < 0) | (lengths > limit)]).size:
-        raise ValueError(f"{name} must lie in [0, {limit}], but held {bad[0]}")
+    if isinstance(lengths, np.ndarray):
+        if (bad := lengths[(lengths < 0) | (lengths > limit)]).size:
+            raise ValueError(f"{name} must lie in [0, {limit}], but held {bad[0]}")
+        return jnp.asarray(lengths.astype(np.int32)), None
     most: Any = limit if jax.export.is_symbolic_dim(limit) else min(limit, jnp.iinfo(lengths.dtype).max)
-    return jnp.clip(lengths, 0, most).astype(jnp.int32)
+    clipped = jnp.clip(lengths, 0, jnp.asarray(most, lengths.dtype))
+    return clipped.astype(jnp.int32), clipped != lengths
+
+
+def missing_value(dtype: DTypeLike) -> Any:
+    """What stands for a result that compiled code could not refuse: NaN, or for integers what `jnp.take` fills in."""
+    if _kind(dtype) != 1:
+        return True if _kind(dtype) == 0 else np.nan
+    return jnp.iinfo(dtype).min or jnp.iinfo(dtype).max
+
+
+def spoiled(result: jax.Array, is_bad: jax.Array | None) -> jax.Array:
+    """`result`, with the `missing_value` where `is_bad`. The derivatives of floats are NaN there too."""
+    if is_bad is None:
+        return result
+    if _kind(result.dtype) <= 1:
+        return jnp.where(is_bad, result.dtype.type(missing_value(result.dtype)), result)
+    factor = jnp.where(is_bad, np.nan, 1).astype(result.real.dtype)
+    if jnp.iscomplexobj(result):
+        return jax.lax.complex(result.real * factor, result.imag * factor)
+    return result * factor
 
 
 def alike(**operands: Operand) -> list[jax.Array]:

@@ -62,7 +62,8 @@ def gather_nd(params: Operand, indices: Operand, batch_dims: int = 0, bad_indice
         indices: integers of shape `[..., depth]`. Negative ones never wrap. A depth of 0 copies all of `params`.
         batch_dims: how many leading axes `params` and `indices` share.
         bad_indices_policy: with `"IGNORE"`, an index out of range reads 0. With `""`, `"DEFAULT"` or `"ERROR"` it
-            raises `IndexError`, or if it is traced reads NaN (0 in integers).
+            raises `IndexError`, or if it is traced reads NaN. Integers have no NaN, so as with `jnp.take` it reads
+            the most negative one, the largest unsigned one, or True.
 
     Returns:
         An array of shape `indices.shape[:-1] + params.shape[batch_dims + depth:]`.
@@ -83,12 +84,12 @@ def gather_nd(params: Operand, indices: Operand, batch_dims: int = 0, bad_indice
     return _read(x, places, batch, batch, _indexing.can_be_bad(given, bad_indices_policy))
 
 
-def _read(x: jax.Array, places: jax.Array, axis: int, batch_dims: int, nan: bool) -> jax.Array:
+def _read(x: jax.Array, places: jax.Array, axis: int, batch_dims: int, mark: bool) -> jax.Array:
     shape = x.shape
 
     @jax.custom_vjp
     def body(x: jax.Array, places: jax.Array) -> jax.Array:
-        return _indexing.read(x, places, axis, batch_dims, nan=nan)
+        return _indexing.read(x, places, axis, batch_dims, mark=mark)
 
     def forward(out: jax.Array, x: jax.Array, places: jax.Array) -> jax.Array:
         return places

@@ -71,7 +71,7 @@ def quantize_and_dequantize(
     def backward(_: None, g: jax.Array) -> tuple:
         return g, None, None
 
-    return apply(body, x, *ends, backward=backward)
+    return apply(body, x, *ends, backward=backward, overrules_body=True)
 
 
 @op("tensorflow:FakeQuantWithMinMaxArgsGradient")

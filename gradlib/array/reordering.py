@@ -11,7 +11,7 @@ from jax import lax
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_axis, static_ints
 from gradlib.array import _indexing
-from gradlib.array._operands import Operand, as_array, as_lengths, distinct_axes, per_axis, static_flag
+from gradlib.array._operands import Operand, as_array, as_lengths, distinct_axes, per_axis, spoiled, static_flag
 
 
 @op("tensorflow:Reshape")
@@ -126,7 +126,7 @@ def reverse_sequence(
     Args:
         input: the sequences.
         seq_lengths: one integer for each sequence, from 0 to the length of `seq_axis`. Outside that range a concrete
-            one is a `ValueError`, and a traced one is clipped.
+            one is a `ValueError`, and a traced one fills its sequence as a bad index does in `gather_nd`.
         seq_axis: the axis of the steps. It must be given.
         batch_axis: the axis of the sequences. None means 0.
 
@@ -139,7 +139,7 @@ def reverse_sequence(
     batch = static_axis("batch_axis", 0 if batch_axis is None else batch_axis, x.ndim)
     if along == batch:
         raise ValueError(f"seq_axis and batch_axis must differ, but both were axis {along}")
-    lengths = as_lengths("seq_lengths", seq_lengths, (x.shape[batch],), x.shape[along])
+    lengths, is_bad = as_lengths("seq_lengths", seq_lengths, (x.shape[batch],), x.shape[along])
 
     def turned(x: jax.Array, lengths: jax.Array) -> jax.Array:
         step, end = jnp.arange(x.shape[along], dtype=jnp.int32)[None, :], lengths[:, None]
@@ -157,7 +157,8 @@ def reverse_sequence(
     def backward(lengths: jax.Array, g: jax.Array) -> tuple:
         return turned(g, lengths), None
 
-    return apply(body, x, lengths, forward=forward, backward=backward)
+    out = apply(body, x, lengths, forward=forward, backward=backward)
+    return out if is_bad is None else spoiled(out, jnp.expand_dims(is_bad, [i for i in range(x.ndim) if i != batch]))
 
 
 def _reshape(x: jax.Array, target: Sequence[int]) -> jax.Array:

@@ -10,8 +10,8 @@ from jax import lax
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_ints
-from gradlib.array._indexing import accumulate, checked, read, unless_out_of_range, write
-from gradlib.array._operands import Operand, Shape, alike, as_array, as_integers
+from gradlib.array._indexing import accumulate, any_out_of_range, can_be_bad, checked, read, write
+from gradlib.array._operands import Operand, Shape, alike, as_array, as_integers, spoiled
 
 
 @op("tensorflow:ScatterNd")
@@ -25,7 +25,8 @@ def scatter_nd(indices: Operand, updates: Operand, shape: Sequence[int], bad_ind
         updates: of shape `indices.shape[:-1] + shape[depth:]`.
         shape: of the result.
         bad_indices_policy: with `"IGNORE"`, an update at an index out of range is dropped. With `""`, `"DEFAULT"` or
-            `"ERROR"` it raises `IndexError`. If it is traced, a result of floats is all NaN, and integers drop it.
+            `"ERROR"` it raises `IndexError`. If it is traced, the whole result is NaN, or for integers the
+            value that `gather_nd` reads in its place.
 
     >>> from gradlib import array
     >>> array.scatter_nd([[2], [0], [2]], [1, 2, 3], [4]).tolist()
@@ -183,7 +184,7 @@ def _extreme(
         share = g / jnp.maximum(winners, 1)
         return jnp.where(old_won, share, 0), None, jnp.where(update_won, read(share, places), 0)
 
-    return finish(apply(body, x, places, values, forward=forward, backward=backward))
+    return finish(apply(body, x, places, values, forward=forward, backward=backward, overrules_body=True))
 
 
 def _save_places(out: jax.Array, x: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
@@ -193,7 +194,7 @@ def _save_places(out: jax.Array, x: jax.Array, places: jax.Array, values: jax.Ar
 def _places(
     shape: Shape, indices: Operand, updates: jax.Array, policy: str
 ) -> tuple[jax.Array, Callable[..., jax.Array]]:
-    """`indices`, checked against the shapes; and what makes the result NaN if one of them was traced and bad."""
+    """`indices`, checked against the shapes; and what spoils the result if one of them was traced and bad."""
     given = as_integers("indices", indices)
     if given.ndim == 0 or given.shape[-1] > len(shape):
         raise ValueError(
@@ -204,5 +205,7 @@ def _places(
         raise ValueError(
             f"updates must have shape {wanted} for indices of shape {given.shape} into {shape}, but had {updates.shape}"
         )
-    finish = functools.partial(unless_out_of_range, given=given, limits=shape[:depth], policy=policy)
-    return checked(given, shape[:depth], policy), finish
+    places = checked(given, shape[:depth], policy)
+    if not can_be_bad(given, policy):
+        return places, lambda result: result
+    return places, functools.partial(spoiled, is_bad=any_out_of_range(places, shape[:depth]))

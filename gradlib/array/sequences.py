@@ -8,15 +8,15 @@ from jax import lax
 from gradlib._core import op
 from gradlib._core.rules import vary_alike
 from gradlib.array import _indexing
-from gradlib.array._operands import Operand, as_array, as_integers, as_lengths, static_flag
+from gradlib.array._operands import Operand, as_array, as_integers, as_lengths, spoiled, static_flag
 
 
 @op("tensorflow:InvertPermutation")
 def invert_permutation(x: Operand) -> jax.Array:
     """The vector `y` with `y[x[i]] == i`, in the dtype of `x`. Integers have no gradient.
 
-    A concrete `x` that is no permutation is a `ValueError`. In a traced one, entries out of range are dropped, the
-    last of any duplicates wins, and a place that no entry names holds 0.
+    A concrete `x` that is no permutation is a `ValueError`. For a traced one, the whole result is the most negative
+    integer of its dtype, or the largest unsigned one.
 
     >>> from gradlib import array
     >>> array.invert_permutation([2, 0, 1]).tolist()
@@ -29,7 +29,11 @@ def invert_permutation(x: Operand) -> jax.Array:
         raise ValueError(f"x must be a permutation of range({given.size}), but lacked {missing[0]}")
     positions = jnp.arange(given.size, dtype=jax.dtypes.canonicalize_dtype(given.dtype))
     places = _indexing.checked(given, given.size)[:, None]
-    return _indexing.write(lax.scatter_max, jnp.zeros_like(positions), places, positions)
+    inverse = _indexing.write(lax.scatter_max, jnp.zeros_like(positions), places, positions)
+    if isinstance(given, np.ndarray):
+        return inverse
+    times_named = _indexing.accumulate(given.shape, places, jnp.ones(given.shape, jnp.int32))
+    return spoiled(inverse, (times_named != 1).any())
 
 
 @op("tensorflow:EditDistance")
@@ -49,7 +53,7 @@ def edit_distance(
         truth: integers of shape `[..., m]`.
         normalize: divides by the length of the truth. 0 / 0 is 0, and any other distance over 0 is inf.
         hypothesis_lengths: integers of shape `[...]`, from 0 to `n`. None means `n`. Outside that range a concrete
-            length is a `ValueError`, and a traced one is clipped.
+            length is a `ValueError`, and a traced one makes its distance NaN.
         truth_lengths: the same for `truth`.
 
     >>> from gradlib import array
@@ -57,8 +61,8 @@ def edit_distance(
     0.75
     """
     normalize = static_flag("normalize", normalize)
-    said, said_lengths = _sequences("hypothesis", hypothesis, hypothesis_lengths)
-    meant, meant_lengths = _sequences("truth", truth, truth_lengths)
+    said, said_lengths, bad_said = _sequences("hypothesis", hypothesis, hypothesis_lengths)
+    meant, meant_lengths, bad_meant = _sequences("truth", truth, truth_lengths)
     if said.shape[:-1] != meant.shape[:-1]:
         raise ValueError(
             f"hypothesis and truth must agree in all axes but the last, but had shapes {said.shape} and {meant.shape}"
@@ -77,11 +81,12 @@ def edit_distance(
 
     row, _ = lax.scan(next_row, prefix, (jnp.arange(said.shape[-1], dtype=jnp.int32), jnp.moveaxis(said, -1, 0)))
     distance = jnp.where(prefix == meant_lengths[..., None], row, 0).max(-1).astype(jnp.float32)
+    distance = spoiled(spoiled(distance, bad_said), bad_meant)
     return distance / jnp.where(distance == 0, 1, meant_lengths) if normalize else distance
 
 
-def _sequences(name: str, tokens: Operand, lengths: Operand | None) -> tuple[jax.Array, jax.Array]:
+def _sequences(name: str, tokens: Operand, lengths: Operand | None) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     x = as_array(name, as_integers(name, tokens), min_rank=1)
     if lengths is None:
-        return x, jnp.full(x.shape[:-1], x.shape[-1], jnp.int32)
-    return x, as_lengths(f"{name}_lengths", lengths, x.shape[:-1], x.shape[-1])
+        return x, jnp.full(x.shape[:-1], x.shape[-1], jnp.int32), None
+    return x, *as_lengths(f"{name}_lengths", lengths, x.shape[:-1], x.shape[-1])

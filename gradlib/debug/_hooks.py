@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from gradlib._core import op
 from gradlib._core.arguments import as_array, is_traced
+from gradlib._core.meshes import sharded_as
 from gradlib._core.rules import vary_alike
 from gradlib._core.tangents import is_inexact
 from gradlib.debug._host import text
@@ -113,6 +114,6 @@ def _matched(changed: Any, g: T) -> T:
             raise TypeError(f"f must return the shape of {name}, {old.shape}, but returned {new.shape}")
         if (jnp.result_type(new, old.dtype) if new.weak_type else new.dtype) != old.dtype:
             raise TypeError(f"f must return the dtype of {name}, {old.dtype}, but returned {new.dtype}")
-        return vary_alike((new.astype(old.dtype), old))[0]
+        return sharded_as(jax.typeof(old), vary_alike((new.astype(old.dtype), old))[0])
 
     return jax.tree.map_with_path(match, changed, g)

@@ -49,7 +49,7 @@ def check_numerics(tensor: ArrayLike, message: str) -> jax.Array:
     def backward(_: None, g: jax.Array) -> tuple[jax.Array]:
         return (_finite.bind(g, subject=f"{message}: the gradient"),)
 
-    return apply(body, x, backward=backward)
+    return apply(body, x, backward=backward, overrules_body=True)
 
 
 # An identity that checks. It is a primitive because a backward rule must be transposable, which no callback is.

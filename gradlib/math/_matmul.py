@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import static
+from gradlib._core.meshes import is_sharded
 from gradlib.math._operands import promoted
 
 Pair = tuple[jax.Array, jax.Array]
@@ -55,8 +56,8 @@ def matmul(a: ArrayLike, b: ArrayLike, transpose_a: bool = False, transpose_b: b
     def backward(saved: Pair, g: jax.Array) -> Pair:
         # A stretched batch axis is contracted with the rest, so a shared matrix never gets one gradient per batch.
         a, b = saved[0].reshape(a_squeezed), saved[1].reshape(b_squeezed)
-        da = _contract(f"{out_axes},{b_axes}->{a_axes}", g, b).reshape(a_shape)
-        db = _contract(f"{a_axes},{out_axes}->{b_axes}", a, g).reshape(b_shape)
+        da = _contract(f"{out_axes},{b_axes}->{a_axes}", g, b, like=a).reshape(a_shape)
+        db = _contract(f"{a_axes},{out_axes}->{b_axes}", a, g, like=b).reshape(b_shape)
         return da, db
 
     return apply(body, a, b, forward=forward, backward=backward)
@@ -84,5 +85,7 @@ def _label(shape: tuple[int, ...], matrix_axes: str, batch: tuple[int, ...]) -> 
     return "".join(string.ascii_lowercase[i] for i in kept) + matrix_axes, (*(batch[i] for i in kept), *shape[-2:])
 
 
-def _contract(subscripts: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.einsum(subscripts, x, y, precision=jax.lax.Precision.HIGHEST)
+def _contract(subscripts: str, x: jax.Array, y: jax.Array, like: jax.Array | None = None) -> jax.Array:
+    """JAX cannot tell how to shard a sum over a sharded axis. A gradient is sharded `like` its argument."""
+    sharding = jax.typeof(like).sharding if like is not None and (is_sharded(x) or is_sharded(y)) else None
+    return jnp.einsum(subscripts, x, y, precision=jax.lax.Precision.HIGHEST, out_sharding=sharding)

@@ -51,7 +51,7 @@ def pow(x: ArrayLike, y: ArrayLike) -> jax.Array:
         x, y, g = map(widened, (*saved, g))
         return g * _partial_derivative(1, 0, x, y), g * _partial_derivative(0, 1, x, y)
 
-    return apply(body, x, y, forward=forward, backward=backward)
+    return apply(body, x, y, forward=forward, backward=backward, overrules_body=True)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

@@ -88,5 +88,4 @@ def _reduced_axes(axis: Axes, rank: int) -> tuple[int, ...]:
 
 def _spread(g: jax.Array, like: jax.core.ShapedArray, axes: tuple[int, ...], keepdims: bool) -> jax.Array:
     kept = [i for i in range(like.ndim) if keepdims or i not in axes]
-    sharding = like.sharding if any(like.sharding.spec) else None  # under explicit mesh axes it is part of the type
-    return jax.lax.broadcast_in_dim(g, like.shape, kept, out_sharding=sharding)
+    return jax.lax.broadcast_in_dim(g, like.shape, kept)

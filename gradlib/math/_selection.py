@@ -39,7 +39,7 @@ def maximum(x: ArrayLike, y: ArrayLike) -> jax.Array:
     def backward(x_won: jax.Array, g: jax.Array) -> tuple[jax.Array, jax.Array]:
         return jnp.where(x_won, g, 0), jnp.where(x_won, 0, g)
 
-    return apply(body, x, y, forward=forward, backward=backward)
+    return apply(body, x, y, forward=forward, backward=backward, overrules_body=True)
 
 
 @op("tensor_stream:where")

@@ -60,7 +60,7 @@ def abs(x: ArrayLike) -> jax.Array:
     def backward(direction: jax.Array, g: jax.Array) -> tuple[jax.Array]:
         return (g * direction,)
 
-    return apply(body, as_array("x", x), forward=forward, backward=backward)
+    return apply(body, as_array("x", x), forward=forward, backward=backward, overrules_body=True)
 
 
 @op("tensor_stream:square")

@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from gradlib._core import op
 from gradlib._core.arguments import as_array, is_traced, one_of, static_int
+from gradlib._core.meshes import under_any_sharding
 from gradlib.tabulate.kernels.dispatch import Implementation
 from gradlib.tabulate.ops import as_operand, checked_members, contract
 from gradlib.tabulate.record import TableRecord
@@ -21,6 +22,7 @@ _LONGEST_GATED_RUN = 8  # with a gate, empty slots cost as much as any
 
 
 @op()
+@under_any_sharding
 def segment_contract(
     table: TableRecord,
     x: ArrayLike,

@@ -39,10 +39,18 @@ def test_every_order_follows_the_choice_at_a_kink(op, shares):
     assert_allclose(third, 6 * np.einsum("i,j,k", shares, shares, shares))
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="before JAX 0.12, scan drops custom rules from order 2")
-def test_higher_orders_follow_the_rule_inside_scan():
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: array.quantize_and_dequantize(x, 0, 2, False, 1),
+        lambda x: jax.vmap(gradlib.math.maximum, (0, None))(x[None], 2.0)[0],
+        gradlib.custom_op(jnp.round, backward=lambda _, g: (g,)),
+    ],
+    ids=["quantize", "maximum under vmap", "custom_op"],
+)
+def test_higher_orders_follow_the_rule_inside_scan(op):
     def f(x):
-        return jax.lax.scan(lambda c, _: (array.quantize_and_dequantize(c, 0, 2, False, 1), None), x, length=2)[0] ** 3
+        return jax.lax.scan(lambda c, _: (op(c), None), x, length=2)[0] ** 3
 
     assert three_orders(f, 2.0) == (12, 12, 12, 6)
 
@@ -171,7 +179,7 @@ def test_without_x64_nothing_warns_or_wraps():
     ("name", "dtype"),
     [("update", "float32"), ("add", "complex64"), ("sub", "float32"), ("max", "float32"), ("min", "int32")],
 )
-def test_a_traced_write_out_of_range_makes_floats_and_their_gradient_nan(name, dtype):
+def test_a_traced_write_out_of_range_spoils_the_result_and_its_gradient(name, dtype):
     op, x = getattr(array, f"tensor_scatter_{name}"), np.arange(3).astype(dtype)
 
     def in_lanes(x):
@@ -179,7 +187,7 @@ def test_a_traced_write_out_of_range_makes_floats_and_their_gradient_nan(name, d
 
     good, *bad = quick_jit(in_lanes)(x)
     np.testing.assert_array_equal(good, x)
-    np.testing.assert_array_equal(bad, [x if dtype == "int32" else [np.nan] * 3] * 2)
+    np.testing.assert_array_equal(bad, np.full((2, 3), -(2**31) if dtype == "int32" else np.nan))
     if dtype == "float32":
         assert np.isnan(quick_jit(jax.grad(lambda x: in_lanes(x)[1].sum()))(x)).all()
 
@@ -190,7 +198,46 @@ def test_a_traced_read_out_of_range_is_nan_in_its_own_place():
         return array.gather_nd(x, i), array.gather(x[0, :0], i[0, :1]), array.gather_nd(x.astype(int), i)
 
     found = jax.device_get(quick_jit(reads)(np.array([[0, 1], [0, 2], [1, 0]])))
-    np.testing.assert_equal(found, ([2, np.nan, np.nan], [np.nan], [2, 0, 0]))
+    np.testing.assert_equal(found, ([2, np.nan, np.nan], [np.nan], [2, -(2**63), -(2**63)]))
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.int16, np.float32])
+def test_a_bad_traced_index_or_length_gives_what_jnp_take_fills_in(dtype):
+    x = np.array([[0, 1, 0], [1, 0, 0], [0, 0, 1]], dtype)
+
+    def results(x, beyond, lengths):
+        found = [
+            array.gather(x[0], beyond),
+            array.gather(x[0, :0], beyond * 0),
+            array.tensor_scatter_update(x[0], beyond[None, None], x[0, :1]),
+            array.reverse_sequence(x, lengths, 1)[::2],
+        ]
+        return jnp.take(x[0], beyond), found, array.reverse_sequence(x, lengths, 1)[1]
+
+    fill, found, good_row = quick_jit(results)(x, 3, np.array([-1, 3, 2**32 + 1]))
+    for result in found:
+        assert_array_equal(result, np.full(result.shape, fill), strict=True)
+    assert_array_equal(good_row, x[1, ::-1])
+
+
+def test_a_bad_traced_length_makes_the_gradient_of_its_own_sequence_nan():
+    gradient = quick_jit(jax.grad(lambda x, n: array.reverse_sequence(x, n, 0, 1).sum()))(
+        np.ones((3, 2)), np.array([4, 2])
+    )
+    assert_array_equal(gradient, [[np.nan, 1]] * 3)
+
+
+def test_a_traced_vector_that_is_no_permutation_has_no_inverse():
+    found = quick_jit(jax.vmap(array.invert_permutation))(np.int8([[2, 0, 1], [0, 0, 1], [0, 1, 3], [-1, 0, 1]]))
+    assert found.tolist() == [[1, 2, 0], *[[-128] * 3] * 3]
+
+
+def test_a_traced_integer_that_does_not_fit_does_not_wrap():
+    def written(updates):
+        return [array.tensor_scatter_update(np.zeros(3, t), [[0], [1], [2]], updates) for t in (np.int8, np.uint32)]
+
+    narrow, unsigned = quick_jit(written)(np.int32([7, 257, -2]))
+    assert (narrow.tolist(), unsigned.tolist()) == ([7, -128, -2], [7, 257, 2**32 - 1])
 
 
 def test_each_lane_and_each_shard_has_its_own_indices():

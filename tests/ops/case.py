@@ -12,10 +12,11 @@ Each file in cases/ exports `CASES`, a list with at least one `Case` for each ca
     )
 
 The first call is checked against the oracle in value and at orders 1 to 3, in forward mode, eagerly, under `jit`,
-`vmap` and `shard_map`, and in each of `dtypes`. The oracle is JAX's own derivative of the op's body: the op, traced
-with `apply` replaced by a plain call. An op that does not go through `apply`, or whose gradient is by definition not
-its body's, gives a `reference`. Among its calls each op needs one with an empty array and, if it has a parameter
-named `axis`, one with a negative axis. Compilation is the cost, so keep the calls few and the shapes tiny.
+`vmap` and `shard_map`, with its first axis sharded over an explicit mesh axis, and in each of `dtypes`. The oracle is
+JAX's own derivative of the op's body: the op, traced with `apply` replaced by a plain call. An op that does not go
+through `apply`, or whose gradient is by definition not its body's, gives a `reference`. Among its calls each op needs
+one with an empty array and, if it has a parameter named `axis`, one with a negative axis. Compilation is the cost, so
+keep the calls few and the shapes tiny.
 
 Run one family with `pytest tests/ops -k "math."`.
 """

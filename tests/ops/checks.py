@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import gradlib
 from gradlib._core import linearity, rules, tangents, versions
@@ -75,7 +75,7 @@ class Subject:
             return {"value": f(arrays), "gradient": []}
         partial, floats = self.of_floats(f, arrays)
         value, pull = jax.vjp(partial, floats)
-        return {"value": value, "gradient": pull([_pattern(y) for y in value])[0]}
+        return {"value": value, "gradient": pull([_cotangent(y) for y in value])[0]}
 
     def loss(self, f, arrays):
         """A scalar whose cotangent depends on the result, so that even a linear op has three derivatives."""
@@ -144,7 +144,7 @@ def check_strictly(case, function):
             return gradient if case.is_hook else (gradient, jax.linearize(ours, floats)[1](floats))
 
         def with_check(body, _):
-            return tangents.in_both_modes(body, functools.partial(linearity.require_linear, case.op))
+            return tangents.in_both_modes(body, functools.partial(linearity.is_transposable, case.op))
 
         with (
             jax.checking_leaks(),
@@ -152,6 +152,53 @@ def check_strictly(case, function):
             mock.patch.object(rules, "in_both_modes", with_check),
         ):
             jax.make_jaxpr(in_every_mode)(floats)
+
+
+def trace_with_a_sharded_batch(case, function):
+    """JAX refuses a step that it cannot type under explicit mesh axes, and it does so while tracing."""
+    main = Subject(case, function, case.calls[0])
+    x = main.draw(0)
+    for batch in _batches(x)[:1]:
+        mesh, shardings = _sharded(x, batch)
+        types = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a, sharding in zip(x, shardings)]
+        with jax.set_mesh(mesh):
+            found = jax.eval_shape(functools.partial(main.first_order, main.ours), types)
+        for i, gradient in zip(main.floats, found["gradient"]):
+            assert gradient.sharding.spec == shardings[i].spec, f"the gradient of array {i} is not sharded as it is"
+
+
+def check_with_a_sharded_batch(case, function):
+    """Value and gradient are those on one device, with a batch or the lanes of a `vmap` along an explicit axis."""
+    main = Subject(case, function, case.calls[0])
+    x, other, failures = main.draw(0), main.draw(1), []
+    first_order = functools.partial(main.first_order, main.ours)
+    on_one_device = quick_jit(first_order)
+    for batch in _batches(x):
+        mesh, shardings = _sharded(x, batch)
+        with jax.set_mesh(mesh):
+            got = quick_jit(first_order)(jax.device_put(x, shardings))
+        failures += _compare(f"arrays {batch} sharded", got, on_one_device(x))
+    if x:
+        mesh, shardings = _sharded(lanes := _stacked(x, other), range(len(x)))
+        with jax.set_mesh(mesh):
+            got = quick_jit(jax.vmap(first_order))(jax.device_put(lanes, shardings))
+        failures += _compare("lanes sharded", got, _stacked(on_one_device(x), on_one_device(other)))
+    assert not failures, "\n".join([f"{case.op} fails:", *failures])
+
+
+def _batches(arrays):
+    """Which arrays to shard: all that are as long as the last one, and then the first of those alone."""
+    lengths = {i: len(a) for i, a in enumerate(arrays) if a.ndim and a.size}
+    alike = [i for i in lengths if lengths[i] == lengths[max(lengths)]]
+    return [alike, alike[:1]][: len(alike)]
+
+
+def _sharded(arrays, batch):
+    """A mesh of one explicit axis, and the shardings that lay the first axis of the arrays `batch` along it."""
+    count = next(n for n in (2, 3, 1) if len(arrays[batch[0]]) % n == 0)
+    mesh = Mesh(jax.devices()[:count], ["batch"], axis_types=(AxisType.Explicit,))
+    specs = [["batch" if i in batch and axis == 0 else None for axis in range(a.ndim)] for i, a in enumerate(arrays)]
+    return mesh, [NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs]
 
 
 def check_for_nan_on_the_way(case, function):
@@ -224,6 +271,12 @@ def _along(f):
 
 def _stacked(*trees):
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def _cotangent(y):
+    """Under explicit mesh axes it must be sharded as `y` is, so there it is made to depend on `y`."""
+    on_a_mesh = is_inexact(y) and jax.sharding.get_abstract_mesh().explicit_axes
+    return (y == y).astype(y.dtype) * _pattern(y) if on_a_mesh else _pattern(y)
 
 
 def _pattern(like):

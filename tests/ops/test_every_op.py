@@ -13,7 +13,13 @@ from jax.tree import leaves
 import gradlib
 from tests.ops import cases
 from tests.ops.case import Diff, Held
-from tests.ops.checks import check_case, check_for_nan_on_the_way, check_strictly
+from tests.ops.checks import (
+    check_case,
+    check_for_nan_on_the_way,
+    check_strictly,
+    check_with_a_sharded_batch,
+    trace_with_a_sharded_batch,
+)
 
 CATALOGUE = gradlib.catalogue()
 CASES = [
@@ -35,6 +41,17 @@ def test_op_under_strict_settings(case):
         check_strictly(case, CATALOGUE[case.op].function)
     finally:
         gc.unfreeze()
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+def test_op_traces_with_a_sharded_batch(case):
+    trace_with_a_sharded_batch(case, CATALOGUE[case.op].function)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+def test_op_with_a_sharded_batch(case):
+    check_with_a_sharded_batch(case, CATALOGUE[case.op].function)
 
 
 @pytest.mark.skipif(not os.environ.get("GRADLIB_ALL_MODELS"), reason="slow to compile; set GRADLIB_ALL_MODELS=1")
