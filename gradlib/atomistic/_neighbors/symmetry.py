@@ -90,7 +90,8 @@ def _lattice_group(cell: np.ndarray) -> np.ndarray:
     import spglib
 
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about how spglib reports errors
-        matrices = spglib.get_symmetry((cell, [[0, 0, 0]], [0]))["rotations"].swapaxes(1, 2)
+        found = spglib.get_symmetry((cell.tolist(), [[0, 0, 0]], [0]))
+    matrices = found["rotations"].swapaxes(1, 2) if found else np.eye(3, dtype=int)[None]
     rotations = np.linalg.inv(cell) @ matrices @ cell
     strains = np.abs(rotations @ rotations.swapaxes(1, 2) - np.eye(3)).max((1, 2))  # spglib's tolerance is looser
     return matrices[strains * abs(np.linalg.det(cell)) ** (1 / 3) <= _TOLERANCE]
