@@ -1,5 +1,6 @@
 """Models in the real LAMMPS. These skip without a build that has ML-IAP with Python; `.ci/run lammps` installs one."""
 
+import json
 import os
 import re
 import shutil
@@ -136,6 +137,15 @@ def test_units_that_are_set_after_pair_style_count_unless_they_change_the_cutoff
     assert_like_evaluate(model, atoms, "real")
 
 
+def test_the_printed_pair_style_works_with_an_awkward_name_and_in_a_hybrid_style(model, capsys):
+    model.save("model.dp")
+    assert main(["lammps", "model.dp", "-o", "Ann's $1 #2.pkl"]) == 0
+    style = re.search(r"pair_style (.*)", capsys.readouterr().out)[1]
+    script = start(atoms := tilted_box(), "real", f"pair_style hybrid/overlay zero 2.0 {style}\npair_coeff * * zero")
+    lmp(script.replace("* * C", "* * mliap C") + measure("real"), 1)
+    assert_like_evaluate(model, atoms, "real")
+
+
 def test_the_include_file_works_from_another_folder_after_a_restart_and_where_the_units_cannot_be_found(model):
     for name in "José/my #1 models", "José/elsewhere":
         Path(name).mkdir(parents=True)
@@ -243,3 +253,25 @@ def test_the_script_in_the_manual():
     assert np.ptp(rows[:, 2]) < verlets_error * np.ptp(rows[:, 1]) and rows[-1, 0] > 100
     last = ase.io.read("copper.lammpstrj")
     assert model.evaluate(last).energy == pytest.approx(rows[-1, 1], abs=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:a TensorFlow graph")
+def test_a_published_model_is_fine_tuned_with_its_types_in_the_other_order_and_runs_on_two_ranks(shared):
+    published, data = shared / "deepmd/frozen/published_water.pb", shared / "deepmd/data/water"
+    training = {"training_data": {"systems": [str(data)], "batch_size": 1}, "numb_steps": 4, "seed": 1}
+    rates = {"type": "exp", "start_lr": 1e-6, "stop_lr": 1e-7, "decay_steps": 1}
+    job = {"model": {"type_map": ["H", "O"]}, "learning_rate": rates, "training": training}
+    Path("input.json").write_text(json.dumps(job))
+    assert main(["train", "input.json", "-o", "tuned.dp", "--finetune", str(published)]) == 0
+    assert main(["lammps", "tuned.dp", "-o", "model.pkl"]) == 0
+
+    names = "coord", "box", "force"
+    positions, cell, labels = (np.load(data / f"set.000/{name}.npy")[0].reshape(-1, 3) for name in names)
+    atoms = ase.Atoms(np.take(["O", "H"], np.loadtxt(data / "type.raw", int)), positions, cell=cell, pbc=True)
+    lmp("clear\n".join(start(atoms, units, elements=["H", "O"]) + measure(units) for units in ("metal", "real")), 2)
+    tuned = atomistic.load("tuned.dp")
+    for units in "metal", "real":
+        assert_like_evaluate(tuned, atoms, units)
+    before, after = atomistic.load(published).evaluate(atoms).forces, tuned.evaluate(atoms).forces
+    assert tuned.is_tabulated and np.std(after - before) > 1e-5
+    assert np.std(after - labels) < 1.1 * np.std(before - labels) < 0.5 * np.std(labels)  # no elements were swapped
