@@ -32,6 +32,11 @@ def check_size(size: int, what: str, limit: int | None = None) -> None:
         raise ValueError(f"{what} is past the size limit of {limit / 2**20:g} MiB")
 
 
+def check_count(count: int, what: str, limit: int) -> None:
+    if count > limit:
+        raise ValueError(f"its number of {what} is past the limit of {limit}")
+
+
 class Budget:
     """Adds up the arrays that one file asks for, against `MAX_UNPACKED_BYTES`."""
 

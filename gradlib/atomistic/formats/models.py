@@ -112,10 +112,8 @@ def write_model(path: str | os.PathLike[str], tree: Tree) -> None:
     if suffix in _FOREIGN_SUFFIXES and (cause := (tree.get("gradlib") or {}).get("only")):
         raise ValueError(f"cannot write {path}: DeePMD-kit has no form for this model, since {cause}. Save it as .dp")
     if suffix in _FOREIGN_SUFFIXES:
-        raise ValueError(
-            f"cannot write {path}: gradlib writes .dp and .yaml. "
-            f"Save as model.dp, and run `dp convert-backend model.dp model{suffix}`"
-        )
+        advice = f"Save as model.dp, and run `dp convert-backend model.dp model{suffix}`"
+        raise ValueError(f"cannot write {path}: gradlib writes .dp and .yaml. {advice}")
     try:
         data = _codec("dp.yaml_text" if suffix in (".yaml", ".yml") else "dp.hdf5").encode(tree)
     except ValueError as error:

@@ -22,20 +22,21 @@ _SPIN = ("use_spin", "spin", "spin_channels", "charge_spin_embedding")
 _MODULES = ("type_embedding", "radial_basis", "radial_embedding", "radial_mode_head", "pair_film", "readout")
 _KEYS = {*_OPTIONS, *_UNSET, *_SPIN, *_MODULES, "@class", "@version", "@variables", "type", "type_map", "ntypes"}
 _KEYS |= {"precision", "seed", "use_amp", "compress"}
-_TENSORS = {
-    "mean": "mean",
-    "stddev": "stddev",
-    "type_vectors": "type_embedding.adam_type_embedding",
-    "frequencies": "radial_basis.adam_freqs",
-    "radial_hidden": "radial_embedding.layers.0.matrix",
-    "radial_output": "radial_embedding.layers.1.matrix",
-    "modes": "radial_mode_head.matrix",
-    "pair_hidden": "pair_film.network.layers.0.matrix",
-    "pair_output": "pair_film.network.layers.1.matrix",
-    "alignment_1": "readout.channel_alignment.0.matrix",
-    "alignment_2": "readout.channel_alignment.1.matrix",
-    "probes_1": "readout.probe_projections.0.matrix",
-    "probes_2": "readout.probe_projections.1.matrix",
+# Each array's name in a checkpoint, and its path in the tree.
+_PLACES = {
+    "mean": ("mean", "mean"),
+    "stddev": ("stddev", "stddev"),
+    "type_vectors": ("type_embedding.adam_type_embedding", "type_embedding/adam_type_embedding"),
+    "frequencies": ("radial_basis.adam_freqs", "radial_basis/adam_freqs"),
+    "radial_hidden": ("radial_embedding.layers.0.matrix", "radial_embedding/0.matrix"),
+    "radial_output": ("radial_embedding.layers.1.matrix", "radial_embedding/1.matrix"),
+    "modes": ("radial_mode_head.matrix", "radial_mode_head/w"),
+    "pair_hidden": ("pair_film.network.layers.0.matrix", "pair_film/network/0.matrix"),
+    "pair_output": ("pair_film.network.layers.1.matrix", "pair_film/network/1.matrix"),
+    "alignment_1": ("readout.channel_alignment.0.matrix", "readout/channel_alignment#0/w"),
+    "alignment_2": ("readout.channel_alignment.1.matrix", "readout/channel_alignment#1/w"),
+    "probes_1": ("readout.probe_projections.0.matrix", "readout/probe_projections#0/w"),
+    "probes_2": ("readout.probe_projections.1.matrix", "readout/probe_projections#1/w"),
 }
 _OPTIONAL = ("modes", "probes_1", "probes_2")
 
@@ -94,25 +95,11 @@ def read_arrays(root: Node, options: Tree, types: int, size: int) -> Arrays:
             holder.refuse("output_scale", f"it must be {scale}")
         holder.child("@variables").refuse_if_set("2.matrix")
     root.child("radial_basis").child("config", {}).refuse_if_set("apply_envelope")
-    readout = root.child("readout")
-    places: dict[str, Callable[[], tuple[Node, str]]] = {
-        "mean": lambda: (root, "mean"),
-        "stddev": lambda: (root, "stddev"),
-        "type_vectors": lambda: (root.child("type_embedding"), "adam_type_embedding"),
-        "frequencies": lambda: (root.child("radial_basis"), "adam_freqs"),
-        "radial_hidden": lambda: (radial, "0.matrix"),
-        "radial_output": lambda: (radial, "1.matrix"),
-        "modes": lambda: (root.child("radial_mode_head"), "w"),
-        "pair_hidden": lambda: (pair, "0.matrix"),
-        "pair_output": lambda: (pair, "1.matrix"),
-        "alignment_1": lambda: (readout.children("channel_alignment", [0])[0], "w"),
-        "alignment_2": lambda: (readout.children("channel_alignment", [1])[0], "w"),
-        "probes_1": lambda: (readout.children("probe_projections", [0])[0], "w"),
-        "probes_2": lambda: (readout.children("probe_projections", [1])[0], "w"),
-    }
 
     def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        holder, key = places[name]()
+        holder, (*steps, key) = root, _PLACES[name][1].split("/")
+        for child, _, index in (step.partition("#") for step in steps):
+            holder = holder.children(child, [int(index)])[0] if index else holder.child(child)
         return holder.child("@variables").array(key, shape)
 
     hidden = [len(read(name, (-1, -1))) for name in ("radial_output", "pair_output")]
@@ -192,7 +179,7 @@ def node(options: Tree, type_map: list[str], arrays: Arrays) -> Tree:
 
 
 def _from_tensors(options: Tree, type_map: list[str], tensor: Callable[[str, bool], Any]) -> Tree:
-    return node(options, type_map, {name: tensor(path, name in _OPTIONAL) for name, path in _TENSORS.items()})
+    return node(options, type_map, {name: tensor(path, name in _OPTIONAL) for name, (path, _) in _PLACES.items()})
 
 
 SCHEMA = Schema(

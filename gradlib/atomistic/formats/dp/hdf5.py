@@ -24,19 +24,6 @@ def _python() -> Path | None:
     return next((place for place in places if os.access(place, os.X_OK)), None)
 
 
-def _unpack(data: bytes) -> tuple[str, dict[str, np.ndarray]]:
-    """The JSON text and the datasets, read in a process of their own if there can be one: hdf5_worker.py says why."""
-    if (python := _python()) is None:
-        from gradlib.atomistic.formats.dp import hdf5_worker
-
-        header, arrays = hdf5_worker.answer(data, limits.MAX_UNPACKED_BYTES, is_own_process=False)
-    else:
-        header, arrays = _ask_worker(python, data)
-    if "error" in header:
-        raise ValueError(header["error"])
-    return header["json"], arrays
-
-
 def _ask_worker(python: Path, data: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     environment = {
         **os.environ,
@@ -56,7 +43,15 @@ def _ask_worker(python: Path, data: bytes) -> tuple[dict[str, Any], dict[str, np
 
 
 def decode(data: bytes) -> Tree:
-    text, arrays = _unpack(data)
+    """Reads the file in a process of its own, if there can be one. hdf5_worker.py says why."""
+    if (python := _python()) is None:
+        from gradlib.atomistic.formats.dp import hdf5_worker
+
+        header, arrays = hdf5_worker.answer(data, limits.MAX_UNPACKED_BYTES, is_own_process=False)
+    else:
+        header, arrays = _ask_worker(python, data)
+    if "error" in header:
+        raise ValueError(header["error"])
     budget = limits.Budget()
 
     def fetch(name: Any) -> np.ndarray:
@@ -66,7 +61,7 @@ def decode(data: bytes) -> Tree:
         budget.spend(array.nbytes)  # a name may come many times
         return array
 
-    return map_variables(fetch, parse_json(text))
+    return map_variables(fetch, parse_json(header["json"]))
 
 
 def encode(tree: Tree) -> bytes:

@@ -32,8 +32,7 @@ def map_variables(convert: Callable[[Any], Any], tree: Any) -> Any:
         nodes += 1
         if depth > limits.MAX_NESTING:
             raise too_deep()
-        if nodes > limits.MAX_NODES:
-            raise ValueError(f"its number of entries is past the limit of {limits.MAX_NODES}")
+        limits.check_count(nodes, "entries", limits.MAX_NODES)
         if isinstance(node, dict) and not (is_variable and node.get("@class") == "np.ndarray"):
             return {key: visit(value, depth + 1, is_variable or key == "@variables") for key, value in node.items()}
         if isinstance(node, list | tuple):

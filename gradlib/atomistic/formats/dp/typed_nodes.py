@@ -1,7 +1,6 @@
 """Typed access to the tree in a model file, where nothing can be taken on trust."""
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -76,11 +75,7 @@ class Node:
     def number(self, key: str, default: Any = REQUIRED) -> float:
         value = self.get(key, default)
         value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float | np.integer | np.floating)
-            or not -1e30 < value < 1e30
-        ):
+        if not (is_integer(value) or isinstance(value, float | np.floating)) or not -1e30 < value < 1e30:
             self.fail(key, "a finite number")
         return float(value)
 
@@ -122,8 +117,7 @@ def is_integer(value: Any) -> bool:
 
 
 def _fits(shape: tuple[int, ...], pattern: tuple[int, ...]) -> bool:
-    matches = (length == wanted or (wanted == -1 and length > 0) for length, wanted in zip(shape, pattern))
-    return len(shape) == len(pattern) and all(matches) and math.prod(shape) > 0
+    return len(shape) == len(pattern) and all(n > 0 and wanted in (n, -1) for n, wanted in zip(shape, pattern))
 
 
 def _short(value: Any) -> str:

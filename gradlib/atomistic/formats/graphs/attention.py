@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradlib.atomistic.formats.dp import nodes
-from gradlib.atomistic.formats.graphs.descriptors import Clues, Curve, Part, with_axes
+from gradlib.atomistic.formats.graphs.descriptors import Clues, Curve, Part, not_understood, with_axes
 from gradlib.atomistic.formats.graphs.layers import Network
 from gradlib.atomistic.formats.graphs.probe import ADDITIONS, softmax, standardised
 from gradlib.atomistic.formats.graphs.trial import mismatch
@@ -90,7 +90,7 @@ def _layers(clues: Clues, linear: list[Network]) -> list[dict[str, Any]]:
     constants = list(dict.fromkeys(node for node in used if node.op == "Const"))
     scales, shifts = ([graph.constant(n) for n in constants if n.name.endswith(end)] for end in ("/gamma", "/beta"))
     if odd := [n for n in linear if not isinstance(n, Network) or len(n.layers) > 1 or n.layers[0].b is None]:
-        raise odd[0].not_understood() if isinstance(odd[0], Network) else mismatch("table")
+        raise not_understood(odd[0])
     if len(linear) != 4 * len(scales) or len(shifts) != len(scales):
         raise linear[0].not_understood() if linear else mismatch("attention")
     layers = []

@@ -27,9 +27,8 @@ class StoredTable:
         data, info, x = graph.inputs(op)[:3]
         table, info = (graph.constant(graph.origin(node)) for node in (data, info))  # type: ignore[assignment]
         knots = _knots(op, info, len(table))
-        return cls(
-            x, knots.astype(table.dtype), table[: len(knots) - 1].reshape(len(knots) - 1, -1, _TERMS).swapaxes(1, 2)
-        )
+        rows = table[: len(knots) - 1].reshape(len(knots) - 1, -1, _TERMS).swapaxes(1, 2)
+        return cls(x, knots.astype(table.dtype), rows)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """[..., 1] -> [..., M]. Outside it follows the tangent."""

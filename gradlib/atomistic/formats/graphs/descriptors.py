@@ -103,16 +103,13 @@ def _by_distance(clues: Clues) -> tuple[ByPair, list[Curve]]:
     """The curve of each (centre, neighbour) type that has one, and those that are fed nothing but zeros."""
     environment, idle = clues.environment, []
     served: ByPair = {}
-    firsts = {
-        (a, b): row[environment.block(b), 0][:1]
-        for a, row in enumerate(environment.rows)
-        for b in range(len(environment.sel))
-    }
+    every_pair = itertools.product(range(len(environment.sel)), repeat=2)
+    firsts = {(a, b): environment.rows[a, environment.block(b), 0][:1] for a, b in every_pair}
     for curve in clues.curves:
         fed = set(clues.input_of(curve)[:, 0].tolist())
         if not (pairs := [pair for pair, first in firsts.items() if fed.intersection(first.tolist())]):
             if fed - {0.0}:
-                raise _not_understood(curve)
+                raise not_understood(curve)
             idle.append(curve)
         served |= {pair: _for_pair(curve, clues.type_vectors, *pair) for pair in pairs}
     if not served:
@@ -125,11 +122,11 @@ def _for_pair(curve: Curve, vectors: np.ndarray | None, centre: int, neighbor: i
     if (extra := curve.shape[0] - 1) == 0:
         return curve
     if vectors is None or extra not in (vectors.shape[1], 2 * vectors.shape[1]):
-        raise _not_understood(curve)
+        raise not_understood(curve)
     return curve.given(slice(1, None), vectors[[neighbor, centre]].ravel()[:extra])
 
 
-def _not_understood(curve: Curve) -> ValueError:
+def not_understood(curve: Curve) -> ValueError:
     return curve.not_understood() if isinstance(curve, Network) else mismatch("table")
 
 

@@ -81,15 +81,8 @@ class Graph:
             self._message = graph_class().FromString(data)
         except message.DecodeError as error:
             raise ValueError(f"it is a damaged TensorFlow graph ({error})") from error
-        if len(self._message.node) > limits.MAX_GRAPH_NODES:
-            raise ValueError(f"its number of operations is past the limit of {limits.MAX_GRAPH_NODES}")
-        self.nodes = {
-            # An input that starts with ^ only orders the execution.
-            node.name: Node(
-                node.name, node.op, [name.removesuffix(":0") for name in node.input if name[:1] != "^"], node
-            )
-            for node in self._message.node
-        }
+        limits.check_count(len(self._message.node), "operations", limits.MAX_GRAPH_NODES)
+        self.nodes = {node.name: Node(node.name, node.op, list(node.input), node) for node in self._message.node}
         self._outputs: dict[str, Node] = {}
         self._budget = limits.Budget()
         self._constants: dict[Node, np.ndarray] = {}
@@ -102,7 +95,8 @@ class Graph:
         return self.nodes[name]
 
     def inputs(self, node: Node) -> list[Node]:
-        return [self[name] for name in node.input_names]
+        # An input that starts with ^ only orders the execution.
+        return [self[name.removesuffix(":0")] for name in node.input_names if name[:1] != "^"]
 
     def ancestors(self, last: Node, inputs: Callable[[Node], Iterable[Node]]) -> list[Node]:
         """`last` and all that it depends on through `inputs`, each after its own inputs."""

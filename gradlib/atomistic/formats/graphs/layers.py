@@ -31,8 +31,8 @@ class Layer:
         y = y if self.idt is None else y * self.idt
         return y + np.tile(x, y.shape[-1] // x.shape[-1]) if self.resnet else y
 
-    def node(self) -> Tree:
-        return nodes.layer(self.w, self.b, self.idt, self.activation, self.resnet)
+    def scaled(self, factor: float) -> "Layer":
+        return dataclasses.replace(self, w=factor * self.w, b=None if self.b is None else factor * self.b)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,27 +58,22 @@ class Network:
         return self.layers[0].w.shape[0], self.layers[-1].w.shape[1]
 
     def nodes(self) -> list[Tree]:
-        return [layer.node() for layer in self.layers]
+        return [nodes.layer(each.w, each.b, each.idt, each.activation, each.resnet) for each in self.layers]
 
     def equals(self, other: "Network") -> bool:
         ours, theirs = ([x for layer in each.layers for x in (layer.w, layer.b)] for each in (self, other))
         return len(ours) == len(theirs) and all(map(np.array_equal, ours, theirs))  # type: ignore[arg-type]
 
     def zeroed(self) -> "Network":
-        return Network(
-            tuple(dataclasses.replace(x, w=0 * x.w, b=None if x.b is None else 0 * x.b) for x in self.layers)
-        )
+        return Network(tuple(layer.scaled(0) for layer in self.layers))
 
     def given(self, span: slice, values: np.ndarray) -> "Network":
         """The network of its other inputs, while those in `span` have these `values`."""
         first, *others = self.layers
         if first.resnet:  # the inputs go past that layer too, so a layer before it has to supply them
             w, b = np.delete(np.eye(len(first.w)), span, axis=0), np.zeros(len(first.w))
-            b[span], others, first = (
-                values,
-                [first, *others],
-                Layer(first.product, first.input, first.input, first.w, b),
-            )
+            b[span] = values
+            first, others = Layer(first.product, first.input, first.input, first.w, b), [first, *others]
         else:
             w, b = np.delete(first.w, span, axis=0), values @ first.w[span] + (0 if first.b is None else first.b)
         return Network((dataclasses.replace(first, w=w.astype(first.w.dtype), b=b.astype(first.w.dtype)), *others))
@@ -104,12 +99,9 @@ class _Matcher:
         inputs = self._inputs(node)
         if node.op in TRANSPARENT and inputs:
             self._origins[node] = inputs[0]
-        elif layer := (
-            self._affine(node, inputs)
-            or self._skip(node, inputs)
-            or self._idt(node, inputs)
-            or self._activation(node, inputs)
-        ):
+            return
+        matches = (match(node, inputs) for match in (self._affine, self._skip, self._idt, self._activation))
+        if layer := next(filter(None, matches), None):
             self._stages[node] = self.layers[layer.product] = dataclasses.replace(layer, output=node)
 
     def _inputs(self, node: Node) -> list[Node]:
@@ -132,16 +124,12 @@ class _Matcher:
         """Any formula in x w + b and scalars. It is told by its values, as gelu and silu take several nodes."""
         formulas = [self._formulas[each] for each in inputs if each in self._formulas]
         starts = {start for start, _ in formulas}
-        if (
-            node.op not in ELEMENTWISE
-            or len(starts) != 1
-            or sum(len(steps) for _, steps in formulas) > _MAX_ACTIVATION_NODES
-        ):
+        steps = [step for _, own in formulas for step in own]
+        if node.op not in ELEMENTWISE or len(starts) != 1 or len(steps) > _MAX_ACTIVATION_NODES:
             return None
         if not all(each in self._formulas or self._rank(each) == 0 for each in inputs):
             return None
-        start = starts.pop()
-        steps = [*(step for _, steps in formulas for step in steps), node]
+        start, steps = starts.pop(), [*steps, node]
         self._formulas[node] = start, steps
         values = {start: _SAMPLES}
         for step in steps:
@@ -167,9 +155,8 @@ class _Matcher:
             layer = self._stages.get(branch)
             if layer is None or layer.resnet:
                 continue
-            copies = (
-                self._inputs(skipped)[:-1] if skipped.op == "ConcatV2" and skipped is not layer.input else [skipped]
-            )
+            is_doubled = skipped.op == "ConcatV2" and skipped is not layer.input
+            copies = self._inputs(skipped)[:-1] if is_doubled else [skipped]
             if copies in ([layer.input], [layer.input] * 2) and layer.w.shape[1] == len(copies) * layer.w.shape[0]:
                 return dataclasses.replace(layer, resnet=True)
         return None

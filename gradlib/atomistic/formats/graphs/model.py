@@ -21,8 +21,7 @@ from gradlib.atomistic.formats.graphs.trial import Trial, agree, mismatch
 _UNSUPPORTED = {
     "modifier_attr/": "a modifier such as dipole_charge is not supported",
     "spin_attr/": "spin is not supported",
-    "TabInter": "in a graph, a short-range table (use_srtab, as for ZBL) is not supported",
-    "PairTab": "in a graph, a short-range table (use_srtab, as for ZBL) is not supported",
+    **dict.fromkeys(("TabInter", "PairTab"), "in a graph, a short-range table (use_srtab, for ZBL) is not supported"),
     "ProdForceNorot": "the graph is from before DeePMD-kit 1.0",
 }
 
@@ -104,13 +103,12 @@ class _Fitting:
         for centre in range(1 if is_shared else len(self.networks)):
             network = self.networks[centre]
             if type_vectors.size and not is_shared:
-                network = network.given(
-                    slice(len(by_feature), len(by_feature) + type_vectors.shape[1]), type_vectors[centre]
-                )
+                span = slice(len(by_feature), len(by_feature) + type_vectors.shape[1])
+                network = network.given(span, type_vectors[centre])
             layers, scale = list(network.layers), self.scale[centre].item()
             if (last := layers[-1]).activation != "none" or last.resnet or layers[0].resnet:
                 raise network.not_understood()
-            layers[-1] = dataclasses.replace(last, w=last.w * scale, b=None if last.b is None else last.b * scale)
+            layers[-1] = last.scaled(scale)
             layers[0] = dataclasses.replace(layers[0], w=layers[0].w.copy())
             layers[0].w[: len(by_feature)] *= by_feature[:, None]
             networks.append(nodes.fitting_network(Network(tuple(layers)).nodes()))
@@ -123,9 +121,8 @@ def _parts(
     """The descriptors, and the types' vectors [types, width or 0] that follow them in the fitting net's `inputs`."""
     graph, one_hot = trial.graph, np.eye(trial.type_count)
     apart = [network for network in inner if not trial.sources[network.input]]
-    type_embedding = next(
-        (n for n in apart if np.array_equal(trial.values[n.input].squeeze(), one_hot.squeeze())), None
-    )
+    fed_types = (n for n in apart if np.array_equal(trial.values[n.input].squeeze(), one_hot.squeeze()))
+    type_embedding = next(fed_types, None)
     vectors = None if type_embedding is None else type_embedding(one_hot)
     ops = [node for node in trial.computed if node.op in compression.OPS]
     # DeePMD-kit 1 has a matrix of zeros where a pair is excluded.

@@ -172,8 +172,6 @@ class Probe:
                 return softmax(x)
             case "FusedBatchNormV3", x, scale, shift, *_ if node.attribute("data_format").s == b"NCHW":
                 self._reserve(x.size)  # how Keras normalises a layer in float32
-                return (
-                    standardised(x, (0, 2, 3), node.attribute("epsilon").f) * scale[:, None, None]
-                    + shift[:, None, None]
-                )
+                x = standardised(x, (0, 2, 3), node.attribute("epsilon").f)
+                return x * scale[:, None, None] + shift[:, None, None]
         raise ValueError("no model that gradlib knows has this operation")

@@ -96,10 +96,9 @@ def _unpickle(data: bytes) -> Any:
 
     argument: Any
     for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
-        if count > limits.MAX_PICKLE_OPCODES:
-            raise ValueError(f"its pickle is past the limit of {limits.MAX_PICKLE_OPCODES} opcodes")
+        limits.check_count(count, "pickle opcodes", limits.MAX_PICKLE_OPCODES)
         match opcode.name:
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME" | "STOP" | "BINPERSID":  # the record of a storage stands for the storage itself
                 pass
             case name if name in _LITERALS:
                 stack.append(argument)
@@ -127,8 +126,6 @@ def _unpickle(data: bytes) -> Any:
                 stack.append(_known_name(*argument.split(" ", 1)))
             case "STACK_GLOBAL":
                 stack.append(_known_name(*map(str.strip, pop_from(-2))))
-            case "BINPERSID":
-                pass  # the storage's record stands for the storage
             case "REDUCE":
                 function, arguments = pop_from(-2)
                 stack.append(_BUILDERS[function.text](*arguments))

@@ -4,7 +4,6 @@ Both name their tensors alike and hold the training input. A frozen model also k
 modules. Those are what it computes with, so they come before the training input.
 """
 
-import functools
 import itertools
 from typing import Any
 
@@ -17,37 +16,15 @@ from gradlib.atomistic.formats.pytorch.archive import Archive, Module, Tensor
 from gradlib.atomistic.formats.pytorch.state import State
 
 _ATTRIBUTE_NAMES = {"attn": "attn_dim", "smooth_type_embedding": "smooth"}
-# Options that we can evaluate at one value only.
-_FIXED = {
-    "use_econf_tebd": False,
-    "use_aparam_as_mask": False,
-    "dim_case_embd": 0,
-    "bridging_method": "None",
-}
-# Options that have done their work once the weights exist.
+# Options that gradlib can evaluate at one value only.
+_FIXED = {"use_econf_tebd": False, "use_aparam_as_mask": False, "dim_case_embd": 0, "bridging_method": "None"}
+# Options that no longer matter once the weights exist.
 _SPENT = {
     *nodes.NETWORK_OPTIONS,
-    *(
-        "type",
-        "lmax",
-        "seed",
-        "trainable",
-        "use_tebd_bias",
-        "numb_fparam",
-        "numb_aparam",
-        "layer_name",
-        "preset_out_bias",
-    ),
-    *("data_stat_nbatch", "data_stat_protect", "data_bias_nsample", "finetune_head", "model_branch_alias", "info"),
+    *("type", "lmax", "seed", "trainable", "use_tebd_bias", "numb_fparam", "numb_aparam", "layer_name", "info"),
+    *("data_stat_nbatch", "data_stat_protect", "data_bias_nsample", "finetune_head", "model_branch_alias"),
     *("srtab_add_bias", "bridging_r_inner", "bridging_r_outer", "hessian_mode", "compress", "resuming"),
-    *(
-        "ntypes",
-        "type_map",
-        "dim_descrpt",
-        "mixed_types",
-        "out_dim",
-        "embedding_width",
-    ),  # a ZBL model's input gains these
+    *("preset_out_bias", "ntypes", "type_map", "dim_descrpt", "mixed_types", "out_dim", "embedding_width"),
 }
 
 
@@ -72,21 +49,20 @@ def _layers(state: State, prefix: str, activation: str, *, linear_end: bool = Fa
     layers = []
     for index in range(count):
         name, is_linear = f"{prefix}layers.{index}.", linear_end and index == count - 1
-        arrays = state.array(name + "matrix"), state.optional_array(name + "bias"), state.optional_array(name + "idt")
+        w, b, idt = (state.array(name + key, optional=key != "matrix") for key in ("matrix", "bias", "idt"))
         function = state.attribute(name + "activate_name", "none" if is_linear else activation) or "none"
-        layers.append(nodes.layer(*arrays, function, state.attribute(name + "resnet", not is_linear)))
+        layers.append(nodes.layer(w, b, idt, function, state.attribute(name + "resnet", not is_linear)))
     return layers
 
 
-def _embeddings(state: State, prefix: str, section: Tree, ndim: int, ntypes: int) -> Tree:
-    activation = section.get("activation_function", "tanh")
+def _embeddings(state: State, prefix: str, activation: str, ndim: int, ntypes: int) -> Tree:
     networks = [_layers(state, f"{prefix}networks.{index}.", activation) for index in range(ntypes**ndim)]
     return nodes.collection([nodes.embedding_network(layers) for layers in networks], ndim, ntypes)
 
 
 def _excluded_pairs(state: State, prefix: str, listed: list[Any], ntypes: int) -> list[Any]:
     """A frozen model masks by a matrix, whose extra row and column are for padding."""
-    mask = state.optional_array(prefix + "type_mask")
+    mask = state.array(prefix + "type_mask", optional=True)
     if mask is None:
         return listed
     excluded = mask.reshape(ntypes + 1, ntypes + 1)[:ntypes, :ntypes] == 0
@@ -94,7 +70,7 @@ def _excluded_pairs(state: State, prefix: str, listed: list[Any], ntypes: int) -
 
 
 def _excluded_atoms(state: State, prefix: str, listed: list[int]) -> list[int]:
-    mask = state.optional_array(prefix + "type_mask")
+    mask = state.array(prefix + "type_mask", optional=True)
     return listed if mask is None else np.flatnonzero(mask == 0).tolist()
 
 
@@ -124,23 +100,22 @@ def _descriptor(state: State, prefix: str, section: Tree, type_map: list[str]) -
     options = _options(state, [prefix, block], section, schema.options)
     options["exclude_types"] = _excluded_pairs(state, block + "emask.", options["exclude_types"], ntypes)
     if schema.from_tensors is not None:
-        return schema.from_tensors(options, type_map, functools.partial(state.tensor, prefix))
+        return schema.from_tensors(options, type_map, lambda name, optional: state.array(prefix + name, optional))
     davg, dstd = state.array(block + "mean"), state.array(block + "stddev")
     if schema.mixed:
         options["sel"] = [davg.shape[1]]
-    embeddings = _embeddings(state, block + "filter_layers.", section, schema.key_types(options), ntypes)
+    activation = section.get("activation_function", "tanh")
+    embeddings = _embeddings(state, block + "filter_layers.", activation, schema.key_types(options), ntypes)
     node = nodes.descriptor(schema, options, type_map, embeddings, davg, dstd)
     if schema.mixed:
         nested = "embedding." * (f"{prefix}type_embedding.embedding_net.layers.0.matrix" not in state.values)
         vectors, strip = _layers(state, f"{prefix}type_embedding.{nested}embedding_net.", "Linear"), None
         if options.get("tebd_input_mode", "strip") == "strip":
-            strip = _layers(
-                state, block + "filter_layers_strip.networks.0.", section.get("activation_function", "tanh")
-            )
+            strip = _layers(state, block + "filter_layers_strip.networks.0.", activation)
         nodes.add_type_embedding(node, vectors, strip)
     if "attn_layer" in options:
         layers = [_attention(state, f"{block}dpa1_attention.attention_layers.{i}.") for i in range(node["attn_layer"])]
-        nodes.add_attention(node, layers, state.optional_array(block + "adam_degree_gain_raw"))
+        nodes.add_attention(node, layers, state.array(block + "adam_degree_gain_raw", optional=True))
     return node
 
 
@@ -166,9 +141,14 @@ def _fitting(state: State, prefix: str, section: Tree, type_map: list[str], is_m
         for index in range(1 if is_mixed else len(type_map))
     ]
     names = ("fparam_avg", "fparam_inv_std", "aparam_avg", "aparam_inv_std")
-    variables = {name: state.optional_array(prefix + name) for name in names}
+    variables = {name: state.array(prefix + name, optional=True) for name in names}
     variables["bias_atom_e"] = state.array(prefix + "bias_atom_e")
     return nodes.fitting(options, type_map, nodes.collection(networks, 0 if is_mixed else 1, len(type_map)), variables)
+
+
+def _require_class(name: str | None, *known: str) -> None:
+    if name not in (None, *known):  # a checkpoint names no classes
+        raise Unsupported(f"the model class {name} is not supported")
 
 
 def _model(state: State, script: Tree) -> Tree:
@@ -186,8 +166,7 @@ def _model(state: State, script: Tree) -> Tree:
     descriptor = _descriptor(state, prefix + "descriptor.", script.get("descriptor", {}), type_map)
     is_mixed = any("type_embedding" in part for part in descriptor.get("list", [descriptor]))
     fitting = _fitting(state, prefix + "fitting_net.", script.get("fitting_net", {}), type_map, is_mixed)
-    if state.class_of(prefix) not in (None, "DPEnergyAtomicModel", "DPAtomicModel"):
-        raise Unsupported(f"the model class {state.class_of(prefix)} is not supported")
+    _require_class(state.class_of(prefix), "DPEnergyAtomicModel", "DPAtomicModel")
     if state.class_of(prefix):
         atoms, pairs = [], []  # a frozen model that excludes anything has masks
     atoms = _excluded_atoms(state, whole + "atom_excl.", atoms)
@@ -199,8 +178,7 @@ def _model(state: State, script: Tree) -> Tree:
 
 
 def _with_pair_table(state: State, prefix: str, model: Tree, options: Tree) -> Tree:
-    if state.class_of(prefix) not in (None, "DPZBLLinearEnergyAtomicModel"):
-        raise Unsupported(f"the model class {state.class_of(prefix)} is not supported")
+    _require_class(state.class_of(prefix), "DPZBLLinearEnergyAtomicModel")
     start, step, *_ = state.array(prefix + "models.1.tab_info").tolist()
     switch, rows = {key: options[key] for key in nodes.ZBL_OPTIONS}, state.array(prefix + "models.1.tab_data")
     whole = nodes.zbl(model, switch, start, step, rows, int(np.sum(model["descriptor"].get("sel", 0))))
@@ -211,7 +189,7 @@ def _with_pair_table(state: State, prefix: str, model: Tree, options: Tree) -> T
 
 def _leaves_out_padding(root: Any, state: State, model: Tree) -> bool:
     """Whether it is a lone se_atten from `dp --pt-expt train`, which runs on a list of the neighbours that count."""
-    is_disabled = state.optional_array("atomic_model.descriptor.graph_lower_disabled")
+    is_disabled = state.array("atomic_model.descriptor.graph_lower_disabled", optional=True)
     is_exportable = isinstance(root, dict) and any(name.endswith(".w") for name in root.get("model", root))
     return is_exportable and "attn_layer" in model.get("descriptor", {}) and not is_disabled
 
@@ -244,6 +222,5 @@ def decode(data: bytes) -> Tree:
     min_distance = state.array("min_nbor_dist").item() if is_tensor else state.attribute("min_nbor_dist", None)
     rules = "pt-expt" * _leaves_out_padding(archive.root, state, model)
     state.check_all_read()
-    if isinstance(archive.root, Module) and archive.root.kind not in ("EnergyModel", "DPZBLModel"):
-        raise Unsupported(f"the model class {archive.root.kind} is not supported")
+    _require_class(getattr(archive.root, "kind", None), "EnergyModel", "DPZBLModel")
     return nodes.top_level(model, "PyTorch", min_distance, rules)

@@ -3,8 +3,6 @@
 import re
 from typing import Any
 
-import numpy as np
-
 from gradlib.atomistic.formats import limits
 from gradlib.atomistic.formats.dp.tree import plain, too_deep
 from gradlib.atomistic.formats.pytorch.archive import Archive, Module, Tensor
@@ -46,18 +44,13 @@ class State:
             if name in self.values:
                 continue
             self.values[name] = value
-            if len(self.values) > limits.MAX_NODES:
-                raise ValueError(f"its number of entries is past the limit of {limits.MAX_NODES}")
+            limits.check_count(len(self.values), "entries", limits.MAX_NODES)
             if isinstance(value, Module):
                 self.add(value.attributes, f"{name}.", depth + 1)
 
-    def tensor(self, prefix: str, name: str, may_lack: bool) -> np.ndarray | None:
-        return self.optional_array(prefix + name) if may_lack else self.array(prefix + name)
-
-    def optional_array(self, name: str) -> np.ndarray | None:
-        return None if self.values.get(name) is None else self.array(name)
-
-    def array(self, name: str) -> np.ndarray:
+    def array(self, name: str, optional: bool = False) -> Any:
+        if optional and self.values.get(name) is None:
+            return None
         if not isinstance(self.values.get(name), Tensor):
             raise ValueError(f"it lacks the tensor {name}")
         self._read.add(name)
