@@ -119,3 +119,11 @@ def test_a_file_on_which_hdf5_never_returns_is_refused(whole, tmp_path):
     (tmp_path / "model.dp").write_bytes(data)
     with within_caps():
         assert_refused(tmp_path / "model.dp", "damaged HDF5")
+
+
+def test_one_changed_bit_in_a_weight_is_noticed(whole, tmp_path):
+    weights = model_tree(sel=[2, 3])["model"]["fitting"]["nets"]["networks"][0]["layers"][0]["@variables"]["w"]
+    data = bytearray(whole["dp"])
+    data[data.index(weights.tobytes())] ^= 1
+    (tmp_path / "model.dp").write_bytes(data)
+    assert_refused(tmp_path / "model.dp", "damaged HDF5")

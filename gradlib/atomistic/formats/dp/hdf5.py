@@ -68,10 +68,13 @@ def encode(tree: Tree) -> bytes:
     import h5py
 
     output, numbers = io.BytesIO(), itertools.count()
-    with h5py.File(output, "w") as file:
+    # In the layout of HDF5 1.10, the library's own records have checksums, and one for an array takes little room.
+    with h5py.File(output, "w", libver=("v110", "v110")) as file:
 
-        def store(array: Any) -> str:
-            return file.create_dataset(f"variable_{next(numbers):04d}", data=np.asarray(array)).name
+        def store(variable: Any) -> str:
+            array = np.asarray(variable)
+            checksum = {"fletcher32": True, "chunks": array.shape} if array.ndim and array.size else {}
+            return file.create_dataset(f"variable_{next(numbers):04d}", data=array, **checksum).name
 
         file.attrs["json"] = json.dumps(map_variables(store, tree), separators=(",", ":"))
     return output.getvalue()
