@@ -146,6 +146,14 @@ def test_the_printed_pair_style_works_with_an_awkward_name_and_in_a_hybrid_style
     assert_like_evaluate(model, atoms, "real")
 
 
+def test_the_files_of_format_1_run():
+    for name in "lammps_v1.pkl", "lammps_v1.pkl.in":
+        shutil.copy(Path(__file__).parents[1] / "data" / name, name)
+    atoms = ase.Atoms("OH2", np.add([[0, 0, 0], [1, 0, 0], [-0.3, 0.9, 0.2]], 5), cell=[10, 10, 10])
+    lmp(start(atoms, style="include lammps_v1.pkl.in", elements=["H", "O"]) + measure(), 1)
+    assert np.loadtxt("metal.txt")[0] == pytest.approx(-268.6091064772, abs=1e-9)  # from the release that wrote it
+
+
 def test_the_include_file_works_from_another_folder_after_a_restart_and_where_the_units_cannot_be_found(model):
     for name in "José/my #1 models", "José/elsewhere":
         Path(name).mkdir(parents=True)

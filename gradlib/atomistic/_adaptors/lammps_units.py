@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from typing import Any, NamedTuple
 
 _BOLTZMANN = 8.617343e-5  # in eV/K, as LAMMPS has it under `units metal`
@@ -48,7 +49,7 @@ def _read_words(address: int, count: int) -> list[int]:
     reader, writer = os.pipe()
     try:
         size = os.write(writer, (ctypes.c_size_t * count).from_address(address))
-        return memoryview(os.read(reader, size)).cast("N").tolist() if size == count * _WORD else []
+        return list(struct.unpack(f"{count}P", os.read(reader, size))) if size == count * _WORD else []
     except OSError:
         return []
     finally:
