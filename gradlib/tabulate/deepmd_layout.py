@@ -27,7 +27,7 @@ def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
     if table.ndim != 2 or not table.size or table.shape[1] % _TERMS:
         raise ValueError(f"table must have shape (rows, 6 M), but had shape {table.shape}")
     traced = is_traced(table_info)
-    info = jax.lax.stop_gradient(jnp.asarray(table_info)) if traced else np.asarray(table_info, "float64")
+    info = jnp.asarray(table_info) if traced else np.asarray(table_info, "float64")
     if info.shape not in ((5,), (6,)):
         raise ValueError(
             f"table_info must be [lower, upper, max, stride0, stride1, check_frequency], but had shape {info.shape}"

@@ -43,8 +43,8 @@ def tabulate_fusion_se_a(
 
     Args:
         table: shape `(rows, 6 M)`, perhaps with spare rows at the end.
-        table_info: `[lower, upper, max, stride0, stride1, check_frequency]`. It gets no gradient. It may be traced,
-            and if it then does not fit the table, the result is NaN.
+        table_info: `[lower, upper, max, stride0, stride1, check_frequency]`. It may be traced, and if it then
+            does not fit the table, the result is NaN. Its gradient is that of moving the knots under the same rows.
         em_x: `n * K` values in any shape.
         em: shape `(n, K, C)`, for any `C`.
         last_layer_size: `M`, if given.

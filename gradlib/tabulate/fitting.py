@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradlib.tabulate import hermite, measuring
+from gradlib.tabulate import ends, hermite, measuring
 from gradlib.tabulate.locating import locate_on_host
 from gradlib.tabulate.measuring import Bounds, Sizes
-from gradlib.tabulate.sampling import QUANTITIES, Function, Sampler
+from gradlib.tabulate.sampling import QUANTITIES, Function, Sampler, require_periodic
 
 _FIRST_ROWS = 16
 _OUTPUTS_TOGETHER = 16  # interpolating takes several times the memory of its result
@@ -35,12 +35,17 @@ class _Attempt(NamedTuple):
 class Fitter:
     """Makes float64 tables of `fn` within a `target`: `Bounds`, or a bound on what `Sizes.relative` gives."""
 
-    def __init__(self, fn: Function, lower: float, upper: float, order: int, target: float | Bounds) -> None:
-        self._sample, self._order, self._target = Sampler(fn, order), order, target
+    def __init__(
+        self, fn: Function, lower: float, upper: float, order: int, target: float | Bounds, is_periodic: bool
+    ) -> None:
+        self._sample, self._order, self._target = Sampler(fn, order, lower, upper), order, target
         self._scan = np.linspace(lower, upper, measuring.SCAN_POINTS)
         self._scanned = self._sample(self._scan)
         self._sizes = Sizes(self._scanned, upper - lower)
         self._narrow_sizes: Sizes | None = None
+        self._is_periodic = is_periodic
+        if is_periodic:
+            require_periodic(self._scan, self._scanned[:, : order + 1])
 
     def fit(self, max_rows: int, asked: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Knots, coefficients and the three errors."""
@@ -51,12 +56,39 @@ class Fitter:
             attempts = self._attempts(max_rows)
         best = attempts[-1] if attempts[-1].worst <= _ACCEPT else min(attempts, key=lambda attempt: attempt.worst)
         if best.worst > _ACCEPT:
-            raise ValueError(_failure(best, attempts[-1], asked, max_rows))
+            raise ValueError(self._obstacle(attempts[-1], asked) or _failure(best, attempts[-1], asked, max_rows))
         return best.knots, self._rows(best.knots, self._sample(best.knots)), best.errors[:, :3].max(0)
 
     def excess_of(self, knots: np.ndarray, coefficients: np.ndarray) -> float:
         """The largest error of a table of any dtype, over what is allowed."""
         return self._judged(knots, coefficients, self._sample(knots), self._sizes).worst
+
+    def _obstacle(self, last: _Attempt, asked: str) -> str | None:
+        """Why no number of rows could meet the target, if that is known."""
+        if self._is_periodic:
+            gap = abs(self._scanned[-1] - self._scanned[0])
+            if isinstance(self._target, Bounds):
+                excess = self._target.excess(gap[None, None], self._scanned[None, -1:], self._scanned[None, :0])[0]
+            else:
+                excess = self._sizes.relative(gap, self._scanned[-1]) / self._target
+            if (excess[: self._order + 1] > _ACCEPT).any() and getattr(self._target, "atol", True):
+                order = int(np.argmax(excess[: self._order + 1]))
+                return (
+                    f"cannot meet {asked} with outside='periodic': the {QUANTITIES[order]} of fn differs by "
+                    f"{gap[order].max():.2g} between the two ends. Give the period exactly, or raise the tolerance"
+                )
+        if isinstance(self._target, Bounds) and not self._target.atol:
+            points = np.union1d(last.knots, self._scan)
+            signs = np.sign(self._sample(points)[:, : self._order + 1])
+            is_failing = last.excess[locate_on_host(last.knots, points[:-1])[0] - 1] > _ACCEPT
+            if (crossings := np.argwhere((signs[1:] != signs[:-1]) & is_failing[..., None])).size:
+                point, order, output = crossings[0]
+                return (
+                    f"cannot meet {asked}: the {QUANTITIES[order]} of fn passes through zero near "
+                    f"x = {points[point]:.6g} (output {output}), where rtol alone allows no error at all. Give atol as "
+                    "well, or tol in place of rtol"
+                )
+        return None
 
     def _attempts(self, max_rows: int) -> list[_Attempt]:
         """Knots first move to even out the error. Rows that still fail are then split."""
@@ -89,16 +121,18 @@ class Fitter:
 
     def _rows(self, knots: np.ndarray, samples: np.ndarray) -> np.ndarray:
         rows = np.empty((len(knots) + 1, hermite.terms_for(self._order), samples.shape[-1]))
+        samples = samples[:, : self._order + 1]
+        samples = ends.closed(knots, samples) if self._is_periodic else samples
         for first in range(0, rows.shape[-1], _OUTPUTS_TOGETHER):
             some = slice(first, first + _OUTPUTS_TOGETHER)
-            rows[..., some] = hermite.interpolate(knots, samples[:, : self._order + 1, some])
+            rows[..., some] = hermite.interpolate(knots, samples[..., some])
         return rows
 
     def _judged(self, knots: np.ndarray, coefficients: np.ndarray, at_knots: np.ndarray, sizes: Sizes) -> _Attempt:
-        def judge(errors: np.ndarray, exact: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        def judge(errors: np.ndarray, exact: np.ndarray, at_ends: np.ndarray) -> np.ndarray:
             relative = sizes.relative(errors, exact).max(1)
             if isinstance(self._target, Bounds):
-                return np.stack([relative, self._target.excess(errors, exact, ends)], 1)
+                return np.stack([relative, self._target.excess(errors, exact, at_ends)], 1)
             return np.stack([relative, relative / self._target], 1)
 
         def at_probes(errors: np.ndarray, exact: np.ndarray, rows: slice) -> np.ndarray:

@@ -5,6 +5,7 @@ A table of order k matches k derivatives at the knots, which takes T = 2 k + 2 t
 intervals has R + 2 rows: the tangent below the first knot, the intervals, the tangent above.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 ORDERS = 1, 2, 3, 4
+_NOISE_ROWS = 4  # on each side of a row
 
 AnyArray = Any
 
@@ -71,9 +73,25 @@ def _is_noise(surprise: AnyArray, expected: AnyArray, values: AnyArray) -> AnyAr
     """A smooth function's `surprise` is far below the `expected` from its derivative's, in this row or the next."""
     xp, sizes = namespace(surprise), abs(values)
     eps, beside = float(xp.finfo(values.dtype).eps), xp.pad(expected, ((1, 1), (0, 0)), mode="edge")
-    is_odd = abs(surprise) > xp.maximum(expected, xp.maximum(beside[:-2], beside[2:]))
+    most = xp.maximum(expected, xp.maximum(beside[:-2], beside[2:]))
+    is_odd = abs(surprise) > most
     # Where terms have cancelled, the rounding is that of the largest values and not that of those at hand.
-    return abs(surprise) <= eps * xp.where(is_odd, 16 * sizes.max(0, keepdims=True), 2 * (sizes[:-1] + sizes[1:]))
+    largest = sizes.max(0, keepdims=True)
+    limit = eps * xp.where(is_odd, 16 * largest, 2 * (sizes[:-1] + sizes[1:]))
+    if values.dtype == np.float32:  # float64 has digits to spare
+        limit = xp.maximum(limit, xp.minimum(_noise_nearby(abs(surprise), 8 * most), eps**0.5 * largest))
+    return abs(surprise) <= limit
+
+
+def _noise_nearby(surprise: AnyArray, most: AnyArray) -> AnyArray:
+    """A bound on the rounding in each row, for a function such as a long sum, which rounds worse than its size tells.
+
+    Rounding shows as a `surprise` above `most` in row after row, while a real step shows in one row only.
+    """
+    xp, rows = namespace(surprise), surprise.shape[0]
+    odd = xp.pad(xp.where(surprise > most, surprise, 0), ((_NOISE_ROWS, _NOISE_ROWS), (0, 0)))
+    in_pairs = xp.minimum(odd[1:], odd[:-1])
+    return 32 * functools.reduce(xp.maximum, (in_pairs[i : rows + i] for i in range(2 * _NOISE_ROWS)))
 
 
 def with_tangents(inside: AnyArray, lower: AnyArray, upper: AnyArray) -> AnyArray:

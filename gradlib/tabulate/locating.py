@@ -7,37 +7,79 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from gradlib.tabulate.ends import TANGENTS, Ends, are
 
-def locate(knots: Array, x: Array, which: Array | None) -> tuple[Array, Array]:
+
+def locate(knots: Array, x: Array, which: Array | None, ends: Ends = TANGENTS) -> tuple[Array, Array]:
     """The int32 row of each `x` among the rows of all stacked tables, and `x` less that row's origin.
 
-    Rows are always in range. The offset is NaN where `x` is, and where `which` names no table.
+    Rows are always in range. The offset is NaN where `x` is, where `which` names no table, and beyond an end that is
+    `"nan"`. It carries the derivatives in `x` and in the knots.
     """
-    count = knots.shape[-1]
-    flat = jax.lax.stop_gradient(knots).reshape(-1)
-    point = jax.lax.stop_gradient(x)
-    member = np.int32(0) if which is None else jnp.clip(which, 0, len(knots) - 1).astype("int32")
-    start = member * count
+    count, flat, nan = knots.shape[-1], knots.reshape(-1), np.asarray(np.nan, x.dtype)
+    member = np.int32(0) if which is None else jnp.clip(which, 0, knots.shape[0] - 1).astype("int32")
+    start = member * _int32(count)
+    last = start + _int32(count - 1)
 
-    def take(array: Array, index: Any) -> Array:
-        sharding = jax.typeof(index).sharding  # under vmap, an explicitly sharded batch axis needs this
-        placed = sharding if sharding.mesh.explicit_axes else None
-        return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=placed)
+    def has_end(side: int, *names: str) -> Any:
+        flags = are(ends, *names)[..., side]
+        return _take(jnp.asarray(flags), member) if flags.ndim else flags
 
-    # Bisection, for the last interval that starts at or below the point. On a CPU, XLA fuses the steps into one pass
-    # only if they use no `where`, and end in something that it will not repeat for each result, such as a gather.
-    index, candidates = start + jnp.zeros_like(point, "int32"), count - 1
-    while half := candidates // 2:
-        index += half * (take(flat, index + half) <= point).astype("int32")
-        candidates -= half
-    index = take(jnp.arange(flat.size, dtype="int32"), index)
+    if are(ends, "periodic").any():
+        x = jnp.where(has_end(0, "periodic"), _wrapped(x, _take(flat, start), _take(flat, last)), x)
+    fixed, point = jax.lax.stop_gradient((flat, x))
+    if are(ends, "periodic").any():  # rounding must not move a point into an end row
+        point = jnp.where(has_end(0, "periodic"), jnp.clip(point, _take(fixed, start), _take(fixed, last)), point)
 
-    is_below, is_above = point < take(flat, start), point > take(flat, start + (count - 1))
+    index = _bisect(fixed, point, start, count - 1)
+    is_below, is_above = point < _take(fixed, start), point > _take(fixed, last)
     index += is_above.astype("int32")
-    offset = x - take(flat, index)
+    offset = x - _take(flat, index)
+
+    def is_beyond(*names: str) -> Array:
+        return (is_below & has_end(0, *names)) | (is_above & has_end(1, *names))
+
+    if are(ends, "zero", "clamp").any():  # an infinite offset would turn the zero slope into NaN
+        offset = jnp.where(is_beyond("zero", "clamp"), 0, offset)
+    if are(ends, "nan").any():
+        offset *= jnp.where(is_beyond("nan"), nan, 1)
     if which is not None:
-        offset *= jnp.where((which >= 0) & (which < len(knots)), 1, np.asarray(np.nan, x.dtype))
+        offset *= jnp.where((which >= 0) & (which < knots.shape[0]), 1, nan)
     return index + member + (~is_below).astype("int32"), offset
+
+
+def _bisect(knots: Array, x: Array, start: Any, candidates: Any) -> Array:
+    """Among `candidates` intervals from `start` on, the last that starts at or below `x`, or else the first."""
+    index = start + jnp.zeros_like(x, "int32")
+
+    def halve(index: Array, candidates: Any) -> tuple[Array, Any]:
+        half = candidates // 2
+        return index + half * (_take(knots, index + half) <= x).astype("int32"), candidates - half
+
+    if jax.export.is_symbolic_dim(candidates):
+        return jax.lax.while_loop(lambda state: state[1] > 1, lambda s: halve(*s), (index, _int32(candidates)))[0]
+    # On a CPU, XLA fuses the steps into one pass only if they use no `where`, and end in something that it will not
+    # repeat for each result, such as a gather.
+    while candidates > 1:
+        index, candidates = halve(index, candidates)
+    return _take(jnp.arange(knots.size, dtype="int32"), index)
+
+
+def _wrapped(x: Array, lower: Array, upper: Array) -> Array:
+    """`x` less a whole number of periods."""
+    period = upper - lower
+    x = x - jnp.floor((x - lower) / period) * period
+    return x + jax.lax.stop_gradient(jnp.clip(x, lower, upper) - x)  # the rounding of a huge x can exceed a period
+
+
+def _take(array: Array, index: Any) -> Array:
+    sharding = jax.typeof(index).sharding  # under vmap, an explicitly sharded batch axis needs this
+    placed = sharding if sharding.mesh.explicit_axes else None
+    return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=placed)
+
+
+def _int32(size: Any) -> Any:
+    return jnp.asarray(size).astype("int32") if jax.export.is_symbolic_dim(size) else size
 
 
 def locate_on_host(knots: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -98,7 +98,7 @@ def by_row(
 
 def measure(knots: np.ndarray, coefficients: np.ndarray, fn: Function) -> np.ndarray:
     """The relative errors of one table's value, slope and curvature."""
-    sample = Sampler(fn, hermite.order_of(coefficients))
+    sample = Sampler(fn, hermite.order_of(coefficients), knots[0], knots[-1])
     scanned = sample(np.linspace(float(knots[0]), float(knots[-1]), SCAN_POINTS))
     if scanned.shape[-1] != coefficients.shape[-1]:
         raise ValueError(f"fn must have the table's {coefficients.shape[-1]} outputs, but had {scanned.shape[-1]}")

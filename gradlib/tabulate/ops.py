@@ -15,7 +15,7 @@ from jaxtyping import Float
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import is_traced, one_of, static_int
-from gradlib.tabulate import primitives
+from gradlib.tabulate import ends, primitives
 from gradlib.tabulate.kernels.dispatch import IMPLEMENTATIONS, Implementation
 from gradlib.tabulate.locating import locate
 from gradlib.tabulate.primitives import Slots
@@ -156,7 +156,7 @@ def _lookup(table: TableRecord, x: Array, which: Array | None, order: int, imple
     degree = table.coefficients.shape[-2] - 1
 
     def local(table: TableRecord, x: Array, which: Array | None) -> Array:
-        row, offset = (a.reshape(x.size, 1) for a in locate(table.knots, x, which))
+        row, offset = (a.reshape(x.size, 1) for a in locate(table.knots, x, which, table.ends))
         weights = jnp.full_like(offset, order <= degree)[..., None]
         out = _fused(_rows(table), Slots(row, offset, None, implementation), weights, min(order, degree))
         return out.reshape(*x.shape, table.width)
@@ -188,7 +188,7 @@ def _contract(
         def by_atom(array: Any) -> Any:
             return array if array is None else array.reshape(math.prod(leading), *array.shape[len(leading) :])
 
-        row, offset = locate(table.knots, x, which)
+        row, offset = locate(table.knots, x, which, table.ends)
         slots = Slots(by_atom(row), by_atom(offset), by_atom(gate), implementation, lift)
         out = _fused(_rows(table), slots, by_atom(weights), 0)
         return out.reshape(*leading, *out.shape[1:])
@@ -201,7 +201,7 @@ def _contract(
 
 def _on_each_shard(local: Callable[..., Array], leading: int, table: TableRecord, *arrays: Any) -> Array:
     """Calls `local`. Under explicit mesh axes, each device gets the whole table and its share of the leading axes."""
-    table = TableRecord(table.knots, table.coefficients, None)  # type: ignore[arg-type]
+    table = TableRecord(table.knots, table.coefficients, None, ends_for_points(table))  # type: ignore[arg-type]
     shardings = [jax.typeof(array).sharding for array in jax.tree.leaves((arrays, table))]
     sharded = [sharding for sharding in shardings if any(sharding.spec)]
     if not sharded:
@@ -217,6 +217,19 @@ def _on_each_shard(local: Callable[..., Array], leading: int, table: TableRecord
     )
 
 
+def ends_for_points(table: TableRecord) -> ends.Ends:
+    """The table's `ends`. Under `vmap` over a stack whose members differ, a lane cannot tell which are its own."""
+    if np.shape(table.ends)[:-1] in ((), table.knots.shape[:-1]):
+        return table.ends
+    if any(ends.are(table.ends, name).ndim > 1 for name in ("nan", "periodic")):
+        raise ValueError(
+            "a stack whose members differ in being 'nan' or 'periodic' outside must be used whole, with which=, or as "
+            f"stack[i], but it was mapped over or cut; its members have outside={table.outside}"
+        )
+    names = np.reshape(table.ends, (-1, 2))[0]  # the end rows hold the rest
+    return tuple(name if name in ("nan", "periodic") else "tangent" for name in names.tolist())
+
+
 def _rows(table: TableRecord) -> Array:
     return _with_straight_ends(table.coefficients).reshape(-1, *table.coefficients.shape[-2:])
 
@@ -229,9 +242,11 @@ def _with_straight_ends(coefficients: Array) -> Array:
 
 @_with_straight_ends.defjvp
 def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    is_free = np.ones((*primals[0].shape[-3:-1], 1), bool)
-    is_free[[0, -1], 2:] = False
-    return _with_straight_ends(*primals), jnp.where(jnp.broadcast_to(is_free, primals[0].shape), tangents[0], 0)
+    shape = primals[0].shape
+    xp: Any = jnp if jax.export.is_symbolic_dim(shape[-3]) else np
+    row, power = xp.arange(shape[-3])[:, None, None], xp.arange(shape[-2])[None, :, None]
+    is_free = ((row > 0) & (row < shape[-3] - 1)) | (power < 2)
+    return _with_straight_ends(*primals), jnp.where(jnp.broadcast_to(is_free, shape), tangents[0], 0)
 
 
 def _shape(array: Array | None) -> tuple[int, ...]:
@@ -263,7 +278,7 @@ def checked_members(table: TableRecord, which: Any) -> Array | None:
         raise ValueError(f"which must be given for a stacked table and only then, but was {which} for {table}")
     if which is None:
         return None
-    traced = is_traced(which)
+    traced = is_traced(which) or jax.export.is_symbolic_dim(table.knots.shape[0])
     which = jnp.asarray(which) if traced else np.asarray(which)
     if not jnp.issubdtype(which.dtype, jnp.integer):
         raise TypeError(f"which must hold integers, but held {which.dtype}")

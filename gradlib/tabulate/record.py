@@ -12,6 +12,7 @@ from jaxtyping import Float
 
 from gradlib._core.arguments import is_traced
 from gradlib.tabulate import hermite
+from gradlib.tabulate.ends import TANGENTS, Ends, as_argument
 
 _UNMEASURED: Any = object()
 _MIXER = np.uint32(0x9E3779B1)
@@ -34,13 +35,11 @@ class TableRecord:
     coefficients: Float[Array, "*stack rows+2 terms M"]
     seal: Float[Array, "*stack 5"] = _UNMEASURED
     """The three errors, and a checksum of the table that they were measured on. Zeros if they never were."""
+    ends: Ends = dataclasses.field(default=TANGENTS, metadata={"static": True})
 
     def __post_init__(self) -> None:
         if self.seal is _UNMEASURED:
-            is_array = hasattr(self.knots, "shape")  # or this is a tree of axes
-            object.__setattr__(
-                self, "seal", np.zeros((*self.knots.shape[:-1], 5), self.knots.dtype) if is_array else None
-            )
+            object.__setattr__(self, "seal", _blank_seal(self.knots))
 
     @property
     def rows(self) -> int:
@@ -61,6 +60,11 @@ class TableRecord:
     def dtype(self) -> np.dtype:
         """float32 or float64."""
         return self.coefficients.dtype
+
+    @property
+    def outside(self) -> Any:
+        """What the table gives beyond its end knots, as its builder was told. A list, if a stack's members differ."""
+        return as_argument(self.ends)
 
     @property
     def error(self) -> TableError | None:
@@ -96,6 +100,15 @@ def table_dtype(dtype: DTypeLike) -> np.dtype:
     if stored not in (np.float32, np.float64):
         raise TypeError(f"a table must be float32 or float64, but was {stored}")
     return stored
+
+
+def _blank_seal(knots: Any) -> Any:
+    if not hasattr(knots, "shape"):  # this is a tree of axes
+        return None
+    shape = (*knots.shape[:-1], 5)
+    if isinstance(knots, jax.ShapeDtypeStruct) and any(map(jax.export.is_symbolic_dim, shape)):
+        return jax.ShapeDtypeStruct(shape, knots.dtype)
+    return (jnp if any(map(jax.export.is_symbolic_dim, shape)) else np).zeros(shape, knots.dtype)
 
 
 def _checksum(table: TableRecord, errors: Any, xp: Any) -> Any:

@@ -13,6 +13,7 @@ from jaxtyping import Float
 from gradlib._core import op
 from gradlib._core.arguments import as_array, is_traced, one_of, static_int
 from gradlib._core.meshes import under_any_sharding
+from gradlib.tabulate import ends
 from gradlib.tabulate.kernels.dispatch import Implementation
 from gradlib.tabulate.ops import as_operand, checked_members, contract
 from gradlib.tabulate.record import TableRecord
@@ -105,7 +106,11 @@ def _segment_contract(
 
     gate = in_runs(gate) if gate is not None and gate.shape[:-1] == x.shape else gate
     which = in_runs(which) if which is not None and which.shape == x.shape else which
-    sums = contract(table, in_runs(x), in_runs(weights), gate=gate, which=which, implementation=how)
+    points = in_runs(x)
+    if ends.are(table.ends, "nan").any():  # a zero weight does not mask a NaN, so empty slots must lie inside
+        lower = table.knots[..., 0] if which is None else table.knots[:, 0].at[which].get(mode="clip")
+        points = jnp.where(edges < x.shape[0], points, jax.lax.stop_gradient(jnp.broadcast_to(lower, points.shape)))
+    sums = contract(table, points, in_runs(weights), gate=gate, which=which, implementation=how)
     out = jax.ops.segment_sum(sums, segments, count, indices_are_sorted=True)
     return out * jnp.where(_falls(ids).any(), np.nan, 1).astype(out.dtype) if is_sorted else out
 

@@ -1,4 +1,4 @@
-"""Table files: NumPy .npz archives of `format`, `format_version`, `knots`, `coefficients` and, if known, `error`."""
+"""Table files: NumPy .npz archives of a format and its version, `knots`, `coefficients`, `error` and `outside`."""
 
 import math
 import os
@@ -10,28 +10,34 @@ import numpy as np
 
 from gradlib._core.files import atomic_write
 from gradlib.tabulate import hermite
+from gradlib.tabulate.ends import TANGENTS, Ends, from_names
 
 FORMAT = "gradlib.Table"
-FORMAT_VERSIONS = 1, 2
-"""Version 1 has only tables of order 2, and is still written for those, so that older releases read them."""
+FORMAT_VERSIONS = 1, 2, 3
+"""Version 2 added orders other than 2, and version 3 `outside`. The lowest that holds a table is written, so that older
+releases read it."""
 MAX_UNPACKED_BYTES = 2**31
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray | None]
 
 
-def save(path: str | os.PathLike[str], knots: np.ndarray, coefficients: np.ndarray, error: np.ndarray | None) -> None:
-    arrays = {"format": np.array(FORMAT), "format_version": np.array(1 if coefficients.shape[-2] == 6 else 2)}
+def save(path: str | os.PathLike[str], table: Arrays, ends: Ends) -> None:
+    knots, coefficients, error = table
+    version = 3 if ends != TANGENTS else 1 if coefficients.shape[-2] == 6 else 2
+    arrays = {"format": np.array(FORMAT), "format_version": np.array(version)}
     arrays |= {"knots": knots, "coefficients": coefficients} | ({} if error is None else {"error": error})
+    arrays |= {"outside": np.array(ends)} if version == 3 else {}
     try:
         _check_size(sum(array.nbytes + 1024 for array in arrays.values()))
         _check(knots, coefficients, error)
+        _checked_ends(np.array(ends), knots)
     except ValueError as problem:
         raise ValueError(f"cannot save a table to {path} that could not be loaded again: {problem}") from None
     with atomic_write(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)  # type: ignore[arg-type]
 
 
-def load(path: str | os.PathLike[str]) -> Arrays:
+def load(path: str | os.PathLike[str]) -> tuple[Arrays, Ends]:
     with open(path, "rb") as file:
         try:
             return _read(file)
@@ -39,7 +45,7 @@ def load(path: str | os.PathLike[str]) -> Arrays:
             raise ValueError(f"cannot load a table from {path}: {problem}") from problem
 
 
-def _read(file: IO[bytes]) -> Arrays:
+def _read(file: IO[bytes]) -> tuple[Arrays, Ends]:
     with zipfile.ZipFile(file) as archive:
         _check_size(sum(member.file_size for member in archive.infolist()))
         arrays = {m.filename.removesuffix(".npy"): _read_array(archive, m) for m in archive.infolist()}
@@ -47,13 +53,20 @@ def _read(file: IO[bytes]) -> Arrays:
         raise ValueError("it was not written by Table.save")
     version = arrays.get("format_version", np.array(None)).tolist()
     if version not in FORMAT_VERSIONS:
-        raise ValueError(f"its format version is {version}, and this gradlib reads 1 and 2; upgrade gradlib")
+        raise ValueError(f"its format version is {version}, and this gradlib reads 1 to 3; upgrade gradlib")
     # Under NumPy 2.0 and 2.1, files of version 1 could get an entry "allow_pickle".
-    if set(arrays) - {"error", "allow_pickle"} != {"format", "format_version", "knots", "coefficients"}:
-        raise ValueError(f"it must hold knots and coefficients, but holds {sorted(arrays)}")
+    needed = ["knots", "coefficients", *["outside"] * (version == 3)]
+    if set(arrays) - {"error", "allow_pickle"} != {"format", "format_version", *needed}:
+        raise ValueError(f"it must hold {' and '.join(needed)}, but holds {sorted(arrays)}")
     table = arrays["knots"], arrays["coefficients"], arrays.get("error")
     _check(*table)
-    return table
+    return table, _checked_ends(arrays["outside"], arrays["knots"]) if version == 3 else TANGENTS
+
+
+def _checked_ends(names: np.ndarray, knots: np.ndarray) -> Ends:
+    if names.shape not in ((2,), (*knots.shape[:-1], 2)):
+        raise ValueError(f"knots of shape {knots.shape} do not go with an outside of shape {names.shape}")
+    return from_names(names)
 
 
 def _read_array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.interpolate import PPoly
 
 from gradlib import Table
 
@@ -17,7 +18,7 @@ def random_table(rng, width, knots=KNOTS, dtype="float64"):
 
 
 def plain_lookup(table, x, order=0):
-    knots = jax.lax.stop_gradient(table.knots)
+    knots = table.knots
     row = (x[..., None] >= knots[:-1]).sum(-1) + (x > knots[-1])
     terms = table.coefficients.at[0, 2:].set(0).at[-1, 2:].set(0)[row]
 
@@ -47,6 +48,11 @@ def plain_deepmd(table, knots, x):
 
 def _derivative(f):
     return lambda x: jax.jvp(f, (x,), (jnp.ones_like(x),))[1]
+
+
+def by_scipy(table):
+    """The rows between the end knots, as a polynomial that SciPy evaluates."""
+    return PPoly(np.asarray(table.coefficients, float)[1:-1, ::-1].swapaxes(0, 1), np.asarray(table.knots, float))
 
 
 def assert_close(got, want, tolerance=1e-12):

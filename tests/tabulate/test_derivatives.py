@@ -16,16 +16,16 @@ FWD, REV = jax.jacfwd, jax.jacrev
 
 
 def moving_everything(gated):
-    """A scalar loss of two numbers, each of which moves the table, x, the weights and the gate at once."""
+    """A scalar loss of two numbers, each of which moves the knots, the rows, x, the weights and the gate at once."""
     rng = np.random.default_rng(0)
     table, (x, weights) = random_table(rng, 3), slots(rng, 2, 4, 2)
     x[0, :2] = KNOTS[2], KNOTS[-1]  # a power of zero, and the closed upper end
-    start = [table.coefficients, x, weights, *[rng.normal(size=(2, 4, 3))] * gated]
+    start = [table.knots, table.coefficients, x, weights, *[rng.normal(size=(2, 4, 3))] * gated]
     directions = [0.1 * rng.normal(size=(2, *a.shape)) for a in start]
 
     def loss(op, s):
-        coefficients, x, weights, *gate = (a + jnp.tensordot(s, v, 1) for a, v in zip(start, directions))
-        return jnp.sin(op(Table(table.knots, coefficients), x, weights, gate=next(iter(gate), None))).sum()
+        knots, coefficients, x, weights, *gate = (a + jnp.tensordot(s, v, 1) for a, v in zip(start, directions))
+        return jnp.sin(op(Table(knots, coefficients), x, weights, gate=next(iter(gate), None))).sum()
 
     return loss
 
@@ -130,11 +130,11 @@ def test_the_gradient_in_x_transposes_in_whatever_it_is_linear_in(free):
     assert_close(got, quick_jit(lambda value: jax.vjp(plain, value)[1](x))(given[free]))
 
 
-def test_knots_and_error_get_no_gradient():
+def test_a_gradient_claims_no_error():
     table = random_table(np.random.default_rng(3), 2)
     table = table.measure(lambda x: x * jnp.ones(2))
     gradient = jax.grad(lambda table: lookup(table, jnp.array([0.5, 3.0])).sum())(table)
-    assert not gradient.knots.any() and gradient.error is None and gradient.coefficients.any()
+    assert not gradient.seal.any() and gradient.error is None and gradient.coefficients.any()
 
 
 def test_far_along_the_tangent_float32_stays_finite_at_second_order():

@@ -7,18 +7,14 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.interpolate import BPoly, PPoly
+from scipy.interpolate import BPoly
 
 from gradlib import Table
 from gradlib.tabulate import contract, lookup
 from tests.quick import quick_jit
-from tests.tabulate.oracle import KNOTS, assert_close
+from tests.tabulate.oracle import KNOTS, assert_close, by_scipy
 from tests.tabulate.test_fitting import in_every_row
 from tests.tabulate.test_table import wave, wave_derivative
-
-
-def by_scipy(table):
-    return PPoly(np.asarray(table.coefficients, float)[1:-1, ::-1].swapaxes(0, 1), np.asarray(table.knots, float))
 
 
 @pytest.mark.parametrize("order", [1, 3, 4])

@@ -13,6 +13,7 @@ from scipy.interpolate import BPoly
 import gradlib
 from gradlib import Table
 from gradlib.tabulate import lookup
+from tests.quick import quick_jit
 from tests.tabulate.oracle import KNOTS, assert_close, random_table
 
 DATA = Path(__file__).parent.parent / "data"
@@ -47,12 +48,10 @@ def test_a_function_with_a_custom_vjp():
     assert_close(table, Table.from_function(lambda x: jnp.sin(x)[None], KNOTS))
 
 
-def test_traced_knots_get_no_gradient_and_bad_ones_give_nan():
-    run = jax.jit(jax.value_and_grad(lambda knots: lookup(Table.from_function(wave, knots), 0.5).sum()))
-    value, gradient = run(KNOTS)
-    assert_close(value, lookup(Table.from_function(wave, KNOTS), 0.5).sum())
-    assert not gradient.any()
-    assert np.isnan(run(KNOTS[::-1])[0])
+def test_traced_knots_that_do_not_increase_give_nan():
+    run = quick_jit(lambda knots: lookup(Table.from_function(wave, knots), 0.5))
+    assert_close(run(KNOTS), lookup(Table.from_function(wave, KNOTS), 0.5))
+    assert np.isnan(run(KNOTS[::-1])).all()
 
 
 def test_stack_pads_and_keeps_each_members_function_and_error():
@@ -121,6 +120,19 @@ def test_a_file_of_format_version_2_opens_and_is_written_only_for_other_orders(t
         assert np.load(tmp_path / "table")["format_version"] == version
 
 
+def test_a_file_of_format_version_3_opens_and_is_written_only_for_another_outside(tmp_path):
+    stack = Table.load(DATA / "table_v3.npz")
+    assert stack.outside == [("clamp", "zero"), "nan", "tangent"] and stack.error is not None
+    assert_close(
+        lookup(stack[0], np.array([-9, *KNOTS, 9])),
+        wave_derivative(np.array([-1, *KNOTS, 2]), 0) * np.c_[[1] * 7 + [0]],
+    )
+    for version, each in (3, stack), (3, stack[1]), (1, stack[2]):
+        each.save(tmp_path / "table")
+        assert np.load(tmp_path / "table")["format_version"] == version
+        assert jax.tree.structure(Table.load(tmp_path / "table")) == jax.tree.structure(each)
+
+
 def test_a_file_with_the_stray_entry_of_numpy_2_0_opens(tmp_path):
     shutil.copy(DATA / "table_v1.npz", tmp_path)
     with zipfile.ZipFile(tmp_path / "table_v1.npz", "a") as archive, archive.open("allow_pickle.npy", "w") as member:
@@ -136,7 +148,10 @@ def test_a_float64_file_with_x64_off_warns():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "format version is 3"),
+        ({"format_version": 4}, "format version is 4"),
+        ({"format_version": 3}, "must hold .* outside"),
+        ({"format_version": 3, "outside": ["zero", "periodic"]}, "outside must be one of"),
+        ({"format_version": 3, "outside": [["zero", "nan"]]}, "do not go with an outside"),
         ({"format": "other"}, "not written by Table.save"),
         ({"knots": KNOTS[::-1]}, "do not increase"),
         ({"knots": KNOTS[1:]}, "do not go with"),
