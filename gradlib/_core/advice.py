@@ -29,6 +29,8 @@ def spelled(option: str, value: Any) -> str:
         return ""
     if not command_line:
         return f"{option}={value!r}"
+    if value is True:
+        value = []
     if isinstance(value, Mapping):
         value = [f"{key}={name or ''}" for key, name in value.items()]
     return shlex.join([f"--{option.replace('_', '-')}", *map(str, value if isinstance(value, list) else [value])])

@@ -7,10 +7,9 @@ import argparse
 import os
 import sys
 
-from gradlib._core.files import check_outputs
 from gradlib.cli import console
-from gradlib.cli.arguments import positive_integer
-from gradlib.cli.models import add_model, load_model
+from gradlib.cli.arguments import add_keys, positive_integer
+from gradlib.cli.models import add_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write: .dp or .yaml")
     add_model(parser, "--finetune", "a model to start from, after refitting its energy offsets")
     parser.add_argument("--restart", action="store_true", help="go on from the last checkpoint, if there is one")
+    add_keys(parser)
     parser.add_argument(
         "--hessian-atoms",
         metavar="N",
@@ -28,14 +28,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    check_outputs([args.output], [args.input, *filter(None, [args.finetune])])
-
     from gradlib import atomistic
     from gradlib._core.memory import keep_freed_memory
 
     keep_freed_memory()
-    pretrained = None if args.finetune is None else load_model(args.finetune, args)
-    options = {"finetune": pretrained, "restart": args.restart, "hessian_atoms": args.hessian_atoms}
+    options = {
+        "finetune": args.finetune,
+        "keys": dict(args.keys),
+        "restart": args.restart,
+        "hessian_atoms": args.hessian_atoms,
+    }
     with console.progress("steps") as progress:
         model = atomistic.train(args.input, args.output, progress=progress, report=_show, **options)
     print(f"Wrote {args.output}: {console.describe(model)}")

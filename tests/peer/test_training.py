@@ -1,17 +1,22 @@
 """Schedules, probabilities, the loss, Adam's steps and deviations, beside DeePMD-kit's own."""
 
+import copy
+import shutil
+
 import jax
 import numpy as np
 import pytest
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
+from gradlib.atomistic._training.section import Section
+from gradlib.atomistic._training.trainer.input_file import standardised
+from gradlib.atomistic._training.trainer.recipe import Recipe
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.systems import checked_data, read_systems
-from gradlib.atomistic.formats.dp.typed_nodes import Node
 from gradlib.cli import main
 from tests.atomistic.conftest import quick_compilation  # noqa: F401
-from tests.atomistic.training.jobs import changed, write_system
+from tests.atomistic.training.jobs import VERSION_0, changed, write_system
 
 pytest.importorskip("deepmd", reason="DeePMD-kit is not installed; these tests run in an environment of their own")
 pytestmark = [
@@ -42,14 +47,15 @@ def test_learning_rates(options, steps):
     from deepmd.dpmodel.utils.learning_rate import BaseLR
 
     options = options | {"start_lr": 2e-3, "stop_lr": 3e-8}
-    ours, theirs = checked_schedule(Node(options), steps), BaseLR(num_steps=steps, **options)
-    np.testing.assert_allclose(list(map(ours, range(steps + 1))), theirs.value(np.arange(steps + 1)), rtol=1e-9)
+    ours, theirs = checked_schedule(Section(options), steps), BaseLR(num_steps=steps, **options)
+    np.testing.assert_allclose(list(map(ours.rate, range(steps + 1))), theirs.value(np.arange(steps + 1)), rtol=1e-9)
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"batch_size": "auto:7"},
+        {"batch_size": "mixed:4"},
         {"batch_size": "max:7", "auto_prob": "prob_sys_size;0:1:0.2;1:3:0.9"},
         {"batch_size": 2, "sys_probs": [-1, 0.3, -1]},
     ],
@@ -60,11 +66,26 @@ def test_batch_sizes_and_probabilities(options):
 
     for name, atoms, frames in ("a", 3, 11), ("b", 5, 8), ("c", 2, 9):
         write_system(name, atoms, frames)
-    ours = read_systems(checked_data(Node({"systems": list("abc"), **options})), ["O", "H"], hessians=False)
+    shutil.copytree("a/set.000", "a/set.001")
+    ours = read_systems(
+        checked_data(Section({"systems": list("abc"), **options})), lambda path: atomistic.read_frames(path, ["O", "H"])
+    )
     chances = {"sys_probs": options.get("sys_probs"), "auto_prob_style": options.get("auto_prob", "prob_sys_size")}
     theirs = DeepmdDataSystem(list("abc"), options["batch_size"], 1, type_map=["O", "H"], **chances)
-    assert ours.batch_sizes == list(theirs.batch_size)
+    assert [ours.mixed_size or size for size in ours.batch_sizes] == list(theirs.batch_size)
     np.testing.assert_allclose(ours.probabilities, theirs.sys_probs)
+
+
+@pytest.mark.parametrize("decay_steps", [10, 5000])
+def test_an_input_for_version_0_means_what_deepmd_kit_converts_it_to(decay_steps):
+    from deepmd.utils.compat import update_deepmd_input
+
+    write_system("data")
+    flat = VERSION_0 | {"decay_steps": decay_steps}
+    ours, theirs = (Recipe(standardised(each)) for each in (flat, update_deepmd_input(copy.deepcopy(flat), False)))
+    assert ours.model.entries["descriptor"] == theirs.model.entries["descriptor"] | {"type": "se_e2_a"}
+    assert ours.model.entries["fitting_net"].items() >= theirs.model.entries["fitting_net"].items()
+    assert ours.settings == pytest.approx(theirs.settings) and ours.seed == theirs.seed
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from gradlib._core.advice import spelled
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.structure import Periodicity, Structure, checked_structure
 
@@ -77,11 +76,12 @@ def parameters_of(frame: Frame, model: Model) -> tuple[Any, Any]:
 
 
 def spelled_like(type_map: tuple[str, ...], symbols: list[str]) -> list[str]:
-    spellings = {}
-    for symbol in dict.fromkeys(symbols):
-        matches = [symbol] if symbol in type_map else [name for name in type_map if name.lower() == symbol.lower()]
-        if len(matches) != 1:
-            advice = f"; if it is one of those, give {option}" if (option := spelled("types", {symbol: "TYPE"})) else ""
-            raise ValueError(f"the element {symbol!r} is not in type_map, which is {list(type_map)}{advice}")
+    """`symbols` in the spelling of `type_map`. Case is ignored, unless that would make two types one, as CA and Ca."""
+    spellings: dict[str, str] = {}
+    for symbol in sorted(dict.fromkeys(symbols), key=lambda symbol: symbol not in type_map):
+        matches = [name for name in (symbol, symbol.capitalize()) if name in type_map][:1]
+        matches = matches or [name for name in type_map if name.lower() == symbol.lower()]
+        if len(matches) != 1 or matches[0] in spellings.values():
+            raise ValueError(f"the element {symbol!r} is not in type_map, which is {list(type_map)}")
         spellings[symbol] = matches[0]
     return [spellings[symbol] for symbol in symbols]

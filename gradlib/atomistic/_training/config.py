@@ -1,159 +1,153 @@
 """The `model` section of a DeePMD input: its keys, their defaults, and what gradlib refuses."""
 
-import dataclasses
-import difflib
 import math
 import re
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from gradlib.atomistic._model.network import ACTIVATIONS
+from gradlib.atomistic._training.section import Section
 from gradlib.atomistic.formats.dp import nodes, schemas
 from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 
-_OLD_NAMES = {"n_neuron": "neuron", "n_axis_neuron": "axis_neuron", "smooth_type_embdding": "smooth_type_embedding"}
 _NETWORK = {"activation_function": "tanh", "precision": "default", "trainable": True, "seed": None}
 _EMBEDDING = {**_NETWORK, "type": None, "sel": "auto", "neuron": [10, 20, 40], "resnet_dt": False}
 _FITTING = {**_NETWORK, **nodes.FITTING_OPTIONS, "type": "ener", "neuron": [120, 120, 120], "resnet_dt": True}
 _FITTING |= {"numb_fparam": 0, "numb_aparam": 0}
-_FITTING_UNSUPPORTED = ("dim_case_embd", "use_aparam_as_mask", "layer_name", "tot_ener_zero")
-_MODEL: dict[str, Any] = {"type": "standard", "type_map": None, "descriptor": None, "fitting_net": {}}
-_MODEL |= {"atom_exclude_types": [], "pair_exclude_types": [], "preset_out_bias": None, "data_stat_protect": 0.01}
-_MODEL |= dict.fromkeys(("use_srtab", *nodes.ZBL_OPTIONS))
-_MODEL_UNSUPPORTED = ("type_embedding", "modifier", "compress", "spin", "finetune_head", "bridging_method")
-# These say how much data to sample, where we use all, or they only matter beside an unsupported key.
-_MODEL_IGNORED = """data_stat_nbatch data_bias_nsample srtab_add_bias bridging_r_inner bridging_r_outer
-    model_branch_alias info"""
+_MODEL: dict[str, Any] = {"atom_exclude_types": [], "pair_exclude_types": [], "data_stat_protect": 0.01}
+_MODEL |= dict.fromkeys(("type_map", "use_srtab", *nodes.ZBL_OPTIONS))
 
 
-@dataclasses.dataclass(frozen=True)
-class Part:
+class DescriptorConfig(NamedTuple):
     """One descriptor, with every default filled in."""
 
     schema: Schema
     options: Node
     sel_ratio: float | None
-    """For a `sel` of "auto", by how much it exceeds what the frames need."""
+    """If `sel` is "auto": the number of slots, relative to the most neighbours in the frames."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """A checked input. What a model file holds too is checked when the model is built."""
+class ModelConfig(NamedTuple):
+    """A checked `model` section. Options that a model file also has are checked later, when the model is built."""
 
     model: Node
-    parts: list[Part]
+    parts: list[DescriptorConfig]
     is_hybrid: bool
     fitting: Node
-
-    @property
-    def precision(self) -> str | None:
-        """The widest that the input names, if it names any."""
-        named = {node.text("precision") for node in (self.fitting, *(part.options for part in self.parts))}
-        return max(named - {"default"}, default=None)
-
-    def fixed_offsets(self, type_count: int) -> dict[int, float]:
-        """The energy offsets that are given and not fitted, by type."""
-        preset = _completed(self.model.child("preset_out_bias", {}), {"energy": None})
-        fixed = {}
-        for node, key in (self.fitting, "atom_ener"), (preset, "energy"):
-            values = node.items(key, [])
-            if len(values) > type_count:
-                node.fail(key, f"a number or null for each of the {type_count} types")
-            for t, value in enumerate(values):
-                if value is not None:
-                    value = value[0] if isinstance(value, list) and len(value) == 1 else value
-                    fixed[t] = Node({key: value}, node.path).number(key)
-        return fixed
+    fixed_offsets: list[tuple[Node, str]]
+    """The section and the key of each list of energy offsets that are given and not fitted."""
 
 
-def checked_config(config: Any) -> Config:
+def checked_config(config: Any) -> ModelConfig:
     if not isinstance(config, dict):
         raise TypeError(f"config must be a dict, the model section of a DeePMD input, but was {config!r}")
     if "model" in config and "descriptor" not in config:
         raise ValueError('config must be the model section of a DeePMD input, but was all of it; pass config["model"]')
-    root = Node(config, "model")
-    if "model_dict" in config:
+    require_supported_kind(model := Section(config, "model"))
+    descriptor, fitting, preset = model.child("descriptor"), model.child("fitting_net", {}), preset_out_bias(model)
+    parts = list(map(_descriptor_config, descriptor_sections(descriptor)))
+    fitting.require_off("dim_case_embd use_aparam_as_mask layer_name tot_ener_zero type_fitting_net", coord_norm=True)
+    _check_network(fitting_options := fitting.with_defaults(_FITTING), may_be_empty=True)
+    model.require_off("type_embedding modifier compress spin finetune_head bridging_method")
+    # The first two say how many frames to sample, but we use all. The others belong to unsupported features.
+    model.pass_over("data_stat_nbatch data_bias_nsample bridging_r_inner bridging_r_outer model_branch_alias info")
+    model.positive("data_stat_protect", 0.01)
+    if not model.flag("srtab_add_bias", True) and model.has("use_srtab"):
+        model.refuse("srtab_add_bias", "the energy offsets are always added to the pair table's energy")
+    options, fixed = model.with_defaults(_MODEL), [(fitting_options, "atom_ener"), (preset, "energy")]
+    model.refuse_unread()
+    return ModelConfig(options, parts, descriptor.text("type") == "hybrid", fitting_options, fixed)
+
+
+def require_supported_kind(model: Section) -> None:
+    """This check comes first, because no change of another key can help if it fails."""
+    if "model_dict" in model.entries:
         raise ValueError("model.model_dict makes this a multi-task input, which is not supported; give a single model")
-    if root.text("type", "standard") != "standard":
-        root.refuse("type", "gradlib creates standard energy models")
-    model = _completed(root, _MODEL | dict.fromkeys(_MODEL_IGNORED.split()), _MODEL_UNSUPPORTED)
-    if model.number("data_stat_protect") <= 0:
-        model.fail("data_stat_protect", "positive")
-
-    fitting = model.child("fitting_net")
-    if fitting.text("type", "ener") != "ener":
-        fitting.refuse("type", "only 'ener' is")
-    fitting = _completed(fitting, _FITTING, _FITTING_UNSUPPORTED)
-    _check_network(fitting, may_be_empty=True)
-    descriptor = model.child("descriptor")
-    return Config(model, _parts(descriptor), descriptor.text("type") == "hybrid", fitting)
+    if model.text("type", "standard") != "standard":
+        model.refuse("type", "gradlib creates standard energy models")
+    for section in descriptor_sections(model.child("descriptor", {})):
+        if section.text("type", "hybrid") != "hybrid" and schemas.named(section.text("type")) is None:
+            section.refuse("type", schemas.supported())
+    model.child("fitting_net", {}).choice("type", "ener")
 
 
-def _parts(node: Node) -> list[Part]:
-    if node.text("type") == "hybrid":
-        members = _completed(node, {"type": None, "list": None}).children("list")
-        return [part for member in members for part in _parts(member)]
-    if (schema := schemas.named(node.text("type"))) is None:
-        node.refuse("type", schemas.supported())
+def descriptor_sections(section: Section) -> list[Section]:
+    """The descriptors of a hybrid, or else `section` itself."""
+    if section.text("type", "hybrid") != "hybrid" or not section.has("list"):
+        return [section]
+    return [each for member in section.sections("list") for each in descriptor_sections(member)]
+
+
+def preset_out_bias(model: Section) -> Node:
+    return model.child("preset_out_bias", {}).with_defaults({"energy": []})
+
+
+def given_offsets(section: Node, key: str, type_count: int) -> dict[int, float]:
+    """The energies in a list such as `atom_ener`, by type."""
+    if len(values := section.optional_numbers(key)) > type_count:
+        section.fail(key, f"a number or null for each of the {type_count} types")
+    return {t: value for t, value in enumerate(values) if value is not None}
+
+
+def widest_precision(sections: list[Node]) -> str | None:
+    """None if all sections leave it at the default."""
+    return max({section.text("precision", "default") for section in sections} - {"default"}, default=None)
+
+
+def seeds(section: Node) -> Iterator[int]:
+    """The seeds in a section and in the sections within it."""
+    for key, value in sorted(section.entries.items()):
+        if key == "seed" and value is not None:
+            yield section.integer(key)
+        for each in value if isinstance(value, list) else [value]:
+            if isinstance(each, dict):
+                yield from seeds(Section(each, section.name(key)))
+
+
+def _descriptor_config(section: Section) -> DescriptorConfig:
+    if (schema := schemas.named(section.text("type"))) is None:
+        section.fail("list", "a list of descriptors")
     if not schema.is_embedded:
-        node = _completed(node, schema.options | schema.input_options)
-        _check_weights(node)
-        return [Part(schema, node, None)]
-    defaults = schema.options | _EMBEDDING | schema.input_options
-    node = _completed(node, defaults, ("spin",))
-    _check_network(node, may_be_empty=False)
+        _check_weights(options := section.with_defaults(schema.options | schema.input_options))
+        return DescriptorConfig(schema, options, None)
+    section.require_off("spin")
+    options = section.with_defaults(defaults := schema.options | _EMBEDDING | schema.input_options)
+    _check_network(options, may_be_empty=False)
     for key, default in defaults.items():
         if isinstance(default, bool) and key != "trainable":
-            node.flag(key)
-    if node.entries.get("stripped_type_embedding") is not None:
-        node.entries["tebd_input_mode"] = "strip" if node.flag("stripped_type_embedding") else "concat"
+            options.flag(key)
+    if options.get("stripped_type_embedding", None) is not None:
+        options.entries["tebd_input_mode"] = "strip" if options.flag("stripped_type_embedding") else "concat"
     for key, value in schema.implied.items():
-        if node.get(key) != value:
-            node.refuse(key, f"in {schema.input_name} it must be {str(value).lower()}")
-    return [Part(schema, node, _sel_ratio(node))]
+        if key not in schema.input_options and options.get(key) != value:
+            options.refuse(key, f"in {schema.input_name} it must be {str(value).lower()}")
+    return DescriptorConfig(schema, options, _sel_ratio(options))
 
 
-def _sel_ratio(node: Node) -> float | None:
-    if not isinstance(sel := node.get("sel"), str):
+def _sel_ratio(options: Node) -> float | None:
+    if not isinstance(sel := options.get("sel"), str):
         return None
     match = re.fullmatch(r"auto(?::(\d+\.?\d*))?", sel)
     if not match or not 0 < (ratio := float(match[1] or 1.1)) < math.inf:
-        node.fail("sel", 'counts of neighbours, "auto", or "auto:" and a factor')
+        options.fail("sel", 'counts of neighbours, "auto", or "auto:" and a factor')
     return ratio
 
 
-def _check_network(node: Node, *, may_be_empty: bool) -> None:
-    widths = node.items("neuron")
+def _check_network(options: Node, *, may_be_empty: bool) -> None:
+    widths = options.items("neuron")
     if not (widths or may_be_empty) or not all(is_integer(width) and width > 0 for width in widths):
-        node.fail("neuron", "a list of positive integers")
-    if node.text("activation_function").lower() not in (*ACTIVATIONS, "gelu_tf", "linear"):
-        node.refuse("activation_function", f"those that are: {', '.join(ACTIVATIONS)}")
-    node.flag("resnet_dt")
-    _check_weights(node)
+        options.fail("neuron", "a list of positive integers")
+    if options.text("activation_function").lower() not in (*ACTIVATIONS, "gelu_tf", "linear"):
+        options.refuse("activation_function", f"gradlib has {', '.join(ACTIVATIONS)}")
+    options.flag("resnet_dt")
+    _check_weights(options)
 
 
-def _check_weights(node: Node) -> None:
-    if node.text("precision") not in ("default", "float32", "float64"):
-        node.refuse("precision", "only float32 and float64 are")
-    trainable = node.get("trainable")
-    if not all(flag is True for flag in (trainable if isinstance(trainable, list) else [trainable])):
-        node.refuse("trainable", "the optimiser decides which weights move; see optax.selective_transform")
-
-
-def _completed(node: Node, defaults: dict[str, Any], unsupported: tuple[str, ...] = ()) -> Node:
-    """`node` with its defaults. As in DeePMD-kit, a key that begins with an underscore is a comment."""
-    given = {}
-    for key, value in node.entries.items():
-        name = _OLD_NAMES.get(key, key)
-        if key in unsupported:
-            if value not in (None, False, "None", "none"):
-                node.refuse(key, "gradlib does not implement it")
-        elif name in given:
-            raise ValueError(f"{node.name(name)} is given twice, under two names")
-        elif name in defaults:
-            given[name] = defaults[name] if value is None else value
-        elif not str(key).startswith("_"):
-            close = difflib.get_close_matches(str(key), defaults, 1)
-            advice = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(sorted(defaults))}"
-            raise ValueError(f"{node.name(key)} is an unknown key; {advice}")
-    return Node(defaults | given, node.path)
+def _check_weights(options: Node) -> None:
+    if options.text("precision") not in ("default", "float32", "float64"):
+        options.refuse("precision", "gradlib has float32 and float64")
+    for key in ["trainable", "trainable_ln"] if options.get("attn_layer", 0) else ["trainable"]:
+        given = options.get(key)
+        if not all(flag is True for flag in (given if isinstance(given, list) else [given])):
+            options.refuse(key, "your optimiser decides which weights change; see optax.selective_transform")

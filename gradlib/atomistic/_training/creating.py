@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,15 +13,25 @@ from jax.typing import DTypeLike
 from gradlib._core.arguments import static
 from gradlib.atomistic._api.frame import Frame, checked_frames, parameters_of, structure_of
 from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic._api.offsets import fitted_energies
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.descriptors.base import Statistics
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic._training import statistics
-from gradlib.atomistic._training.config import Config, Part, checked_config
+from gradlib.atomistic._training.config import (
+    DescriptorConfig,
+    ModelConfig,
+    checked_config,
+    given_offsets,
+    seeds,
+    widest_precision,
+)
 from gradlib.atomistic._training.frames import checked_type_map
-from gradlib.atomistic._training.initial_tree import FromData, initial_tree
+from gradlib.atomistic._training.initial_tree import DataStatistics, initial_tree
+from gradlib.atomistic._training.section import Section
+from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import is_integer
 
 _SAMPLED_FRAMES = 64
@@ -36,46 +46,60 @@ def create(config: dict[str, Any], frames: Iterable[Frame], *, key: Array, dtype
         config: the `model` dict of a DeePMD input. What it leaves out has DeePMD-kit's default, and `type_map` is by
             default that of the frames.
         frames: the training data, from `read_frames`. Their atoms are matched to the model's types by symbol.
-        key: a `jax.random` key. It alone decides the weights: `seed` entries have no effect.
+        key: a `jax.random` key. It decides the weights, together with any `seed` entries in `config`.
         dtype: float32 or float64. The default is the widest `precision` in `config`, or else JAX's default float.
 
     Raises:
         ValueError: naming the key that is unknown or not supported, or the frame that does not fit.
     """
     checked, frames = checked_config(config), checked_frames(frames)
-    type_map = checked_type_map(checked.model.get("type_map", frames[0].type_map))
     seed = np.asarray(jax.random.key_data(static("key", key)))
     if seed.ndim != 1:
         raise ValueError(f"key must be a single random key, but was an array of them, of shape {seed.shape[:-1]}")
+    return new_model(checked, frames, [*seed.tolist(), *seeds(Section(config, "model"))], dtype)
+
+
+def new_model(config: ModelConfig, frames: list[Frame], seed: list[int], dtype: DTypeLike | None = None) -> Potential:
+    """`create`, with checked arguments."""
+    type_map = checked_type_map(config.model.get("type_map", frames[0].type_map))
     if dtype is None:
-        dtype = jax.dtypes.canonicalize_dtype(checked.precision or "float64")
-        if checked.precision not in (None, dtype.name):
+        precision = widest_precision([config.fitting, *(part.options for part in config.parts)])
+        dtype = jax.dtypes.canonicalize_dtype(precision or "float64")
+        if precision not in (None, dtype.name):
             warn('the model is float32, since jax_enable_x64 is off; for the precision "float64", turn it on first')
-
-    def build(data: FromData) -> Potential:
-        try:
-            return from_tree(initial_tree(checked, list(type_map), data, np.random.default_rng(seed)), "it", dtype)
-        except ValueError as error:
-            message = str(error).removeprefix("cannot load it: ").replace("model.fitting.", "model.fitting_net.")
-            raise ValueError(message) from None
-
-    # A model without data is checked like any file, so the frames are surveyed with settings that are known to be good.
-    draft = build(_without_data(checked, len(type_map)))
-    model = build(_from_frames(checked, draft, frames))
+    # Building the draft checks the options, before they are used on the frames.
+    data = _from_frames(config, draft_model(config, type_map, dtype), frames)
+    model = _loaded(initial_tree(config, list(type_map), data, np.random.default_rng(seed)), dtype)
     structures = (structure_of(frame, type_map) for frame in frames[:: -(-len(frames) // _SAMPLED_FRAMES)])
     sample = functools.partial(statistics.sampled_features, structures=list(structures))
     parts = tuple(part.calibrated(functools.partial(sample, part)) for part in model.parts)
     return dataclasses.replace(model, parts=parts)
 
 
-def _without_data(config: Config, types: int) -> FromData:
-    slots = [Statistics(_given_sel(part, types), np.zeros((types, 4)), np.ones((types, 4))) for part in config.parts]
+def draft_model(config: ModelConfig, type_map: Sequence[str], dtype: DTypeLike, rules: str = "") -> Potential:
+    """A model that depends on `config` alone: it has a fixed seed, and placeholders for the statistics of the data.
+
+    `rules` names the backend of DeePMD-kit that the model follows, as in a model file.
+    """
+    types = len(type_map)
+    mean, deviation = np.tile([1.0, 0, 0, 0], (types, 1)), np.ones((types, 4))
+    neighbors = [Statistics(_given_sel(part, types), mean, deviation) for part in config.parts]
     counts = {name: config.fitting.integer(f"numb_{name}") for name in ("fparam", "aparam")}
     scaling = {f"{name}_{key}": np.ones(n) for name, n in counts.items() if n for key in ("avg", "inv_std")}
-    return FromData(slots, np.zeros(types), scaling, None)
+    data = DataStatistics(neighbors, np.zeros(types), scaling, None)
+    return _loaded(initial_tree(config, list(type_map), data, np.random.default_rng(0), rules), dtype)
 
 
-def _given_sel(part: Part, types: int) -> list[int]:
+def _loaded(tree: Tree, dtype: DTypeLike) -> Potential:
+    """The model in `tree`. Errors name the input's keys."""
+    try:
+        return from_tree(tree, "it", dtype)
+    except ValueError as error:
+        message = str(error).removeprefix("cannot load it: ").replace("model.fitting.", "model.fitting_net.")
+        raise ValueError(message) from None
+
+
+def _given_sel(part: DescriptorConfig, types: int) -> list[int]:
     """The input's `sel`, or a stand-in for "auto"."""
     if part.sel_ratio is not None or not part.schema.is_embedded:
         return [1] * types
@@ -85,9 +109,9 @@ def _given_sel(part: Part, types: int) -> list[int]:
     return [sum(sel)] if part.schema.mixed else sel
 
 
-def _from_frames(config: Config, draft: Potential, frames: list[Frame]) -> FromData:
+def _from_frames(config: ModelConfig, draft: Potential, frames: list[Frame]) -> DataStatistics:
     types, floor = len(draft.type_map), config.model.number("data_stat_protect")
-    fixed = config.fixed_offsets(types)
+    fixed = {t: value for where in config.fixed_offsets for t, value in given_offsets(*where, types).items()}
     rcond = None if config.fitting.get("rcond", None) is None else config.fitting.number("rcond")
     sums = [statistics.EnvironmentSums(part.settings) for part in draft.parts]
     counts, parameters, closest = [], [], np.inf
@@ -108,15 +132,15 @@ def _from_frames(config: Config, draft: Potential, frames: list[Frame]) -> FromD
         sel = _chosen_sel(part, each)
         slots.append(Statistics(sel, *each.mean_and_deviation(sum(sel))))
     energetic = np.array(counts) * ~np.array(draft.fitting.silent)
-    offsets = statistics.energy_offsets(energetic, np.array([frame.energy for frame in frames]), fixed, rcond)
+    offsets = fitted_energies(energetic, np.array([frame.energy for frame in frames]), fixed, rcond)
     scaling = {}
     for name, values in zip(("fparam", "aparam"), zip(*parameters)):
         if values[0] is not None:
             scaling[f"{name}_avg"], scaling[f"{name}_inv_std"] = statistics.parameter_scaling(values, floor)
-    return FromData(slots, offsets, scaling, closest)
+    return DataStatistics(slots, offsets, scaling, closest)
 
 
-def _chosen_sel(part: Part, sums: statistics.EnvironmentSums) -> list[int]:
+def _chosen_sel(part: DescriptorConfig, sums: statistics.EnvironmentSums) -> list[int]:
     name, needed = part.options.name("sel"), sums.most_neighbors.tolist()
     sel = list(sums.settings.sel) if part.sel_ratio is None else sums.automatic_sel(part.sel_ratio)
     if not sum(sel):

@@ -6,14 +6,14 @@ import numpy as np
 
 from gradlib.atomistic._model.descriptors.base import Context, Statistics, class_of, read_descriptor
 from gradlib.atomistic._model.network_nodes import random_layer, random_layers
-from gradlib.atomistic._training.config import Config
+from gradlib.atomistic._training.config import ModelConfig
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 from gradlib.atomistic.formats.pair_table import read_pair_table
 
 
-class FromData(NamedTuple):
+class DataStatistics(NamedTuple):
     """All that a model takes from the data."""
 
     slots: list[Statistics]
@@ -23,13 +23,18 @@ class FromData(NamedTuple):
     min_distance: float | None
 
 
-def initial_tree(config: Config, type_map: list[str], data: FromData, rng: np.random.Generator) -> Tree:
+def initial_tree(
+    config: ModelConfig, type_map: list[str], data: DataStatistics, rng: np.random.Generator, rules: str = ""
+) -> Tree:
     types = len(type_map)
     parts = [
         class_of(part.schema).random_node(part.schema, part.options, type_map, own, rng)
         for part, own in zip(config.parts, data.slots)
     ]
-    read = [read_descriptor(Node(node, part.options.path), Context(types)) for node, part in zip(parts, config.parts)]
+    read = [
+        read_descriptor(Node(node, part.options.path), Context(types, rules=rules))
+        for node, part in zip(parts, config.parts)
+    ]
     inputs = (
         sum(part.size for part in read) + config.fitting.integer("numb_fparam") + config.fitting.integer("numb_aparam")
     )
@@ -54,5 +59,5 @@ def initial_tree(config: Config, type_map: list[str], data: FromData, rng: np.ra
         if config.is_hybrid:
             config.model.refuse("use_srtab", "beside a pair table the descriptor cannot be a hybrid")
         model = nodes.zbl(model, switch, *read_pair_table(path, types, settings.rcut), settings.slot_count)
-    tree = nodes.top_level(model, "gradlib", data.min_distance)
+    tree = nodes.top_level(model, "gradlib", data.min_distance, rules)
     return tree | {"model_def_script": tree["model_def_script"] | ({"use_srtab": path} if path else {})}

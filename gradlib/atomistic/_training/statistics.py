@@ -72,20 +72,6 @@ def sampled_features(part: Descriptor, structures: Sequence[Structure]) -> np.nd
     return np.asarray(describe(part, slots, np.array(centres, np.int32)), np.float64)
 
 
-def energy_offsets(
-    counts: np.ndarray, energies: np.ndarray, fixed: dict[int, float], rcond: float | None
-) -> np.ndarray:
-    """The energy of each type that best explains `energies`, given each frame's `counts` [frames, types].
-
-    Where the compositions leave them open, the offsets are the smallest that fit.
-    """
-    offsets = np.array([fixed.get(t, 0.0) for t in range(counts.shape[1])])
-    free = [t for t in range(counts.shape[1]) if t not in fixed]
-    if free:
-        offsets[free] = np.linalg.lstsq(counts[:, free], energies - counts @ offsets, rcond=rcond)[0]
-    return offsets
-
-
 def parameter_scaling(values: Sequence[np.ndarray], floor: float) -> tuple[np.ndarray, np.ndarray]:
     """The mean of each column of some fparam or aparam, and the inverse of its deviation."""
     rows = np.vstack(values)

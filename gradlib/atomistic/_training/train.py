@@ -13,13 +13,14 @@ from gradlib.atomistic._api.potential import Potential
 FilePath = str | os.PathLike[str]
 
 
-@offering("keys")
+@offering("keys", "finetune", "restart")
 def train(
     input: FilePath | Mapping[str, Any],
     output: FilePath | None = None,
     *,
     finetune: Potential | FilePath | None = None,
     restart: bool = False,
+    keys: Mapping[str, str | None] | None = None,
     hessian_atoms: int = 2,
     devices: Sequence[Any] | None = None,
     progress: Callable[[int, int], None] | None = None,
@@ -35,14 +36,15 @@ def train(
         output: where to save the model, once it is trained: a .dp or .yaml file.
         finetune: a model to start from. Its energy offsets are first refitted to the training data.
         restart: go on from the last checkpoint, if there is one. The result is that of an unbroken run.
+        keys: the names of labels that have unusual ones, as for `read_frames`.
         hessian_atoms: how many atoms' rows of a frame's Hessian a step takes, drawn anew each time.
         devices: those that share each batch. The default is all of this process.
         progress: called with the number of steps done and their total.
         report: called with each row of the learning curve, by the names of its columns.
 
     Raises:
-        ValueError: before any work, naming a key that is unknown or not supported; or naming the step and the frames
-            at which the loss is NaN.
+        ValueError: before any work, if a key is unknown or not supported, if another run uses the same files, or if
+            the checkpoint is from another input or other data. Later, if the loss is NaN.
     """
     from gradlib.atomistic._training.trainer import job
 
@@ -50,7 +52,7 @@ def train(
     if not (devices := jax.local_devices() if devices is None else list(devices)):
         raise ValueError("devices must hold at least one device, but was empty")
     with jax.enable_x64(True):
-        return job.run(input, output, finetune, restart, rows, devices, progress or _ignore, report or _ignore)
+        return job.run(input, output, finetune, restart, keys, rows, devices, progress or _ignore, report or _ignore)
 
 
 def _ignore(*_: Any) -> None:

@@ -23,6 +23,12 @@ INPUT = {
         "save_freq": 3,
     },
 }
+VERSION_0 = {"use_smooth": True, "sel_a": [8, 9], "rcut": 2.5, "rcut_smth": 0.5, "n_axis_neuron": 2, "seed": 4}
+VERSION_0 |= {"filter_neuron": [2, 4], "filter_resnet_dt": False, "n_neuron": [3, 3], "resnet_dt": True}
+VERSION_0 |= {"coord_norm": True, "type_fitting_net": False, "systems": ["data"], "set_prefix": "set", "batch_size": 1}
+VERSION_0 |= {"stop_batch": 40, "start_lr": 0.004, "decay_steps": 10, "decay_rate": 0.5, "limit_pref_e": 2}
+VERSION_0 |= {"disp_freq": 10, "numb_test": 1, "save_freq": 10, "save_ckpt": "model.ckpt", "load_ckpt": "model.ckpt"}
+VERSION_0 |= {"disp_training": True, "time_training": True, "profiling": False, "profiling_file": "timeline.json"}
 
 
 def changed(entries=INPUT, /, **changes):

@@ -18,7 +18,7 @@ from tests.quick import quick_jit
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
-SIMPLE = {"descriptor": {"type": "se_e2_r", **SMALL}, "fitting_net": {"neuron": [5]}}
+SIMPLE = {"descriptor": {"type": "se_e2_r", "type_one_side": True, **SMALL}, "fitting_net": {"neuron": [5]}}
 
 predict = quick_jit(atomistic.Batch.predict)
 

@@ -16,10 +16,10 @@ from tests.atomistic.training.data import CONFIG, OFFSETS, SMALL, TYPE_MAP, labe
 
 DESCRIPTORS = [
     {"type": "se_a", "n_axis_neuron": 2, "resnet_dt": True, "seed": 1, "_comment": "is skipped", **SMALL},
-    {"type": "se_e2_r", **SMALL},
+    {"type": "se_e2_r", "type_one_side": True, **SMALL},
     {"type": "se_e3", **SMALL, "rcut": 2.0},
     {"type": "se_atten", "attn_layer": 0, "stripped_type_embedding": True, "type_one_side": True, **SMALL},
-    {"type": "se_atten_v2", "attn_layer": 0, "sel": [30, 30], **SMALL},
+    {"type": "se_atten_v2", "attn_layer": 0, "attn": 0, "sel": [30, 30], **SMALL},
     {"type": "se_e3_tebd", "tebd_input_mode": "strip", **SMALL, "rcut": 2.0},
 ]
 
@@ -127,11 +127,12 @@ def test_the_defaults_are_those_of_deepmd(frames):
     assert np.std(np.asarray(fitting[0]["w"])) == pytest.approx(280**-0.5, rel=0.02)
 
 
-def test_the_key_alone_decides_the_weights_and_the_config_is_left_as_it_was(frames):
+def test_the_key_and_the_seeds_decide_the_weights_and_the_config_is_left_as_it_was(frames):
     before = copy.deepcopy(CONFIG)
-    first, again, other = (create(frames, {"seed": seed}, key=key).parameters for key, seed in [(0, 1), (0, 2), (1, 1)])
+    cases = (0, 1), (0, 1), (1, 1), (0, 2)
+    first, again, *others = (create(frames, {"seed": seed}, key=key).parameters for key, seed in cases)
     assert all(jax.tree.leaves(jax.tree.map(np.array_equal, first, again)))
-    assert not any(jax.tree.leaves(jax.tree.map(np.array_equal, first, other)))
+    assert not any(jax.tree.leaves([jax.tree.map(np.array_equal, first, other) for other in others]))
     assert before == CONFIG
 
 
@@ -162,6 +163,15 @@ def test_every_descriptor_is_created_and_saved(frames, tmp_path):
     assert tree["model_def_script"]["descriptor"]["list"][0]["sel"] == list(model.sel[:2])
 
 
+def test_se_e2_r_has_a_network_for_each_pair_of_types_by_default(frames, tmp_path):
+    config = {"descriptor": {"type": "se_e2_r", **SMALL}, "fitting_net": {"neuron": [3]}}
+    model = atomistic.create(config, frames, key=jax.random.key(0))
+    model.save(tmp_path / "model.dp")
+    saved = atomistic.load(tmp_path / "model.dp")
+    assert len(model.parameters["descriptor"][0]["embedding"][0]["w"]) == 4
+    assert all(jax.tree.leaves(jax.tree.map(np.array_equal, saved.parts, model.parts)))
+
+
 def test_data_stat_protect_bounds_the_deviation_of_parameters_and_not_dstd(frames):
     plain, protected = (
         writing.to_tree(create(frames, None, {"numb_fparam": 2}, **options))["model"]
@@ -189,6 +199,7 @@ def test_a_sel_that_is_too_small_is_reported(frames):
         ({"descriptor": {"type": "dpa4c"}}, "axis_neuron is an unknown key"),
         ({"descriptor": {"type": "se_atten_v2", "attn_layer": 0, "use_econf_tebd": True}}, "use_econf_tebd = True"),
         ({"descriptor": {"trainable": False}}, "trainable = False"),
+        ({"descriptor": {"type": "se_atten_v2", "trainable_ln": False}}, "trainable_ln = False"),
         ({"descriptor": {"precision": "float16"}}, "precision = 'float16'"),
         ({"descriptor": {"activation_function": "silut"}}, "activation_function = 'silut'"),
         ({"fitting": {"type": "dipole"}}, r"fitting_net\.type = 'dipole'"),

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+import shutil
 from pathlib import Path
 
 import h5py
@@ -15,12 +16,13 @@ import pytest
 import yaml
 
 from gradlib import atomistic
+from gradlib.atomistic._training.section import Section
 from gradlib.atomistic._training.trainer.input_file import read_input, standardised
-from gradlib.atomistic._training.trainer.recipe import checked_recipe
+from gradlib.atomistic._training.trainer.recipe import Recipe
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
+from gradlib.atomistic._training.trainer.start import Start
 from gradlib.atomistic._training.trainer.systems import checked_data, read_systems
-from gradlib.atomistic.formats.dp.typed_nodes import Node
-from tests.atomistic.training.jobs import INPUT, changed, write_system
+from tests.atomistic.training.jobs import INPUT, VERSION_0, changed, write_system
 
 CLEAN = {key: value for key, value in INPUT.items() if key != "_comment"}
 TEXTS = {"json": json.dumps(INPUT, indent=2), "yaml": yaml.safe_dump(INPUT, default_flow_style=None)}
@@ -31,7 +33,6 @@ WAYS_TO_SAVE = {
     "tabs after colons": lambda text: text.replace(": ", ":\t"),
     "blank lines": lambda text: "\n" + text.replace("\n", " \t\n\t\n"),
     "upper case": lambda text: re.sub(r"start_lr|training|se_e2_a|exp", lambda word: word[0].upper(), text),
-    "lower case": lambda text: re.sub(r"\b[OH]\b", lambda word: word[0].lower(), text),
     "exponents": lambda text: text.replace("0.001", "1E-3").replace(": 10", ": 1e+1").replace(": 2.5", ": 25e-1"),
     "whole floats": lambda text: re.sub(r"(: \d+)(?=[,\n}])", r"\1.00", text),
 }
@@ -122,6 +123,15 @@ def test_another_encoding_is_refused():
         ({"learning_rate__start_lr": math.nan}, "learning_rate.start_lr must be a finite number"),
         ({"learning_rate__warmup_steps": 10}, "must be below the run's 10 steps"),
         ({"model__descriptor__rcutt": 1}, "model.descriptor.rcutt is an unknown key"),
+        ({"model__descriptor": {"type": "dpa3"}, "optimizer__type": "Muon", "model__fitting_net__x": 1}, "'dpa3'"),
+        ({"model__use_srtab": "table.txt", "model__srtab_add_bias": False}, "model.srtab_add_bias = False"),
+        ({"model__trainable": False}, "model.trainable is an unknown key"),
+        ({"model__fitting_net__trainable": [True]}, "a list of these for the 2 layers"),
+        ({"learning_rate__type": "cosine"}, "learning_rate.decay_steps is an unknown key"),
+        ({"training__numb_steps": None, "training__numb_stpes": 1}, "numb_steps is missing, but there is 'numb_stpes'"),
+        ({"training__disp_file": "data/type.raw"}, "cannot write data/type.raw: it is an input"),
+        ({"training__disp_file": "model.dp"}, "cannot write model.dp twice"),
+        ({"training__disp_file": "model.ckpt-7.dp"}, "one of the run's checkpoints"),
         ({"model__type_map": ["O"]}, "the element 'H' is not in type_map"),
     ],
 )
@@ -139,12 +149,66 @@ def test_weights_on_single_frames_are_refused():
         atomistic.train(INPUT)
 
 
+def sections_in(entries, path=""):
+    yield path
+    for key, value in entries.items():
+        if isinstance(value, dict):
+            yield from sections_in(value, f"{path}{key}__")
+
+
+WHOLE = changed(optimizer={}, validating={}, training__validation_data={"systems": "data"}, model__preset_out_bias={})
+
+
+@pytest.mark.parametrize("path", list(sections_in(WHOLE)))
+def test_every_section_refuses_a_key_that_nothing_reads(path):
+    write_system("data")
+    with pytest.raises(ValueError, match=f"^{path.replace('__', '.')}colour is an unknown key"):
+        atomistic.train(changed(WHOLE, **{f"{path}colour": 1}))
+
+
 def test_an_input_for_deepmd_kit_1():
     write_system("data")
     training = {"systems": "data", "set_prefix": "set", "batch_size": 1, "stop_batch": 50, "numb_test": 4}
-    recipe = checked_recipe({"training": training | {"warmup_steps": 5, "tensorboard": False}})
-    assert recipe.training_data.get("systems") == ["data"] and recipe.training.get("numb_steps") == 50
-    assert checked_schedule(recipe.learning_rate, 50)(1) == pytest.approx(2e-4)
+    training |= {"warmup_steps": 5, "tensorboard": False, "load_ckpt": "model.ckpt", "opt_type": "adamw"}
+    recipe = Recipe({"training": training, "with_distrib": False})
+    assert recipe.training_data.get("systems") == ["data"] and recipe.steps(None) == 50
+    assert checked_schedule(recipe.learning_rate, 50).rate(1) == pytest.approx(2e-4)
+    assert (recipe.settings["optimizer.type"], recipe.settings["optimizer.weight_decay"]) == ("adamw", 0)
+
+
+def test_an_input_for_deepmd_kit_0():
+    write_system("data")
+    recipe = Recipe(standardised(VERSION_0))
+    descriptor = {"type": "se_e2_a", "sel": [8, 9], "rcut": 2.5, "rcut_smth": 0.5, "neuron": [2, 4], "axis_neuron": 2}
+    assert recipe.model.entries["descriptor"] == descriptor | {"resnet_dt": False, "seed": 4}
+    start = Start(recipe, None)
+    model = start.model(atomistic.read_frames("data", start.input_types), 0)
+    assert model.type_map == ("O", "H") and [len(layer) for layer in model.parameters["fitting"]] == [2, 3, 2]
+    assert (recipe.seed, recipe.steps(None), recipe.loss.limit) == (4, 40, (2, 1, 0, 0))
+    assert checked_schedule(recipe.learning_rate, 40).rate(25) == pytest.approx(0.004 * 0.5**2)
+    with pytest.raises(ValueError, match=r"use_smooth = False .* loc_frame"):
+        atomistic.train(VERSION_0 | {"use_smooth": False})
+    Path("data/type_map.raw").unlink()
+    with pytest.raises(ValueError, match=r"type_map is missing, and no type_map\.raw"):
+        atomistic.train(VERSION_0)
+
+
+@pytest.mark.parametrize(
+    ("in_input", "in_data", "in_model"),
+    [("OS HO", "HO OS", "OS HO"), ("os ho", "", "os ho"), ("CU ag", "Ag Cu", "Cu Ag"), ("Cu Ag", "AG cu", "Cu Ag")],
+)
+def test_a_type_becomes_an_element_only_if_the_input_or_the_data_spells_it_so(in_input, in_data, in_model):
+    write_system("data", type_map=in_data)
+    start = Start(Recipe(standardised(changed(model__type_map=in_input.split()))), None)
+    frames = atomistic.read_frames("data", start.readable_types, elements=start.input_types)
+    assert start.model(frames, 0).type_map == tuple(in_model.split())
+
+
+def test_two_types_that_differ_in_case_do_not_become_one():
+    write_system("data", type_map="CA Ca")
+    for name in "CA", "Ca":
+        with pytest.raises(ValueError, match=r"the element 'C[aA]' is not in type_map"):
+            atomistic.train(changed(model__type_map=[name]))
 
 
 @pytest.mark.parametrize(
@@ -160,8 +224,8 @@ def test_an_input_for_deepmd_kit_1():
     ],
 )
 def test_learning_rates(options, rates):
-    schedule = checked_schedule(Node({"start_lr": 1, "stop_lr_ratio": 0.01, **options}), 100)
-    assert {step: schedule(step) for step in rates} == pytest.approx(rates)
+    schedule = checked_schedule(Section({"start_lr": 1, "stop_lr_ratio": 0.01, **options}), 100)
+    assert {step: schedule.rate(step) for step in rates} == pytest.approx(rates)
 
 
 @pytest.fixture(scope="module")
@@ -173,8 +237,12 @@ def three_systems(tmp_path_factory):
     return str(folder)
 
 
+def read_with_numbered_types(path):
+    return atomistic.read_frames(path, ["O", "H"], elements=["O", "H"])
+
+
 def systems_of(path, **options):
-    return read_systems(checked_data(Node({"systems": path, **options})), ["O", "H"], hessians=False)
+    return read_systems(checked_data(Section({"systems": path, **options})), read_with_numbered_types)
 
 
 @pytest.mark.parametrize(
@@ -197,10 +265,17 @@ def test_batches_come_from_the_systems_with_their_probabilities(three_systems, o
     assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.025) and sum(shares) == pytest.approx(1)
 
 
+def test_a_system_weighs_as_much_as_the_whole_batches_in_each_of_its_sets():
+    write_system("a", frames=7)
+    shutil.copytree("a/set.000", "a/set.001")
+    write_system("b", frames=12)
+    assert systems_of(["a", "b"], batch_size=4).probabilities == pytest.approx([2 / 5, 3 / 5])
+
+
 def test_mixed_and_filtered_batches_and_epochs(three_systems):
     mixed = systems_of(three_systems, batch_size="mixed:12")
     first = next(mixed.batches(0))
-    assert len(first) == 12 and len({mixed.frames[i].system for i in first}) > 1 and mixed.steps_per_epoch == 2
+    assert len(first) == 12 and len({mixed.frames[i].system for i in first}) > 1 and mixed.steps_per_epoch == 3
     with pytest.warns(UserWarning, match="leaves out 1 of the 3 systems"):
         assert systems_of(three_systems, batch_size="filter:6").batch_sizes == [2, 1]
     assert systems_of(three_systems, batch_size=1, auto_prob="prob_uniform").steps_per_epoch == 36

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import ase.io
 import jax
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from jax.flatten_util import ravel_pytree
 from gradlib import atomistic
 from gradlib.atomistic import formats
 from gradlib.atomistic._training.trainer import checkpoints, knots
+from gradlib.atomistic._training.trainer.gradients import Gradients
 from gradlib.cli import main
 from tests.atomistic.training.jobs import changed, write_system
 
@@ -116,19 +119,121 @@ def test_a_broken_run_keeps_the_old_model_and_ends_like_an_unbroken_one(unbroken
     assert sorted(path.name for path in Path().glob("*ckpt*")) == ["model.ckpt-10.dp", "model.ckpt-9.dp"]
 
 
-def test_what_a_restart_refuses(unbroken):
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model__descriptor__rcut": 2.4}, "model.descriptor has changed"),
+        ({"model__fitting_net__seed": 4}, "model.fitting_net has changed"),
+        ({"training__seed": 1}, "that run had training.seed = 0"),
+        ({"training__numb_steps": 8}, "it is past the input's last step"),
+        ({"training__training_data__systems": ["data", "data"]}, "the training data has changed"),
+        ({"training__training_data__batch_size": 1}, "that run has finished.* training.training_data.batch_size"),
+        ({"loss__limit_pref_f": 2}, "that run has finished.* loss.limit_pref_f"),
+        ({"learning_rate__start_lr": 0.02}, "that run has finished.* learning_rate.start_lr"),
+        ({"optimizer__adam_beta1": 0.8}, "that run has finished.* optimizer.adam_beta1"),
+        ({"model__descriptor__trainable": False}, "that run has finished.* trainable"),
+    ],
+)
+def test_a_restart_that_would_not_follow_the_input_is_refused(unbroken, changes, cause):
+    shutil.copy(unbroken[0] / "model.ckpt-10.dp", ".")
+    with pytest.raises(ValueError, match=f"model.ckpt-10.dp: {cause}.*leave out restart=True"):
+        train(changed(JOB, **changes), restart=True)
+    assert sorted(os.listdir()) == ["data", "model.ckpt-10.dp"]
+
+
+def test_what_else_a_restart_refuses(unbroken, capsys):
     shutil.copy(unbroken[0] / "model.ckpt-9.dp", ".")
-    with pytest.raises(ValueError, match=r"model.ckpt-9.dp: model.descriptor has changed"):
-        train(changed(JOB, model__descriptor__rcut=2.4), restart=True)
-    with pytest.raises(ValueError, match="past the input's last step"):
-        train(changed(JOB, training__numb_steps=8), restart=True)
     with pytest.raises(ValueError, match="did not start from the model to fine-tune"):
         train(JOB, restart=True, finetune=unbroken[0] / "model.dp")
+    np.save("data/set.000/force", 1.001 * np.load("data/set.000/force.npy"))
+    Path("input.json").write_text(json.dumps(JOB))
+    assert main(["train", "input.json", "-o", "model.dp", "--restart"]) == 1
+    assert re.search("data has changed.* leave out --restart. .* --finetune start.dp", capsys.readouterr().err)
     tree = formats.read_model("model.ckpt-9.dp")
-    tree["gradlib"]["training"]["format_version"] = 2
+    tree["gradlib"]["training"]["format_version"] = 3
     formats.write_model("model.ckpt-9.dp", tree)
-    with pytest.raises(ValueError, match=r"format_version = 2 .* upgrade it"):
+    with pytest.raises(ValueError, match=r"format_version = 3 .* upgrade it"):
         train(JOB, restart=True)
+
+
+def test_a_finished_run_goes_on_with_more_steps_another_rate_and_moved_data(unbroken, capsys):
+    shutil.copy(unbroken[0] / "model.ckpt-10.dp", ".")
+    Path("data").rename("moved")
+    entries = changed(JOB, training__training_data__systems="moved", training__validation_data=None)
+    entries, rows = changed(entries, training__numb_steps=12, learning_rate__stop_lr=0.005), []
+    train(entries, restart=True, report=rows.append)
+    assert [row["step"] for row in rows] == [10, 12] and rows[1]["lr"] == pytest.approx(0.005)
+    assert rows[0]["rmse_f_trn"] == pytest.approx(unbroken[1][-1]["rmse_f_trn"], rel=1e-12)
+    assert "from step 10 on, the run uses the new learning_rate.stop_lr" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_version_resumes_on_its_own_data_only(unbroken, version):
+    """The files are step 6 of JOB."""
+    shutil.copy(Path(__file__).parents[2] / "data" / f"checkpoint_v{version}.dp", "model.ckpt-6.dp")
+    assert formats.read_model("model.ckpt-6.dp")["gradlib"]["training"]["format_version"] == version
+    write_system("other", labels=LABELS, shifts=(0.1, 0))
+    with pytest.raises(ValueError, match="the training data has changed"):
+        train(changed(JOB, training__training_data__systems="other"), restart=True)
+    want = weights(atomistic.load(unbroken[0] / "model.dp"))
+    np.testing.assert_allclose(weights(train(JOB, restart=True)), want, rtol=1e-8)
+
+
+def test_a_run_without_a_seed_draws_one_that_repeats_and_resumes_it(capsys, monkeypatch):
+    def first_weights(entries, **options):
+        """In place of the first step, a second run starts in the folder and is refused."""
+
+        def start_another(*_):
+            with pytest.raises(ValueError, match=r"model\.ckpt is in use by another run"):
+                train(changed(entries, training__disp_file="other.out"))
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(Gradients, "__call__", start_another)
+        with pytest.raises(KeyboardInterrupt):
+            train(entries, **options)
+        seeds = re.findall(r"uses the seed (\d+)", capsys.readouterr().err)
+        return weights(atomistic.load("model.ckpt-0.dp")).tolist(), *map(int, seeds)
+
+    unseeded = changed(JOB, model__fitting_net__seed=None)
+    first, seed = first_weights(unseeded)
+    assert first_weights(unseeded, restart=True) == (first, seed)
+    with pytest.warns(UserWarning, match="earlier run"):
+        assert first_weights(changed(unseeded, training__seed=seed)) == (first,)
+        assert first_weights(unseeded)[0] != first
+    assert not list(Path().glob("*.lock"))
+
+
+def test_no_input_is_moved_or_replaced(unbroken):
+    shutil.copy(unbroken[0] / "model.dp", "model.ckpt-10.dp")
+    Path("link.dp").symlink_to("model.ckpt-10.dp")
+    shutil.copy(unbroken[0] / "model.dp", "old.dp")
+    Path("input.yaml").write_text(json.dumps(JOB))
+    Path("lcurve.out").write_text("a pair table with an unlucky name")
+    for arguments, options in [
+        ([JOB], {"finetune": "link.dp"}),
+        ([JOB, "./old.dp"], {"finetune": "old.dp"}),
+        (["input.yaml", "input.yaml"], {}),
+        ([changed(JOB, model__use_srtab="lcurve.out")], {}),
+        ([changed(JOB, training__validation_data__systems="old.dp#/group"), "old.dp"], {}),
+    ]:
+        with pytest.raises(ValueError, match="is an input"):
+            train(*arguments, **options)
+
+
+def test_labels_under_other_names(unbroken, capsys):
+    structures = []
+    for frame in atomistic.read_frames("data", ["O", "H"]):
+        structures.append(atoms := ase.Atoms(frame.symbols, frame.positions, cell=frame.cell, pbc=True))
+        atoms.info["E"], atoms.arrays["F"] = frame.energy, frame.forces
+    ase.io.write("data.extxyz", structures)
+    entries = changed(JOB, training__training_data__systems=["data.extxyz", "data"], training__numb_steps=0)
+    Path("input.json").write_text(json.dumps(entries))
+    command = ["train", "input.json", "-o", "model.dp", "--hessian-atoms", "5"]
+    assert main(command) == 1 and "--keys" in capsys.readouterr().err
+    assert main([*command, "--keys", "energy=E", "forces=F"]) == 0
+    assert np.genfromtxt("lcurve.out", names=True)["rmse_e_trn"] == pytest.approx(
+        unbroken[1][0]["rmse_e_trn"], rel=0.05
+    )
 
 
 def test_nan_stops_the_run_and_leaves_the_last_good_checkpoint():
@@ -153,8 +258,6 @@ def test_fine_tuning_does_not_see_the_zero_of_energy_and_spares_frozen_weights(u
     np.testing.assert_allclose(*results, rtol=1e-8)
     same = jax.tree.map(np.array_equal, tuned.parameters, pretrained.parameters)
     assert all(jax.tree.leaves(same["descriptor"])) and not any(jax.tree.leaves(same["fitting"]))
-    with pytest.raises(ValueError, match=r"model.fitting_net.neuron = \[7\] .* the model to fine-tune has \[6\]"):
-        train(changed(JOB, model__fitting_net__neuron=[7]), finetune=pretrained)
 
 
 def test_knots_are_placed_anew_once_the_weights_have_outgrown_them(unbroken):
@@ -170,6 +273,18 @@ def test_the_gradient_is_that_of_the_loss_on_the_networks():
     train(changed(JOB, training__numb_steps=1))
     frames = atomistic.read_frames("data", ["O", "H"], hessians=True)
     assert_first_step_follows(lambda model: loss_by_hand(model, frames, [2, 10, 3, 0.5])[0])
+
+
+@pytest.mark.slow
+def test_every_seed_counts_in_fine_tuning(unbroken):
+    write_system("data", frames=8, labels=LABELS)
+    entries, results = changed(JOB, training__numb_steps=3), []
+    for i, key in enumerate(
+        ["training__seed", "model__descriptor__seed", "model__fitting_net__seed", "training__seed"]
+    ):
+        own = changed(entries, training__save_dir=str(i), training__disp_file=f"{i}/curve", **{key: 9})
+        results.append(weights(train(own, finetune=unbroken[0] / "model.dp")).tobytes())
+    assert len(set(results)) == 3 and results[0] == results[3]
 
 
 @pytest.mark.slow

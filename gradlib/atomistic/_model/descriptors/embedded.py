@@ -161,8 +161,9 @@ def _read_settings(node: Node, schema: Schema, context: Context) -> Settings:
         node.fail("sel", f"one count for each of the {context.types} types")
     has_sides, is_graph = "type_one_side" in schema.options.keys() - schema.implied, context.rules == "tensorflow"
     key_types = schema.key_types({"type_one_side": node.flag("type_one_side")} if has_sides else {})
-    if is_graph and key_types == 1 and node.child("embeddings").integer("ndim") == 2:
-        key_types = 2  # a graph's se_e2_r may have two sides
+    may_have_two_sides = is_graph or node.get("type_one_side", None) is False
+    if may_have_two_sides and key_types == 1 and node.child("embeddings").integer("ndim") == 2:
+        key_types = 2  # an se_e2_r from TensorFlow or from `create`
     excluded = node.type_pairs("exclude_types", context.types)
     return Settings(
         context.types,

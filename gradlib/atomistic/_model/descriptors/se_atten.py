@@ -251,8 +251,9 @@ class SeAtten(Gated):
     def random_node(
         cls, schema: Schema, options: Node, type_map: list[str], data: Statistics, rng: np.random.Generator
     ) -> Tree:
-        node, hidden = super().random_node(schema, options, type_map, data, rng), options.integer("attn", minimum=1)
-        layers = [random_layer(node["neuron"][-1], hidden, rng) for _ in range(options.integer("attn_layer"))]
+        node, count = super().random_node(schema, options, type_map, data, rng), options.integer("attn_layer")
+        hidden = options.integer("attn", minimum=min(count, 1))
+        layers = [random_layer(node["neuron"][-1], hidden, rng) for _ in range(count)]
         nodes.add_attention(node, layers, rng.normal(0, 0.1, _read_lmax(options) - 1))
         return node
 

@@ -1,4 +1,4 @@
-"""se_e2_r: distances alone, with a network for each type of neighbour; in a graph, perhaps for each pair of types."""
+"""se_e2_r: distances alone, with a network for each type of neighbour or for each pair of types."""
 
 import dataclasses
 
@@ -7,10 +7,12 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import radial
-from gradlib.atomistic._model.descriptors.base import Fold, register
+from gradlib.atomistic._model.descriptors.base import Fold, Statistics, register
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment
 from gradlib.atomistic.formats.dp.schemas import COMMON_OPTIONS, Schema
+from gradlib.atomistic.formats.dp.tree import Tree
+from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 
 @register
@@ -22,7 +24,8 @@ class SeR(Embedded):
             "se_r",
             ("se_e2_r",),
             COMMON_OPTIONS | {"type_one_side": True},
-            implied={"type_one_side": True},
+            input_options={"type_one_side": False},
+            implied={"type_one_side": True},  # only DeePMD-kit's TensorFlow backend has two sides
             columns=1,
             torch_class="DescrptSeR",
         ),
@@ -56,6 +59,17 @@ class SeR(Embedded):
 
     def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold]:
         return basis, lambda w: basis @ w
+
+    @classmethod
+    def random_node(
+        cls, schema: Schema, options: Node, type_map: list[str], data: Statistics, rng: np.random.Generator
+    ) -> Tree:
+        implied = schema.implied if len(type_map) == 1 else {}  # with one type, the two forms are the same model
+        return super().random_node(dataclasses.replace(schema, implied=implied), options, type_map, data, rng)
+
+    def write(self, node: Tree) -> None:
+        super().write(node)
+        node["type_one_side"] = not self.keyed_by_centre
 
     def beyond_deepmd(self) -> str:
         return super().beyond_deepmd() or "only a TensorFlow graph has a two-sided se_e2_r" * self.keyed_by_centre

@@ -1,6 +1,5 @@
 """Checkpoints: model files that also hold all that a run needs to go on."""
 
-import glob
 import json
 import re
 from pathlib import Path
@@ -16,8 +15,11 @@ from gradlib.atomistic._model import writing
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
-FORMAT_VERSION = 1
-"""Of the entries under "training", in the file's top-level key "gradlib"."""
+FORMAT_VERSION = 2
+"""Of the entries under "training", in the file's top-level key "gradlib".
+
+Version 2 adds the seeds, the checksum of the data and the settings to `origin`.
+"""
 
 
 class Checkpoint(NamedTuple):
@@ -28,14 +30,19 @@ class Checkpoint(NamedTuple):
     baseline: np.ndarray
     """The terms of the offsets that the run takes from its energies. Others would round differently."""
     origin: dict[str, Any]
-    """What the run started from."""
+    """The input and the data that made the checkpoint. See origin.py."""
+
+
+def step_of(path: Path, prefix: Path) -> int | None:
+    """The step, if `path` is the name of a checkpoint with that `prefix`."""
+    match = re.fullmatch(re.escape(prefix.name) + r"-(\d+)\.dp", path.name)
+    return int(match[1]) if match and path.parent.resolve() == prefix.parent.resolve() else None
 
 
 def existing(prefix: Path) -> list[Path]:
-    """The oldest first."""
-    paths = prefix.parent.glob(f"{glob.escape(prefix.name)}-*.dp")
-    steps = {path: re.fullmatch(r"-(\d+)\.dp", path.name.removeprefix(prefix.name)) for path in paths}
-    return [path for _, path in sorted((int(match[1]), path) for path, match in steps.items() if match)]
+    """The paths of the checkpoints, the oldest first."""
+    steps = {path: step_of(path, prefix) for path in prefix.parent.glob("*-*.dp")}
+    return [path for _, path in sorted((step, path) for path, step in steps.items() if step is not None)]
 
 
 def write(prefix: Path, checkpoint: Checkpoint, keep: int) -> Path:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
-from gradlib.atomistic.formats.structures.text import SYMBOLS, is_number, respelled
+from gradlib.atomistic.formats.structures.text import is_number, respelled
 
 # Their values are words of DeePMD-kit's, unlike paths and names.
 _WORDS = """type opt_type sel precision activation_function tebd_input_mode batch_size auto_prob auto_prob_style
@@ -49,9 +50,8 @@ def standardised(value: Any, key: str = "") -> Any:
     if isinstance(value, Mapping):
         kept = _without_twins((str(name).strip().lower(), each) for name, each in value.items())
         return {name: standardised(each, name) for name, each in kept.items() if not name.startswith("_")}
-    if key == "type_map" and isinstance(value, list | tuple):
-        symbols = [str(name).capitalize() for name in value]
-        return symbols if len(SYMBOLS.intersection(symbols)) == len(value) else list(value)
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
     if isinstance(value, list | tuple):
         return [standardised(each, key) for each in value]
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:

@@ -10,17 +10,12 @@ from jax import Array
 
 from gradlib._core.averages import root_mean
 from gradlib.atomistic._training.batch import Batch, Labels
-from gradlib.atomistic._training.trainer.sections import choice, number, section
-from gradlib.atomistic.formats.dp.typed_nodes import Node
+from gradlib.atomistic._training.section import Section
 
 TERMS = "efhv"
 """Energy, forces, Hessian and virial, in the order of the learning curve's columns."""
 
-_DEFAULTS: dict[str, Any] = {f"{end}_pref_{term}": 0 for end in ("start", "limit") for term in TERMS}
-_DEFAULTS |= {"start_pref_e": 0.02, "limit_pref_e": 1, "start_pref_f": 1000, "limit_pref_f": 1}
-_DEFAULTS |= {"type": "ener", "intensive_ener_virial": False, "use_huber": False, "huber_delta": 0.01}
-_ONLY: dict[str, Any] = {f"{end}_pref_{term}": 0 for end in ("start", "limit") for term in ("ae", "pf", "gf")}
-_ONLY |= {"relative_f": None, "enable_atom_ener_coeff": False, "loss_func": "mse", "f_use_norm": False}
+_PREFACTORS = {"start": (0.02, 1000, 0, 0), "limit": (1, 1, 0, 0)}  # the defaults, by term
 
 
 class Tally(NamedTuple):
@@ -72,22 +67,23 @@ class Loss:
         return Tally((prefactors * terms)[used].sum(), squares, counts)
 
 
-def checked_loss(node: Node) -> Loss:
-    choice(node, "type", "ener", "ener_hess")
-    node = section(node, _DEFAULTS, only=_ONLY, ignored="use_default_pf numb_generalized_coord")
-    start, limit = (tuple(number(node, f"{end}_pref_{t}", zero=True) for t in TERMS) for end in ("start", "limit"))
-    loss = Loss(start, limit, node.flag("intensive_ener_virial"), _deltas(node) if node.flag("use_huber") else None)
+def checked_loss(section: Section) -> Loss:
+    section.choice("type", "ener", "ener_hess")
+    section.require_off(" ".join(f"{end}_pref_{term}" for end in _PREFACTORS for term in ("ae", "pf", "gf")))
+    section.require_off("enable_atom_ener_coeff f_use_norm", relative_f=None, loss_func="mse")
+    section.pass_over("use_default_pf numb_generalized_coord")
+    start, limit = (
+        tuple(section.positive(f"{end}_pref_{term}", default, or_zero=True) for term, default in zip(TERMS, defaults))
+        for end, defaults in _PREFACTORS.items()
+    )
+    given = section.get("huber_delta", 0.01)
+    if len(deltas := given if isinstance(given, list) else [given] * 3) != 3:
+        section.fail("huber_delta", "one number, or three: for energy, forces and virial")
+    energy, forces, virial = (Section({"huber_delta": each}, section.path).positive("huber_delta") for each in deltas)
+    huber_deltas = (energy, forces, 1.0, virial) if section.flag("use_huber", False) else None
+    loss = Loss(start, limit, section.flag("intensive_ener_virial", False), huber_deltas)
     if not any(map(loss.has, TERMS)):
-        raise ValueError(f"{node.path} must have a prefactor above 0, but all were 0")
+        raise ValueError(f"{section.path} must have a prefactor above 0, but all were 0")
     if loss.huber_deltas and loss.has("h"):
-        node.refuse("use_huber", "as in DeePMD-kit, it does not go with Hessians")
+        section.refuse("use_huber", "as in DeePMD-kit, it does not go with Hessians")
     return loss
-
-
-def _deltas(node: Node) -> tuple[float, ...]:
-    given = node.get("huber_delta")
-    if isinstance(given, list) and len(given) != 3:
-        node.fail("huber_delta", "one number, or three: for energy, forces and virial")
-    listed = given if isinstance(given, list) else [given] * 3
-    energy, forces, virial = (number(Node({"huber_delta": each}, node.path), "huber_delta") for each in listed)
-    return energy, forces, 1.0, virial

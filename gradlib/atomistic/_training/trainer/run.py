@@ -33,33 +33,32 @@ class Run:
         self,
         recipe: Recipe,
         start: Checkpoint,
-        frozen: Sequence[str],
+        trainable: Any,
         data: tuple[Systems, Systems | None],
         padding: Padding,
         gradients: Gradients,
     ) -> None:
         self._recipe, self._start, self._padding, self._gradients = recipe, start, padding, gradients
-        (self._training, self._validation), self._seed = data, recipe.training.integer("seed")
+        (self._training, self._validation), self._seed = data, start.origin["batch_seed"]
         self._model, self._saved = start.model, Path()
-        state = recipe.directions.init(start.model.parameters)
+        state = recipe.optimizer.init(start.model.parameters)
         mu, nu = start.moments
         state = optax.tree_utils.tree_set(state, count=np.int32(start.step), mu=mu, nu=nu)
         # Copies, since each step writes over them.
         self._parameters, self._state = gradients.placed(jax.tree.map(np.array, (start.model.parameters, state)))
         self._placed_model = gradients.placed(start.model)
-        self._update = jax.jit(functools.partial(_update, recipe.directions, frozen), donate_argnums=(0, 1))
+        self._update = jax.jit(functools.partial(_update, recipe.optimizer, trainable), donate_argnums=(0, 1))
 
     def until(
         self, last: int, schedule: Schedule, progress: Callable[[int, int], None], report: Callable[[Any], None]
     ) -> Potential:
         """The model after `last` steps."""
-        options, first = self._recipe.training, self._start.step
-        shown, saved = options.integer("disp_freq"), options.integer("save_freq") or last + 1
+        first, shown, saved = self._start.step, self._recipe.disp_freq, self._recipe.save_freq or last + 1
         curve = Curve(self._recipe.curve_path, self._recipe.loss, self._validation is not None, first)
         batches = itertools.islice(self._training.batches(self._seed, _BATCHES), first, None)
         for step, frames in zip(range(first, last + 1), batches):
             progress(step, last)
-            rate = schedule(step)
+            rate = schedule.rate(step)
             prefactors = self._recipe.loss.prefactors(rate / schedule.start)
             if step > first and step % knots.STEPS_BETWEEN_CHECKS == 0:
                 self._model = knots.refreshed(self._present_model())
@@ -69,7 +68,7 @@ class Run:
             tally, gradient = self._tally(step, prefactors, frames)
             if step % shown == 0 or step == last:
                 row = curve.add(step, rate, [*self._validated(step, prefactors), tally])
-                if options.flag("disp_training"):
+                if self._recipe.disp_training:
                     report(row)
             self._require_finite("loss", np.isfinite(tally.loss), step, frames)
             if step > first and (step % saved == 0 or step == last):  # now the weights are known to be good
@@ -90,10 +89,9 @@ class Run:
         return jax.device_get(tally), gradient
 
     def _validated(self, step: int, prefactors: np.ndarray) -> list[Tally]:
-        if self._validation is None or self._recipe.validation_data is None:
+        if self._validation is None:
             return []
-        count = self._recipe.validation_data.integer("numb_btch")
-        batches = itertools.islice(self._validation.batches(self._seed, _VALIDATION, step), count)
+        batches = itertools.islice(self._validation.batches(self._seed, _VALIDATION, step), self._recipe.numb_btch)
         frames = [len(self._training.frames) + number for batch in batches for number in batch]
         return [self._tally(step, prefactors, frames)[0]]
 
@@ -103,8 +101,7 @@ class Run:
     def _save(self, step: int) -> None:
         moments = optax.tree_utils.tree_get(self._state, "mu"), optax.tree_utils.tree_get(self._state, "nu")
         present = self._start._replace(step=step, model=self._present_model(), moments=jax.tree.map(np.array, moments))
-        keep = self._recipe.training.integer("max_ckpt_keep")
-        self._saved = checkpoints.write(self._recipe.checkpoint_prefix, present, keep)
+        self._saved = checkpoints.write(self._recipe.checkpoint_prefix, present, self._recipe.max_ckpt_keep)
 
     def _require_finite(self, what: str, is_finite: Any, step: int, frames: Sequence[int]) -> None:
         if not is_finite:
@@ -116,8 +113,8 @@ class Run:
 
 
 def _update(
-    directions: optax.GradientTransformation,
-    frozen: Sequence[str],
+    optimizer: optax.GradientTransformation,
+    trainable: Any,
     parameters: Any,
     state: Any,
     gradient: Any,
@@ -126,8 +123,8 @@ def _update(
     """`numbers` are the learning rate, and the factor that makes `gradient` a mean over frames."""
 
     def times(factor: Array, tree: Any) -> Any:
-        return {name: optax.tree_utils.tree_scale(factor * (name not in frozen), each) for name, each in tree.items()}
+        return jax.tree.map(lambda array, is_trainable: factor * is_trainable * array, tree, trainable)
 
-    changes, state = directions.update(times(numbers[1], gradient), state, parameters)
+    changes, state = optimizer.update(times(numbers[1], gradient), state, parameters)
     squares = optax.tree_utils.tree_sum(optax.tree_utils.tree_get(state, "nu"))
     return optax.apply_updates(parameters, times(-numbers[0], changes)), state, jnp.isfinite(squares)

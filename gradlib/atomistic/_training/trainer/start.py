@@ -1,90 +1,123 @@
-"""The `model` section, and the model that a run starts from."""
+"""The `model` section of the input, and the model that a run starts from."""
 
-import copy
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
 from gradlib.atomistic._api import offsets
-from gradlib.atomistic._api.frame import Frame
+from gradlib.atomistic._api.frame import Frame, spelled_like
+from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model import writing
-from gradlib.atomistic._training.config import checked_config
-from gradlib.atomistic._training.creating import create
+from gradlib.atomistic._neighbors.structure import blaming
+from gradlib.atomistic._training import config
+from gradlib.atomistic._training.creating import new_model
 from gradlib.atomistic._training.frames import checked_type_map
-from gradlib.atomistic._training.trainer.input_file import standardised
-from gradlib.atomistic.formats.dp import nodes, schemas
-from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
+from gradlib.atomistic._training.section import Section
+from gradlib.atomistic._training.trainer.agreement import require_agreement
+from gradlib.atomistic._training.trainer.recipe import Recipe
+from gradlib.atomistic._training.trainer.systems import stored_type_map
+from gradlib.atomistic.formats.structures.text import SYMBOLS
 
-_PARAMETERS = {"descriptor": "descriptor", "fitting_net": "fitting"}
-_ARCHITECTURE = """descriptor fitting_net list rcut rcut_smth sel neuron axis_neuron type_one_side resnet_dt
-    activation_function attn_layer tebd_dim numb_fparam numb_aparam"""
+_LARGEST_ERROR_OF_ATOM_ENER = 1.0  # eV per atom. Beyond this, the labels have another zero of energy than the model.
 
 
 class Start:
-    """Checks the section, which beside a `pretrained` model may be empty, but may not describe another."""
+    """Checks the section. With an `existing` model the section may be empty, but it may not describe another model."""
 
-    def __init__(self, node: Node, seed: int, pretrained: Potential | None) -> None:
-        self.entries, self._pretrained = copy.deepcopy(node.entries), pretrained
-        self._seeds = [seed, *_seeds(node)]
-        self.frozen: list[str] = []
-        """The entries of `parameters` that stay as they are."""
-        for key, name in _PARAMETERS.items():
-            if Node(self.entries, "model").child(key, {}).get("trainable", True) is False:
-                del self.entries[key]["trainable"]
-                self.frozen.append(name)
-        if len(self.frozen) == len(_PARAMETERS):
+    def __init__(self, recipe: Recipe, existing: Potential | None) -> None:
+        self._section, self._existing = Section(recipe.model.entries, "model"), existing
+        self._fitting, self._descriptor = (self._section.child(key, {}) for key in ("fitting_net", "descriptor"))
+        self._entries = all_trainable(self._section.entries)
+        if existing is None:
+            config.checked_config(self._entries)
+        names = self._section.get("type_map", existing and existing.type_map)
+        if names is None and (names := stored_type_map(recipe.training_data)) is None:
+            raise ValueError("model.type_map is missing, and no type_map.raw names the types of all training systems")
+        self.input_types = checked_type_map(names)
+        """As in DeePMD-kit, the input's lists and the systems without a type_map.raw number their types like this."""
+        self._types = list(range(len(self.input_types)))
+        """The model's number for each of the `input_types`."""
+        if existing is None:
+            self.readable_types = tuple(dict.fromkeys(self.input_types + self._as_elements()))
+            """The names that atoms in the data may have."""
+        else:
+            with blaming("model.type_map does not fit the model to fine-tune"):
+                names = spelled_like(existing.type_map, list(self.input_types))
+            self.readable_types, self._types = existing.type_map, list(map(existing.type_map.index, names))
+            require_agreement(Section(self._entries, "model"), existing, self._types)
+
+    def model(self, frames: list[Frame], seed: int) -> Potential:
+        """The first model of the run, without tables."""
+        if self._existing is None:
+            checked = config.checked_config(self._entries | {"type_map": self._type_map(frames)})
+            return new_model(checked, frames, [0, seed])
+        model = self._existing.dense()
+        precision = config.widest_precision([self._fitting, *config.descriptor_sections(self._descriptor)])
+        if precision not in (None, model.dtype.name):
+            model = from_tree(writing.to_tree(model), dtype=precision)
+        refitted = self.with_refitted_offsets(model, frames)
+        if any(model.fitting.has_atom_ener) and not self._fitting.has("atom_ener"):
+            free = offsets.refitted(model, frames)
+            change = free.fitting.offsets(np.float64, np) - refitted.fitting.offsets(np.float64, np)
+            if max(abs(change[frame.types].mean()) for frame in frames) > _LARGEST_ERROR_OF_ATOM_ENER:
+                raise ValueError(
+                    "the model to fine-tune fixes the energies of isolated atoms with atom_ener, but the labels have "
+                    "another zero of energy; give the energies that go with the labels in model.fitting_net.atom_ener"
+                )
+        return refitted
+
+    def with_refitted_offsets(self, model: Potential, frames: list[Frame]) -> Potential:
+        """Fits the energy offsets to `frames`, except those that `atom_ener` or `preset_out_bias` fixes."""
+        types, present = self._types, model.fitting.offsets(np.float64, np)
+        atom_ener = config.given_offsets(self._fitting, "atom_ener", len(types))
+        preset = config.given_offsets(config.preset_out_bias(self._section), "energy", len(types))
+        changes = dict.fromkeys(np.flatnonzero(model.fitting.has_atom_ener).tolist(), 0.0)
+        changes |= {types[t]: value - present[types[t]] for t, value in atom_ener.items()}
+        changes |= {types[t]: 0.0 for t in preset}
+        return offsets.refitted(
+            model, frames, changes, self._fitting.number("rcond") if self._fitting.has("rcond") else None
+        )
+
+    def trainable(self, model: Potential) -> Any:
+        """True or false for each array in `model.parameters`."""
+        flags = jax.tree.map(lambda _: True, model.parameters)
+        parts, layers = flags["descriptor"], flags["fitting"]
+        sections = config.descriptor_sections(self._descriptor)
+        for i, section in enumerate(sections * (len(parts) // len(sections))):
+            if not section.flag("trainable_ln", True) and "attention" in parts[i]:
+                parts[i]["attention"] |= {"norm_w": False, "norm_b": False}
+            if not (section.flag("trainable", True) and self._descriptor.flag("trainable", True)):
+                parts[i] = jax.tree.map(lambda _: False, parts[i])
+        by_layer = given if isinstance(given := self._fitting.get("trainable", True), list) else [given] * len(layers)
+        if len(by_layer) != len(layers) or not all(isinstance(flag, bool) for flag in by_layer):
+            self._fitting.fail("trainable", f"true or false, or a list of these for the {len(layers)} layers")
+        for layer, flag in zip(layers, by_layer):
+            layer.update(dict.fromkeys(layer, flag))
+        if not any(jax.tree.leaves(flags)):
             raise ValueError("model.descriptor and model.fitting_net cannot both have trainable = false")
-        if pretrained is None or node.child("descriptor", {}).get("type", None):
-            checked_config(self.entries)
-        if pretrained is None:
-            self.type_map = checked_type_map(node.get("type_map"))
-            return
-        self.type_map = pretrained.type_map
-        if unknown := [name for name in node.items("type_map", []) if name not in self.type_map]:
-            node.refuse("type_map", f"the model to fine-tune lacks {unknown[0]}, and has {list(self.type_map)}")
-        _require_alike(node, standardised(nodes.training_input(writing.to_tree(pretrained.dense())["model"])))
+        return flags
 
-    def model(self, frames: list[Frame]) -> Potential:
-        """On its networks."""
-        if self._pretrained is not None:
-            return offsets.refitted(self._pretrained, frames).dense()
-        key = jax.random.key(np.random.SeedSequence(self._seeds).generate_state(1)[0])
-        return create(self.entries, frames, key=key)
+    def _as_elements(self) -> tuple[str, ...]:
+        """The input's types as chemical symbols, if all of them can be read so."""
+        symbols = tuple(name.capitalize() for name in self.input_types)
+        return symbols if len(SYMBOLS.intersection(symbols)) == len(symbols) else self.input_types
+
+    def _type_map(self, frames: list[Frame]) -> list[str]:
+        """CU in the input becomes Cu only if the data has Cu. So a force field's OS never becomes osmium."""
+        used = {frame.type_map[t] for frame in frames for t in np.unique(frame.types)}
+        type_map = self._as_elements() if used - set(self.input_types) else self.input_types
+        spelled_like(type_map, sorted(used))  # refuses data that has both CA and Ca
+        return list(type_map)
 
 
-def _seeds(node: Node) -> Iterator[int]:
-    for key, value in sorted(node.entries.items()):
-        if key == "seed" and value is not None:
-            yield node.integer(key)
-        for each in value if isinstance(value, list) else [value]:
-            if isinstance(each, dict):
-                yield from _seeds(Node(each, node.name(key)))
+def all_trainable(entries: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a `model` section in which no weights are frozen. The trainer freezes them, and not the model."""
 
+    def thawed(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return list(map(thawed, value)) if isinstance(value, list) else value
+        return {key: key == "trainable_ln" or thawed(each) for key, each in value.items() if key != "trainable"}
 
-def _require_alike(node: Node, theirs: dict[str, Any]) -> None:
-    advice = "leave it out, or make them agree"
-    kinds = [schemas.named(str(entries.get("type"))) for entries in (node.entries, theirs)]
-    if node.get("type", None) and kinds[0] is not kinds[1]:
-        node.refuse("type", f"the model to fine-tune has {theirs.get('type')!r}; {advice}")
-    for key in _ARCHITECTURE.split():
-        given, own = node.get(key, None), theirs.get(key)
-        if given is None or own is None or (key == "sel" and isinstance(given, str)):
-            continue
-        if isinstance(own, dict):
-            _require_alike(node.child(key), own)
-        elif key == "list" and len(node.children(key)) == len(own):
-            for child, part in zip(node.children(key), own):
-                _require_alike(child, part)
-        elif not _agree(key, given, own):
-            node.refuse(key, f"the model to fine-tune has {own!r:.80}; {advice}")
-
-
-def _agree(key: str, given: Any, own: Any) -> bool:
-    if key == "sel" and np.size(own) == 1 and all(map(is_integer, np.ravel(given).tolist())):
-        return np.sum(given) == np.sum(own)
-    if key.startswith("rcut") and isinstance(given, int | float):
-        return bool(np.isclose(given, own))  # a graph holds them in float32
-    return given == own
+    return {key: thawed(value) if key in ("descriptor", "fitting_net") else value for key, value in entries.items()}

@@ -1,24 +1,25 @@
 """The `training_data` and `validation_data` sections: the systems, and which of their frames make each batch."""
 
+import collections
 import dataclasses
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gradlib.atomistic._api.frame import Frame
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._runtime.warning import warn
-from gradlib.atomistic._training.frames import read_frames
-from gradlib.atomistic._training.trainer.sections import is_given, section
+from gradlib.atomistic._training.section import Section
 from gradlib.atomistic.formats.datasets import deepmd_data
 from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 
+FrameReader = Callable[[str], list[Frame]]
+"""Gives the frames at a path."""
+
 _DEFAULTS = {"systems": None, "batch_size": "auto", "auto_prob": "prob_sys_size", "sys_probs": None}
-_ONLY = {"rglob_patterns": None, "min_pair_dist": 0, "set_prefix": "set"}
 _RULE = re.compile(r"auto|(auto|max|filter|mixed):\s*([1-9]\d*)")
 _PROBABILITIES = re.compile(r"prob_uniform|prob_sys_size(;\d+:\d+:(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)*;?")
 
@@ -33,14 +34,9 @@ class Systems:
     batch_sizes: list[int]
     probabilities: np.ndarray
     mixed_size: int | None
-    """The size of every batch, if each of its frames is from a system of its own draw."""
-
-    @property
-    def steps_per_epoch(self) -> int:
-        """After which every system has been gone through at least once, on average."""
-        used = self.probabilities > 0
-        batches = np.array([len(span) // size for span, size in zip(self.spans, self.batch_sizes)])
-        return math.ceil((batches[used] / self.probabilities[used]).max() / (self.mixed_size or 1) - 1e-9)
+    """For "mixed:N": the size of every batch. Each of its frames then comes from a newly drawn system."""
+    steps_per_epoch: int
+    """The number of steps after which every system has been used once, on average."""
 
     def batches(self, *seed: int) -> Iterator[list[int]]:
         """Without end. A system's frames come in passes, each in a new order."""
@@ -57,9 +53,11 @@ class Systems:
             yield [number for _ in range(self.mixed_size or 1) for number in from_one_system()]
 
 
-def checked_data(node: Node, **more_defaults: Any) -> Node:
-    """The section, checked as far as it can be without reading the data."""
-    node = section(node, _DEFAULTS | more_defaults, only=_ONLY)
+def checked_data(section: Section) -> Node:
+    """The section with its defaults, checked as far as that is possible without reading the data."""
+    section.require_off("rglob_patterns min_pair_dist", set_prefix="set")
+    section.get("systems")
+    node = section.with_defaults(_DEFAULTS)
     paths = node.entries["systems"] = [paths] if isinstance(paths := node.get("systems"), str) else paths
     if not isinstance(paths, list) or not paths or not all(isinstance(path, str) and path for path in paths):
         node.fail("systems", "a path or a list of paths")
@@ -79,9 +77,17 @@ def checked_data(node: Node, **more_defaults: Any) -> Node:
     return node
 
 
-def read_systems(node: Node, type_map: Sequence[str], *, hessians: bool) -> Systems:
-    """Those of a section from `checked_data`."""
-    systems = [system for path in node.items("systems") for system in _systems_in(path, type_map, hessians)]
+def stored_type_map(node: Node) -> list[str] | None:
+    """The types in the type_map.raw files of a section's systems. None if there are none, or if they conflict."""
+    systems = (system for path in node.items("systems") for system in deepmd_data.systems(Path(path)))
+    maps = [deepmd_data.type_map(*system) for system in systems]
+    longest = max(filter(None, maps), key=len, default=None)
+    return longest if longest and all(each == longest[: len(each)] for each in maps if each) else None
+
+
+def read_systems(node: Node, read: FrameReader) -> Systems:
+    """The systems of a section that `checked_data` has given."""
+    systems = [system for path in node.items("systems") for system in _systems_in(path, read)]
     match = _RULE.fullmatch(str(node.get("batch_size")))
     rule, count = (match[1] or "auto", int(match[2] or 32)) if match else ("", 0)
     if rule == "filter":
@@ -101,28 +107,35 @@ def read_systems(node: Node, type_map: Sequence[str], *, hessians: bool) -> Syst
     sizes = [min(size, len(system)) for size, system in zip(sizes, systems)]
     ends = np.cumsum([len(system) for system in systems]).tolist()
     spans = [range(end - len(system), end) for end, system in zip(ends, systems)]
-    chances = _probabilities(node, systems, np.array([len(system) // size for system, size in zip(systems, sizes)]))
-    frames = [frame for system in systems for frame in system]
-    return Systems(frames, spans, sizes, chances, count if rule == "mixed" else None)
+    mixed_size = count if rule == "mixed" else None
+    batches = np.array([_batch_count(system, mixed_size or size) for system, size in zip(systems, sizes)])
+    chances = _probabilities(node, systems, batches)
+    steps_per_epoch = math.ceil((batches[chances > 0] / chances[chances > 0]).max() - 1e-9)
+    return Systems(
+        [frame for system in systems for frame in system], spans, sizes, chances, mixed_size, steps_per_epoch
+    )
 
 
-def _systems_in(path: str, type_map: Sequence[str], hessians: bool) -> list[list[Frame]]:
-    """As in DeePMD-kit, a system without a type_map.raw numbers its types like the model."""
-    elements = None
+def _systems_in(path: str, read: FrameReader) -> list[list[Frame]]:
     for name, members in deepmd_data.systems(Path(path)):
-        elements = type_map
         with blaming(name):
             if deepmd_data.has_label(members, "numb_copy"):
                 raise ValueError("numb_copy is not supported; weigh whole systems with sys_probs, and remove the file")
     by_name: dict[str, list[Frame]] = {}
-    for frame in read_frames(path, type_map, elements=elements, hessians=hessians):
+    for frame in read(path):
         by_name.setdefault(frame.system, []).append(frame)
     return list(by_name.values())
 
 
+def _batch_count(system: list[Frame], batch_size: int) -> int:
+    """DeePMD-kit's size of a system: the whole batches in each of its sets, and at least one for each set."""
+    set_sizes = collections.Counter(frame.origin.rpartition(", frame ")[0] for frame in system)
+    return sum(max(1, size // batch_size) for size in set_sizes.values())
+
+
 def _probabilities(node: Node, systems: list[list[Frame]], batches: np.ndarray) -> np.ndarray:
-    """A system's size is its number of `batches`."""
-    if is_given(node, "sys_probs"):
+    """The probability that a step draws each system, given the number of `batches` in each."""
+    if node.get("sys_probs", None) is not None:
         _require_one_each(node, "sys_probs", systems)
         given = np.array(node.optional_numbers("sys_probs"), float)
         rest, sharing = 1 - given.clip(0).sum(), batches * (given < 0)

@@ -53,9 +53,7 @@ def frames(
     """The origin and the arrays of each frame of a system. `elements` stands in for a type_map.raw."""
     if not (type_file := _find(members, "type")):
         raise ValueError(f"{name} has no type.raw; a system is the folder that holds it, beside its set.* folders")
-    if map_file := _find(members, "type_map"):
-        elements = _load(name, members, map_file, str, flat=True).tolist()
-    if elements is None:
+    if (elements := type_map(name, members) or elements) is None:
         option = or_option("elements", ["O", "H"], "list them in order, as in")
         raise ValueError(f"{name} has no type_map.raw to name its types; write that file{option}")
     types = _load(name, members, type_file, flat=True)
@@ -87,6 +85,11 @@ def frames(
                 row["hessian"] = row["hessian"][np.ix_(real.repeat(3), real.repeat(3))]
             row = {_LABELS.get(k, k): v[real] if k in ("coord", "force", "aparam") else v for k, v in row.items()}
             yield f"{place}, frame {index}", {"symbols": [elements[int(t)] for t in own[real]], "pbc": periodic, **row}
+
+
+def type_map(name: str, members: Mapping[str, Any]) -> list[str] | None:
+    """The names in a system's type_map.raw, if it has that file."""
+    return _load(name, members, file, str, flat=True).tolist() if (file := _find(members, "type_map")) else None
 
 
 def has_label(members: Mapping[str, Any], label: str) -> bool:
