@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from gradlib._core.arguments import is_traced, static
+from gradlib._core.meshes import is_sharded, under_any_sharding, with_result_split
 from gradlib.tabulate import fitting, hermite, measuring, sampling, stencils
 from gradlib.tabulate.ends import PERIODIC, TANGENTS, Ends, closed, is_open, joined, with_end_rows
 from gradlib.tabulate.record import table_dtype
@@ -22,6 +23,8 @@ def checked_knots(knots: Any) -> Any:
     points = jnp.asarray(knots) if is_traced(knots) or isinstance(knots, Array) else np.asarray(knots)
     if points.ndim != 1 or points.shape[0] in (0, 1):
         raise ValueError(f"knots must be a vector of 2 or more points, but had shape {points.shape}")
+    if is_sharded(points):  # every device needs all the knots
+        points = with_result_split(jnp.asarray, [None], jnp.asarray(points))
     is_float = jnp.issubdtype(points.dtype, jnp.floating)
     return points.astype(jax.dtypes.canonicalize_dtype(points.dtype if is_float else float))
 
@@ -37,6 +40,7 @@ def from_function(
     return _through("fn", rounded, samples, ends, is_padded=is_padded, is_exact=False)
 
 
+@under_any_sharding
 def from_values(knots: Array, values: Any, slopes: Any, curvatures: Any, ends: Ends) -> tuple[Array, Array]:
     values, count, is_periodic = jnp.asarray(values), knots.shape[0], ends == PERIODIC
     dtype = table_dtype(values.dtype if jnp.issubdtype(values.dtype, jnp.inexact) else float)
@@ -101,6 +105,7 @@ def fitted(
     return found
 
 
+@under_any_sharding
 def _through(
     name: str, knots: Array, samples: Array, ends: Ends, *, is_padded: bool, is_exact: bool
 ) -> tuple[Array, Array]:

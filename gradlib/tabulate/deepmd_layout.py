@@ -14,11 +14,13 @@ import numpy as np
 from jax import Array
 
 from gradlib._core.arguments import is_traced
+from gradlib._core.meshes import under_any_sharding
 from gradlib.tabulate import hermite
 
 _TERMS = 6
 
 
+@under_any_sharding
 def read(table: Array, table_info: Any, angular: bool) -> tuple[Array, Array]:
     """Knots and coefficients. Spare rows are dropped, or, if `table_info` is traced, become padding.
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -10,6 +11,7 @@ from jaxtyping import Float
 
 from gradlib._core import op
 from gradlib._core.arguments import static_int
+from gradlib._core.meshes import is_sharded, with_result_split
 from gradlib.tabulate import deepmd_layout
 from gradlib.tabulate.kernels.dispatch import Implementation
 from gradlib.tabulate.ops import as_operand, contract, lifted_contract, lookup
@@ -52,7 +54,7 @@ def tabulate_fusion_se_a(
     """
     net = _read(table, table_info, last_layer_size, angular=False)
     em = _with_rank("em", em, 3, net)
-    return contract(net, _shaped("em_x", em_x, em.shape[:2], net), em, implementation=implementation)
+    return contract(net, _shaped("em_x", em_x, em.shape[:2], em), em, implementation=implementation)
 
 
 @op(*_with_gradients("TabulateFusionSeAtten"))
@@ -80,8 +82,8 @@ def tabulate_fusion_se_atten(
     """
     net = _read(table, table_info, last_layer_size, angular=False)
     em = _with_rank("em", em, 3, net)
-    gate = _shaped("two_embed", two_embed, (*em.shape[:2], net.width), net)
-    return lifted_contract(net, _shaped("em_x", em_x, em.shape[:2], net), em, gate, None, implementation, lift=1)
+    gate = _shaped("two_embed", two_embed, (*em.shape[:2], net.width), em)
+    return lifted_contract(net, _shaped("em_x", em_x, em.shape[:2], em), em, gate, None, implementation, lift=1)
 
 
 @op(*_with_gradients("TabulateFusionSeT"))
@@ -108,7 +110,8 @@ def tabulate_fusion_se_t(
     net = _read(table, table_info, last_layer_size, angular=True)
     em = _with_rank("em", em, 3, net)
     slots = em.shape[0], em.shape[1] * em.shape[2]
-    return contract(net, _shaped("em_x", em_x, slots, net), em.reshape(*slots, 1), implementation=implementation)[:, 0]
+    weights = _shaped("em", em, (*slots, 1), em)
+    return contract(net, _shaped("em_x", em_x, slots, em), weights, implementation=implementation)[:, 0]
 
 
 @op(*_with_gradients("TabulateFusionSeTTebd"))
@@ -134,8 +137,8 @@ def tabulate_fusion_se_t_tebd(
     [[[[1.0], [4.0]]]]
     """
     net = _read(table, table_info, last_layer_size, angular=True)
-    shape = _with_rank("em", em, 3, net).shape
-    return lookup(net, _shaped("em_x", em_x, shape, net), implementation=implementation)
+    em = _with_rank("em", em, 3, net)
+    return lookup(net, _shaped("em_x", em_x, em.shape, em), implementation=implementation)
 
 
 @op(*_with_gradients("TabulateFusionSeR"))
@@ -176,10 +179,13 @@ def _with_rank(name: str, value: ArrayLike, rank: int, net: Table) -> Array:
     return array
 
 
-def _shaped(name: str, value: ArrayLike, shape: tuple[int, ...], net: Table) -> Array:
-    array = as_operand(name, value, net.dtype)
+def _shaped(name: str, value: ArrayLike, shape: tuple[int, ...], em: Array) -> Array:
+    """`value` in that shape. If it is sharded over explicit mesh axes, its atoms are then split like those of `em`."""
+    array = as_operand(name, value, em.dtype)
     if array.size != math.prod(shape):
         raise ValueError(
             f"{name} must hold as many values as shape {shape}, to go with em, but had shape {array.shape}"
         )
+    if is_sharded(array):
+        return with_result_split(lambda array: array.reshape(shape), jax.typeof(em).sharding.spec[:1], array)
     return array.reshape(shape)

@@ -15,6 +15,7 @@ from jaxtyping import Float
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import is_traced, one_of, static_int
+from gradlib._core.meshes import under_any_sharding
 from gradlib.tabulate import ends, primitives
 from gradlib.tabulate.kernels.dispatch import IMPLEMENTATIONS, Implementation
 from gradlib.tabulate.locating import locate
@@ -204,8 +205,8 @@ def _on_each_shard(local: Callable[..., Array], leading: int, table: TableRecord
     table = TableRecord(table.knots, table.coefficients, None, ends_for_points(table))  # type: ignore[arg-type]
     shardings = [jax.typeof(array).sharding for array in jax.tree.leaves((arrays, table))]
     sharded = [sharding for sharding in shardings if any(sharding.spec)]
-    if not sharded:
-        return local(table, *arrays)
+    if not sharded:  # though the lanes of a `vmap` may be, which no type shows here
+        return under_any_sharding(local)(table, *arrays)
     mesh = sharded[0].mesh
     splits = [sharding.spec[:leading] for sharding in shardings[:-2]]
     spec = PartitionSpec(*next(filter(any, splits), ()))

@@ -71,7 +71,9 @@ def _limits(points: AnyArray, samples: AnyArray) -> tuple[AnyArray, AnyArray]:
     xp = namespace(samples)
     at_end, inside, near, far = (_without_gradient(samples)[:, i] for i in range(4))
     trend, size, is_finite = 2 * near - far, xp.maximum(abs(near), abs(far)), xp.isfinite(at_end)
-    end_miss, inside_miss = xp.where(is_finite, abs(at_end - trend), 1e-3 * size), abs(inside - trend)
+    # An end that is not finite, like that of `exp(-1 / x)`, gives way to a limit that continues the trend.
+    end_miss = xp.where(is_finite, abs(at_end - trend), 8 * abs(far - near) + 1e-3 * size)
+    inside_miss = abs(inside - trend)
     differs = ~(abs(inside - at_end) <= float(np.finfo(samples.dtype).eps) ** 0.5 * size) | ~is_finite
     is_better = (differs & (4 * inside_miss <= end_miss)).any(1, keepdims=True)
     is_sound = (inside_miss <= end_miss + xp.where(is_finite, size, 0)).all(1, keepdims=True)

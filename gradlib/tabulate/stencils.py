@@ -41,34 +41,31 @@ def _differences(knots: Array, values: Array, is_periodic: bool, may_be_graded: 
         stencil = (own - size // 2).clip(0, count - size) + np.arange(size)[None]
         points = knots[stencil]
         offsets, is_near = points - knots[:, None], abs(stencil - own.clip(1, count - 2)) <= 1
-    span = points[:, -1] - points[:, 0]
-    places = offsets / span[:, None]
-    weights = _lagrange(places)
+    span = points[:, -1:] - points[:, :1]
+    places = offsets / span
+    weights = _lagrange(places, np.ones((1, places.shape[1]), bool))
     if may_be_graded:
-        share = _grading(knots)
-        weights = jax.tree.map(
-            lambda five, three: (1 - share) * five + share * three, weights, _lagrange(places, is_near)
-        )
+        share = _grading(knots)[:, None]
+        weights = [(1 - share) * five + share * three for five, three in zip(weights, _lagrange(places, is_near))]
+    for_slope, for_curvature = weights[0] / span, 2 * weights[1] / span / span
 
     slopes = curvatures = jnp.zeros_like(values)
-    for j, (linear, square) in enumerate(weights):
+    for j in range(places.shape[1]):
         rise = values[stencil[:, j]] - values
-        slopes += (linear / span)[:, None] * rise
-        curvatures += (2 * square / span / span)[:, None] * rise
+        slopes += for_slope[:, j : j + 1] * rise
+        curvatures += for_curvature[:, j : j + 1] * rise
     return slopes, curvatures
 
 
-def _lagrange(places: Array, is_used: Any = None) -> list[list[Array]]:
-    """For each column of `places`, the linear and the square term of its Lagrange polynomial among the used ones."""
-    columns, weights = jnp.unstack(places, axis=1), []
-    for j, own in enumerate(columns):
-        basis: Any = 1 if is_used is None else is_used[:, j].astype(own.dtype), 0, 0
-        for k, other in enumerate(columns):
-            if k != j:
-                longer = [(lower - other * term) / (own - other) for lower, term in zip([0, *basis], basis)]
-                basis = longer if is_used is None else [jnp.where(is_used[:, k], *pair) for pair in zip(longer, basis)]
-        weights.append(basis[1:])
-    return weights
+def _lagrange(places: Array, is_used: Any) -> list[Array]:
+    """The linear and the square term of the Lagrange polynomial of each of `places`, among the used ones in its row."""
+    size = places.shape[1]
+    basis: Any = is_used.astype(places.dtype), 0, 0
+    for k in range(size):
+        other, is_factor = places[:, k : k + 1], is_used[:, k : k + 1] & (np.arange(size)[None] != k)
+        gap = jnp.where(is_factor, places - other, 1)
+        basis = [jnp.where(is_factor, (lower - other * term) / gap, term) for lower, term in zip([0, *basis], basis)]
+    return basis[1:]
 
 
 def _grading(knots: Any) -> Any:

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float
 
 from gradlib._core.arguments import is_traced, one_of, static, static_int
+from gradlib._core.meshes import under_any_sharding
 from gradlib.tabulate import building, deepmd_layout, ends, hermite, measuring, ops, storage
 from gradlib.tabulate.ends import Ends, Outside
 from gradlib.tabulate.record import TableRecord, table_dtype, with_error
@@ -200,7 +201,7 @@ class Table(TableRecord):
         rows = max(table.rows for table in tables)
         names = ends.of_stack([table.ends for table in tables], tables[0].knots.shape[:-1])
         members = (dataclasses.replace(table.padded(rows), ends=names) for table in tables)
-        return jax.tree.map(lambda *parts: jnp.stack(parts), *members)
+        return jax.tree.map(lambda *parts: under_any_sharding(jnp.stack)(parts), *members)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Table":

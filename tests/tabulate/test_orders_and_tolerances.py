@@ -80,6 +80,15 @@ def test_rtol_and_atol_hold_for_each_output_and_derivative(rtol, atol, order):
         np.testing.assert_allclose(by_scipy(table)(x, d), sizes * wave_derivative(x, d), rtol, atol)
 
 
+def test_rtol_alone_is_refused_where_a_derivative_is_zero_and_the_advice_works():
+    def peak(t):
+        return jnp.exp(-4 * jnp.log(t / 3e4) ** 2) + 1e-6 * t
+
+    with pytest.raises(ValueError, match=r"(slope|curvature) of fn passes through zero near x = .*Give atol"):
+        Table.fit(peak, 1e4, 1e6, rtol=1e-3)
+    assert max(Table.fit(peak, 1e4, 1e6, rtol=1e-3, atol=1e-14).error) < 1e-2
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -92,7 +101,8 @@ def test_rtol_and_atol_hold_for_each_output_and_derivative(rtol, atol, order):
         (lambda: Table.from_function(lambda x: jnp.sin(1e9 * x), np.float32([0, 1e-9])), "fit in float32"),
         (lambda: Table.from_values(KNOTS, np.ones(5)), r"values must have shape \(6, M\)"),
         (lambda: Table.from_values(KNOTS, np.ones(6), np.ones((6, 2))), "slopes must have the shape"),
-        (lambda: Table.from_values([0, 1], [0, np.nan]), "must be finite"),
+        (lambda: Table.from_values(KNOTS, [0, 0, 0, np.nan, 0, 0]), "must be finite.* value is nan at x = 0.1 "),
+        (lambda: Table.from_values(KNOTS, KNOTS, [0, 0, 0, np.inf, 0, 0]), "slope is inf at x = 0.1 "),
         (lambda: Table.stack([Table.from_function(wave, KNOTS, order=k) for k in (1, 3)]), "one order"),
         (lambda: Table.from_function(wave, [0, 1], order=3).to_deepmd(), "must have order 2"),
     ],
