@@ -56,7 +56,7 @@ def _element_and_type(text: str) -> tuple[str, str]:
 
 
 def chosen_types(args: argparse.Namespace, type_maps: Sequence[Sequence[str]]) -> dict[str | int, str] | None:
-    """`--types`, checked against each model's."""
+    """The value of `--types`, checked against each model's type_map."""
     from gradlib.atomistic.formats.structures import type_names
 
     if args.types is None:

@@ -13,7 +13,7 @@ _warning_counts: collections.Counter[str] = collections.Counter()
 
 
 def note(message: str) -> None:
-    """One line on standard error, clear of any progress bar."""
+    """Writes one line to standard error, without disturbing a progress bar."""
     from tqdm import tqdm
 
     tqdm.write("gradlib: " + re.sub(r"\s*\n\s*", " ", message.strip()), file=sys.stderr)
@@ -21,7 +21,7 @@ def note(message: str) -> None:
 
 @contextlib.contextmanager
 def working_on(place: str) -> Iterator[None]:
-    """Puts `place`, such as a file and a frame, in front of the warnings and refusals that arise within."""
+    """Puts `place`, such as a file and a frame, in front of the warnings and errors from this block."""
     _places.append(f"{place}: ")
     try:
         yield
@@ -85,7 +85,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text
 
 
 def describe(model: Any) -> str:
-    """A potential in one line."""
+    """Describes a potential in one line."""
     kinds = " + ".join(model.descriptor_types)
     form = "tabulated" if model.is_tabulated else "not tabulated"
     return f"{kinds} for {' '.join(model.type_map)}, cutoff {model.rcut:g} Å, {model.dtype}, {form}"

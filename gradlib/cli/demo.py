@@ -74,7 +74,7 @@ def _print_agreement_and_speed(network: "Potential", tables: "Potential") -> Non
 
 
 def _best_times(runs: Sequence[Callable[[], Any]], repeats: int = 2) -> list[float]:
-    """In turns, so that a change in the machine's load falls on all alike."""
+    """The shortest time of each run. The runs take turns, so that a change in the machine's load affects all."""
     best = [float("inf")] * len(runs)
     for _ in range(repeats):
         for i, run in enumerate(runs):
@@ -103,7 +103,7 @@ def _crystal() -> "ase.Atoms":
 
 
 def _emt_force_constants(crystal: "ase.Atoms", step: float = 1e-3) -> "np.ndarray":
-    """[n, 3, 3], between the first atom and each atom."""
+    """EMT's force constants [n, 3, 3] between the first atom and each atom."""
     import numpy as np
     from ase.calculators.emt import EMT
 
@@ -116,7 +116,7 @@ def _emt_force_constants(crystal: "ase.Atoms", step: float = 1e-3) -> "np.ndarra
 
 
 def _frequencies(crystal: "ase.Atoms", constants: "np.ndarray", q: tuple[float, ...]) -> "np.ndarray":
-    """In THz, of a lattice with one atom in its cell. An unstable mode's is negative."""
+    """The frequencies in THz of a lattice with one atom in its cell. An unstable mode gets a negative one."""
     import numpy as np
     from ase import units
 

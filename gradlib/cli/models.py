@@ -16,7 +16,7 @@ def add_dtype(parser: argparse.ArgumentParser) -> None:
 
 
 def load_model(path: str, args: argparse.Namespace) -> "Potential":
-    """In its own precision, unless the command has an option for another."""
+    """Loads a model in its own precision, unless `--dtype` gives another."""
     import jax
 
     from gradlib import atomistic

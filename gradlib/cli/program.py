@@ -93,7 +93,7 @@ def _parser() -> argparse.ArgumentParser:
 
 @contextlib.contextmanager
 def _unwinding_on_termination() -> Iterator[None]:
-    """Lets a job that is terminated, as at a batch queue's time limit, remove its unfinished files."""
+    """Turns SIGTERM, as from a batch queue, into an exception, so that unfinished files are removed."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

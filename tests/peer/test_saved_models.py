@@ -14,7 +14,7 @@ from ase.io import write
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic.formats.pair_table import read_pair_table
+from gradlib.atomistic.formats.short_range_table import read_short_range_table
 from tests.atomistic.conftest import quick_compilation  # noqa: F401
 from tests.atomistic.formats.model_files import MODELS, assert_tree_gives_reference, readable, references
 
@@ -189,7 +189,7 @@ def test_a_pair_table_that_stops_short_is_continued_like_deepmds(tmp_path):
 
     r = np.linspace(0.2, 1.5, 14)
     np.savetxt(path := tmp_path / "table.txt", np.column_stack([r, 1 / r, 2 / r, 3 / r]))
-    rows = read_pair_table(str(path), 2, 4.05)[2]
+    rows = read_short_range_table(str(path), 2, 4.05)[2]
     np.testing.assert_allclose(rows.ravel(), PairTab(str(path), 4.05).tab_data, atol=1e-10)
 
 

@@ -10,7 +10,7 @@ from gradlib.atomistic._training.config import ModelConfig
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import Node
-from gradlib.atomistic.formats.pair_table import read_pair_table
+from gradlib.atomistic.formats.short_range_table import read_short_range_table
 
 
 class DataStatistics(NamedTuple):
@@ -58,6 +58,6 @@ def initial_tree(
         settings, switch = read[0].settings, {key: config.model.number(key) for key in nodes.ZBL_OPTIONS}
         if config.is_hybrid:
             config.model.refuse("use_srtab", "beside a pair table the descriptor cannot be a hybrid")
-        model = nodes.zbl(model, switch, *read_pair_table(path, types, settings.rcut), settings.slot_count)
+        model = nodes.zbl(model, switch, *read_short_range_table(path, types, settings.rcut), settings.slot_count)
     tree = nodes.top_level(model, "gradlib", data.min_distance, rules)
     return tree | {"model_def_script": tree["model_def_script"] | ({"use_srtab": path} if path else {})}

@@ -1,4 +1,4 @@
-"""Model files and training data, in and out."""
+"""Reads and writes model files, and reads structures and training data."""
 
 from gradlib.atomistic.formats.models import read_model, write_model
 

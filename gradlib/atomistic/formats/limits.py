@@ -1,7 +1,7 @@
-"""Bounds on what a file may ask of us. Each is far above real use, and is checked before the memory is allocated."""
+"""Limits on the size of a model file. Real models are far below them. They are checked before memory is taken."""
 
 MAX_UNPACKED_BYTES = 2**31
-"""A file after gunzipping, and the sum of a model's arrays. Real models take 1 to 100 MB."""
+"""The size of an unpacked file, and the total size of a model's arrays. Real models take 1 to 100 MB."""
 
 MAX_TEXT_BYTES = 2**27
 """A YAML model, or the JSON or pickle within another format. Parsing takes many times their size in memory."""
@@ -13,16 +13,16 @@ MAX_NESTING = 64
 """Levels of dicts and lists within each other. A hybrid model in YAML has 15."""
 
 MAX_NODES = 2**20
-"""Dicts, lists and plain values in a model's tree, arrays counting as one. A model of 20 elements has 25,000."""
+"""Dicts, lists, arrays and other values in a model's tree. A model of 20 elements has 25,000."""
 
 MAX_YAML_ALIASED_NODES = 2**20
 """Nodes that a YAML file repeats through aliases. DeePMD-kit repeats only short lists such as `sel`."""
 
 MAX_PICKLE_OPCODES = 2**23
-"""Steps in the pickle of a PyTorch file. One of two elements has about 5,000."""
+"""Steps in the pickle of a PyTorch file. A model of two elements has about 5,000."""
 
 MAX_GRAPH_NODES = 2**20
-"""Operations in a frozen graph. One of two elements has about 1,200."""
+"""Operations in a frozen graph. A model of two elements has about 1,200."""
 
 
 def check_size(size: int, what: str, limit: int | None = None) -> None:
@@ -38,7 +38,7 @@ def check_count(count: int, what: str, limit: int) -> None:
 
 
 class Budget:
-    """Adds up the arrays that one file asks for, against `MAX_UNPACKED_BYTES`."""
+    """Adds up the sizes of one file's arrays, and raises when the total passes `MAX_UNPACKED_BYTES`."""
 
     def __init__(self) -> None:
         self._spent = 0

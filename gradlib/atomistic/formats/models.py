@@ -1,4 +1,4 @@
-"""Model files in and out, whatever their format."""
+"""Recognises the format of a model file, and reads or writes it."""
 
 import gzip
 import importlib
@@ -13,7 +13,7 @@ from gradlib._core.files import atomic_write
 from gradlib.atomistic.formats import limits
 from gradlib.atomistic.formats.dp.tree import Tree, Unsupported
 
-# How a file starts -> the module that decodes it. A graph starts with its first node's length, name and op; YAML
+# The first bytes of each format, and its module. A graph starts with its first node's length, name and op. YAML
 # could start with the same newlines, but may not hold the byte 0x12.
 _SIGNATURES = {
     rb"\x89HDF": "dp.hdf5",
@@ -24,7 +24,7 @@ _FOREIGN_SUFFIXES = (".pb", ".pth", ".pt", ".pte", ".pt2", ".pd", ".jax", ".hlo"
 
 
 def _codec(name: str) -> ModuleType:
-    """Imported on use, as each brings a library of its own."""
+    """The module of a format. It is imported only when needed, because each loads another library."""
     return importlib.import_module(f"{__package__}.{name}")
 
 
@@ -38,7 +38,7 @@ def _refusal(path: str | os.PathLike[str], cause: object) -> ValueError:
 
 
 def _open_bytes(path: str | os.PathLike[str]) -> IO[bytes]:
-    """A seekable stream of the file's bytes, gunzipped if its content is gzip, under the size limit."""
+    """Opens the file, and unpacks it if it is gzip. Raises if it is larger than the limit."""
     with open(path, "rb") as file:
         gzipped = file.read(2) == b"\x1f\x8b"
     if not gzipped:
@@ -83,7 +83,7 @@ def read_model(path: str | os.PathLike[str]) -> Tree:
 
     Raises:
         FileNotFoundError: if there is no such file.
-        ValueError: naming the file and the cause, if it is damaged, no model, past a limit or not understood in full.
+        ValueError: naming the file and the cause, if it is damaged, too large, unsupported or not a model.
     """
     if os.path.isdir(path):
         raise _refusal(path, "it is a folder")
@@ -94,7 +94,7 @@ def read_model(path: str | os.PathLike[str]) -> Tree:
         except ValueError as error:
             raise _refusal(path, error) from error
         except (LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-            # Whole as a container, but some entry is missing or is not the kind of thing that a model has there.
+            # The file could be parsed, but an entry is missing or has the wrong type.
             raise _refusal(path, f"it is damaged, or no DeePMD model ({type(error).__name__}: {error})") from error
     return tree
 

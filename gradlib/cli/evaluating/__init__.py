@@ -1,1 +1,1 @@
-"""The work of the commands that evaluate frames, apart from their arguments, so that `--help` need not import it."""
+"""The work of `evaluate`, `test` and `deviation`. It is apart from their arguments, so that `--help` stays quick."""

@@ -15,7 +15,7 @@ MOST_ATOMS = 2**15
 MOST_FRAMES = 2**10
 
 
-class Located(Protocol):
+class HasStructure(Protocol):
     """A structure to evaluate, and its file and frame for messages."""
 
     @property
@@ -25,7 +25,7 @@ class Located(Protocol):
     def place(self) -> str: ...
 
 
-F = TypeVar("F", bound=Located)
+F = TypeVar("F", bound=HasStructure)
 
 
 def evaluated(models: Sequence[Potential], frames: Iterable[F], count: int) -> Iterator[tuple[F, Sequence[Evaluation]]]:
@@ -50,7 +50,7 @@ def _batches(frames: Iterable[F]) -> Iterator[list[F]]:
         yield batch
 
 
-def _evaluate(model: Potential, batch: Sequence[Located]) -> list[Evaluation]:
+def _evaluate(model: Potential, batch: Sequence[HasStructure]) -> list[Evaluation]:
     """An error or a new warning must name its frame, so the batch is then repeated one frame at a time."""
     if len(batch) > 1:
         with contextlib.suppress(ValueError):

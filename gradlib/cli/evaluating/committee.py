@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
         file.write(f"#{'step':>11}{''.join(f'{name:>19}' for name in names)}\n")
         path = None
         for frame, results in evaluated(models, frames, count):
-            path, start = frame.path, start if frame.path == path else end  # the numbers go on from file to file
+            path, start = frame.path, start if frame.path == path else end  # frames are counted across files
             end = max(end, start + frame.number + 1)
             step = (start + frame.number) * (args.frequency or 1)
             step = step if args.frequency else int(frame.atoms.info.get("timestep", step))
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _deviations(results: Sequence[Evaluation], args: argparse.Namespace) -> np.ndarray:
-    """The columns, and then each atom's force deviation. Energy and virial are per atom."""
+    """The values of `_COLUMNS`, and then each atom's force deviation. Energy and virial are per atom."""
     energies, _, forces, virials = (np.array(values) for values in zip(*results))
     n = forces.shape[1]
     of_forces, of_virial = np.linalg.norm(forces.std(0), axis=1), virials.std(0) / n

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _names_in_data(model: Potential, args: argparse.Namespace) -> list[str]:
-    """What the data calls each of the model's types."""
+    """For each of the model's types, its name in the data: the element that `--types` maps to it, or its own name."""
     choice = chosen_types(args, [model.type_map]) or {}
     elements = {name: str(element) for element, name in choice.items()}
     if len(elements) < len(choice) or any(element.isdecimal() for element in elements.values()):

@@ -1,4 +1,4 @@
-"""The files that `gradlib evaluate` writes. They grow frame by frame, and take their names only when complete."""
+"""The files that `gradlib evaluate` writes. They are written frame by frame, and renamed when complete."""
 
 import contextlib
 import gzip
@@ -89,12 +89,12 @@ def _set_aside(atoms: ase.Atoms, names: tuple[str, ...]) -> None:
 
 
 def _fit_for_extxyz(atoms: ase.Atoms) -> None:
-    """ASE would write a file that nothing can read back, given a blank in a column or a line break in a key's value."""
+    """Replaces or removes what would make the file unreadable, such as a space in a column or a newline in a key."""
     for key, value in list(atoms.info.items()):
         if isinstance(value, str):
             atoms.info[key] = re.sub(r"\s", " ", value).replace("\\", "\\\\")
         if isinstance(value, str | np.ndarray) and not (value.size if isinstance(value, np.ndarray) else value):
-            del atoms.info[key]  # an empty value would swallow the next key
+            del atoms.info[key]  # a reader would take the next key for its value
     for name, array in list(atoms.arrays.items()):
         if array.ndim > 2 or array.dtype.kind not in "fiubUO" or re.search(r"[\s:]", name):
             warnings.warn(f"extended XYZ cannot hold the array {name!r}, so it is left out", stacklevel=1)

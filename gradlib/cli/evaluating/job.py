@@ -1,4 +1,4 @@
-"""Reads and checks every frame, evaluates them, writes the files, and only then prints."""
+"""The work of `gradlib evaluate`: it checks every frame, evaluates them, writes the files, and then prints."""
 
 import argparse
 import contextlib
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
                     with console.progress("Hessian") as report:
                         add_hessian(model.hessian(frame.structure, progress=report))
 
-    # Printing last means that a closed pipe, as with `| head`, costs no result.
+    # This comes last, so that no result is lost if the pipe is closed, as by `| head`.
     print(f"{args.model}: {console.describe(model)}\n")
     summary.show()
     if written := [path for path in (args.output, args.hessian) if path is not None]:

@@ -8,7 +8,7 @@ from ase import Atoms
 from gradlib import atomistic
 from gradlib.atomistic import formats
 from gradlib.atomistic._model.writing import to_tree
-from gradlib.atomistic.formats.pair_table import read_pair_table
+from gradlib.atomistic.formats.short_range_table import read_short_range_table
 from tests.atomistic.formats.model_files import MODELS, references
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
@@ -64,7 +64,7 @@ def test_a_pair_table_becomes_deepmds_spline(frames, tmp_path):
 
 def test_a_pair_table_that_stops_short_falls_to_zero_before_the_cutoff(tmp_path):
     np.savetxt(path := tmp_path / "table.txt", TABLE[:21] * [1, 1, 2, 3])
-    start, step, rows = read_pair_table(str(path), 2, 4.0)
+    start, step, rows = read_short_range_table(str(path), 2, 4.0)
     assert (start, step, rows.shape) == (0, pytest.approx(0.1), (2, 2, 39, 4))
     np.testing.assert_allclose(rows[:, :, 20, 3], [[1, 2], [2, 3]])
     assert (np.diff(rows[..., 3]) < 0).all()
@@ -78,4 +78,4 @@ def test_a_pair_table_that_stops_short_falls_to_zero_before_the_cutoff(tmp_path)
 def test_a_bad_pair_table_is_refused_by_its_cause(tmp_path, text, cause):
     (path := tmp_path / "table.txt").write_text(text)
     with pytest.raises(ValueError, match=f"table.txt.*{cause}"):
-        read_pair_table(str(path), 2, 4.0)
+        read_short_range_table(str(path), 2, 4.0)

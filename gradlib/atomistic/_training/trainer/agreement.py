@@ -18,7 +18,7 @@ from gradlib.atomistic._training.section import Section
 from gradlib.atomistic._training.trainer.input_file import standardised
 from gradlib.atomistic.formats.dp import nodes, schemas
 from gradlib.atomistic.formats.dp.typed_nodes import Node
-from gradlib.atomistic.formats.pair_table import read_pair_table
+from gradlib.atomistic.formats.short_range_table import read_short_range_table
 
 _SE_ATTEN_V2 = {"type": "se_atten", "tebd_input_mode": "strip", "smooth_type_embedding": True}
 _PAIR_TABLE = ("use_srtab", *nodes.ZBL_OPTIONS)
@@ -114,7 +114,7 @@ def _check_pair_table(section: Section, model: Potential, types: list[int]) -> N
     if not section.flag("srtab_add_bias", True):
         _refuse(section, "srtab_add_bias", True)
     if section.has("use_srtab"):
-        start, step, rows = read_pair_table(section.text("use_srtab"), len(types), model.rcut)
+        start, step, rows = read_short_range_table(section.text("use_srtab"), len(types), model.rcut)
         own_rows = np.asarray(own.rows)[np.ix_(types, types)]
         is_same_grid = np.allclose([start, step], [own.start, own.step]) and rows.shape == own_rows.shape
         if not (is_same_grid and np.allclose(rows[..., -1], own_rows[..., -1], atol=1e-6)):

@@ -18,7 +18,7 @@ from gradlib.atomistic._training.section import Section
 from gradlib.atomistic._training.trainer.agreement import require_agreement
 from gradlib.atomistic._training.trainer.recipe import Recipe
 from gradlib.atomistic._training.trainer.systems import stored_type_map
-from gradlib.atomistic.formats.structures.text import SYMBOLS
+from gradlib.atomistic.formats.structures.elements import SYMBOLS
 
 _LARGEST_ERROR_OF_ATOM_ENER = 1.0  # eV per atom. Beyond this, the labels have another zero of energy than the model.
 

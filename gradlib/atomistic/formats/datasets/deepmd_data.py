@@ -1,6 +1,6 @@
 """DeePMD's systems: .npy sets or .raw text, in a tree of folders or of HDF5 groups.
 
-dpdata drops fparam and aparam, regroups mixed types, and misaligns the frames of sets that lack a label.
+dpdata is not used: it drops fparam and aparam, regroups mixed types, and misaligns frames if a set lacks a label.
 """
 
 import math
@@ -98,7 +98,7 @@ def has_label(members: Mapping[str, Any], label: str) -> bool:
 
 
 def _per_frame(array: np.ndarray, shape: tuple[int, ...], count: int | None, file: str, atoms: int) -> np.ndarray:
-    """The numbers as [frames, *shape], where a last length of -1 is any. One row is cut up, as in DeePMD-kit."""
+    """Reshapes to [frames, *shape], where -1 is any length. As in DeePMD-kit, a single row may hold all frames."""
     width, is_free = abs(math.prod(shape)), -1 in shape
     if array.shape == shape or array.ndim < 2:
         array = array.reshape((1, -1) if shape else (-1, 1))

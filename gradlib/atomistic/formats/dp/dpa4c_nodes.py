@@ -1,4 +1,4 @@
-"""Where dpa4c keeps its arrays: in its node of DeePMD's tree, which is unlike any other, and in a checkpoint."""
+"""Reads and writes the arrays of dpa4c, whose node in DeePMD's tree is unlike that of any other descriptor."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from gradlib.atomistic.formats.dp.typed_nodes import Node
 Arrays = dict[str, Any]
 
 PAIR_SCALE = 0.1
-_WIDTHS = {8: (4, 4), 16: (4, 4), 32: (8, 4), 64: (8, 4), 128: (16, 8)}  # of degrees 1 and 2, by that of degree 0
+_WIDTHS = {8: (4, 4), 16: (4, 4), 32: (8, 4), 64: (8, 4), 128: (16, 8)}  # channels of degree 0: of degrees 1, 2
 _OPTIONS = {"rcut": 6.0, "channels": 32, "lmax": 2, "basis_type": "bessel", "n_radial": 16, "radial_modes": 0}
 _OPTIONS |= {"exclude_types": [], "trainable": True}
 _UNSET = {"add_chg_spin_ebd": False, "default_chg_spin": None}
@@ -42,17 +42,17 @@ _OPTIONAL = ("modes", "probes_1", "probes_2")
 
 
 def widths(channels: int, lmax: int) -> list[int]:
-    """The channels of each degree."""
+    """The number of channels of each degree."""
     return [channels, *_WIDTHS[channels], 1, 1][: lmax + 1]
 
 
 def probe_counts(channels: int, lmax: int) -> list[int]:
-    """The channels of each degree that are coupled."""
+    """For each degree, the number of channels that are coupled to other degrees."""
     return [0, _WIDTHS[channels][1], 2, 1, 1][: lmax + 1]
 
 
 def checked_options(node: Node) -> Tree:
-    """The numbers of a node or a training input."""
+    """The checked options of a node or a training input."""
     node.refuse_if_set(*_SPIN, *_UNSET, "use_amp")
     if unknown := sorted(node.entries.keys() - _KEYS, key=str):
         node.refuse(unknown[0], "gradlib does not know this option of dpa4c")
@@ -70,7 +70,7 @@ def checked_options(node: Node) -> Tree:
 
 
 def _shapes(options: Tree, types: int, size: int, radial: int, pair: int) -> dict[str, Any]:
-    """Of the arrays, given the widths of the two hidden layers. None for one that is absent."""
+    """Each array's shape, or None if it is absent. `radial` and `pair` are the widths of the hidden layers."""
     channels, modes = options["channels"], options["radial_modes"]
     own, probes = widths(channels, 2), probe_counts(channels, 2)
     return {

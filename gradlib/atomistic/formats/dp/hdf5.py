@@ -17,7 +17,7 @@ from gradlib.atomistic.formats.dp.tree import Tree, map_variables, parse_json
 
 
 def _python() -> Path | None:
-    """The interpreter of this installation. `sys.executable` may be None, or a host such as LAMMPS."""
+    """The interpreter of this installation. `sys.executable` may be None, or another program such as LAMMPS."""
     version = f"{sysconfig.get_python_version()}{getattr(sys, 'abiflags', '')}"
     names = ("python.exe", "Scripts/python.exe") if os.name == "nt" else (f"bin/python{version}",)
     places = (Path(prefix, name) for prefix in (sys.exec_prefix, sys.base_exec_prefix) for name in names)
@@ -58,7 +58,7 @@ def decode(data: bytes) -> Tree:
         if not isinstance(name, str) or name.lstrip("/") not in arrays:
             raise ValueError(f"it is damaged: it lacks the dataset {name!r:.80}")
         array = arrays[name.lstrip("/")]
-        budget.spend(array.nbytes)  # a name may come many times
+        budget.spend(array.nbytes)  # the tree may use one dataset many times
         return array
 
     return map_variables(fetch, parse_json(header["json"]))

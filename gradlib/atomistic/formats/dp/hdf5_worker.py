@@ -37,7 +37,7 @@ def allow_memory(size: int) -> None:
 
 
 class RefusalError(Exception):
-    """The file is whole, but holds what a model may not."""
+    """The file is not damaged, but holds something that is not allowed in a model."""
 
 
 def checked_size(file: h5py.File, name: str) -> int:
@@ -85,7 +85,7 @@ def unpack(
 
 
 def answer(data: bytes, limit: int, *, is_own_process: bool) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The line of JSON, and the arrays. Another program's process may be neither limited nor ended."""
+    """The line of JSON, and the arrays. Time and memory are limited only if this is the worker's own process."""
     guards = (allow_memory, allow_step) if is_own_process else (lambda size: None,) * 2
     try:
         text, arrays = unpack(data, limit, *guards)

@@ -1,4 +1,4 @@
-"""The nodes of a .dp file's tree, for the formats that hold a model in some other shape.
+"""Builds the nodes of a .dp file's tree, for the readers of other formats and for new models.
 
 They have every key that DeePMD-kit 3.2.0 writes, since it refuses a node with one missing or one too many.
 """
@@ -13,15 +13,15 @@ from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.tree import Tree, plain
 
 NETWORK_OPTIONS = ("neuron", "activation_function", "resnet_dt", "precision")
-"""Options that only describe the layers."""
+"""Options that can be read from the layers themselves."""
 
 FITTING_OPTIONS: Tree = {"default_fparam": None, "atom_ener": [], "rcond": None}
 ZBL_OPTIONS = ("sw_rmin", "sw_rmax", "smin_alpha")
 SHARED_WITH_ZBL = ("atom_exclude_types", "pair_exclude_types", "preset_out_bias", "@variables")
-"""The entries of a standard model that move to the whole, once it has a pair table."""
+"""With a short-range table, these entries move from the standard model to the model that contains it."""
 
 ONLY_GRADLIB = " (only gradlib opens this model)"
-"""Ends the `type` of a model that DeePMD-kit would get wrong, and which it then refuses by that name."""
+"""Added to the `type` of a model that DeePMD-kit would compute wrongly, so that DeePMD-kit refuses the file."""
 
 
 def layer(w: np.ndarray, b: np.ndarray | None, idt: np.ndarray | None, activation: str, resnet: bool) -> Tree:
@@ -60,7 +60,7 @@ def fitting_network(layers: list[Tree]) -> Tree:
 
 
 def collection(networks: list[Any], ndim: int, ntypes: int) -> Tree:
-    """Beside stored tables, the networks are None."""
+    """For a compressed graph, which has only its tables, each of `networks` is None."""
     kind = "fitting_network" if (networks[0] or {}).get("@class") == "FittingNetwork" else "embedding_network"
     header = {"@class": "NetworkCollection", "@version": 1}
     return {**header, "ndim": ndim, "ntypes": ntypes, "network_type": kind, "networks": networks}
@@ -69,7 +69,7 @@ def collection(networks: list[Any], ndim: int, ntypes: int) -> Tree:
 def descriptor(
     schema: Schema, options: Tree, type_map: list[str], embeddings: Tree, davg: np.ndarray, dstd: np.ndarray
 ) -> Tree:
-    """A typed descriptor. `add_type_embedding` completes a mixed one."""
+    """The node of a descriptor. If it mixes types, call `add_type_embedding` on it too."""
     options = {key: options.get(key, default) for key, default in schema.options.items()} | schema.implied
     cutoffs = {"rcut": options["rcut"], "rcut_smth": options["rcut_smth"]}
     return {
@@ -87,7 +87,7 @@ def descriptor(
 
 
 def stored_tables(tables: Sequence[tuple[np.ndarray, np.ndarray]]) -> Tree:
-    """Our own node, for the knots and the rows [rows, 6, M] of each table of a compressed graph."""
+    """A node that only gradlib has, for the knots and the rows [rows, 6, M] of a compressed graph's tables."""
     named = ({f"knots_{i}": knots, f"rows_{i}": rows} for i, (knots, rows) in enumerate(tables))
     return {"@variables": {key: array for each in named for key, array in each.items()}}
 
@@ -186,7 +186,7 @@ def model(
 
 
 def zbl(standard: Tree, switch: Tree, start: float, step: float, rows: np.ndarray, sel: int) -> Tree:
-    """A `standard` model with a pair table, whose `rows` are [types, types, rows, 4]."""
+    """Adds a short-range table to a `standard` model. The table's `rows` are [types, types, rows, 4]."""
     types, count, rcut = len(rows), rows.shape[2], standard["descriptor"]["rcut"]
     values = np.concatenate([rows[..., 3], rows[:, :, -1:].sum(-1)], axis=-1)[np.triu_indices(types)]
     text = np.vstack([start + step * np.arange(count + 1), values]).T
@@ -202,7 +202,7 @@ def zbl(standard: Tree, switch: Tree, start: float, step: float, rows: np.ndarra
 
 
 def without_zbl(model: Tree) -> Tree:
-    """The `standard` model that `zbl` was given, or `model` itself if it has no pair table."""
+    """The inverse of `zbl`. A model without a short-range table is returned as it is."""
     return model["models"][0] | {key: model.get(key) for key in SHARED_WITH_ZBL} if "models" in model else model
 
 
@@ -234,7 +234,7 @@ def training_input(whole: Tree) -> Tree:
 
 
 def top_level(model: Tree, backend: str, min_distance: Any, rules: str = "") -> Tree:
-    """The whole file, whose numbers may follow the `rules` of one backend."""
+    """The tree of a whole file. `rules` names the backend whose results to give, where the backends differ."""
     tree = {"software": "deepmd-kit", "backend": backend, "model": model, "model_def_script": training_input(model)}
     if min_distance is not None and 0 < float(min_distance) < np.inf:  # -1 stands for unknown
         tree["@variables"] = {"min_nbor_dist": np.array(min_distance, np.float64)}

@@ -1,4 +1,4 @@
-"""How DeePMD-kit's files and inputs spell a descriptor. Each descriptor declares its own, beside its class."""
+"""The names and options of a descriptor in DeePMD-kit's files and inputs. Each descriptor class declares its schema."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -26,22 +26,22 @@ class Schema:
     input_names: tuple[str, ...] = ()
     """Its `type` in a training input, if that differs, and then any aliases."""
     options: Tree = dataclasses.field(default_factory=COMMON_OPTIONS.copy)
-    """What a training input and a node share, with the defaults."""
+    """The options that both a training input and a model file have, with their defaults."""
     input_options: Tree = dataclasses.field(default_factory=dict)
-    """What only a training input has."""
+    """The options that only a training input has."""
     implied: Tree = dataclasses.field(default_factory=dict)
-    """The options at which DeePMD-kit computes, whatever the input said."""
+    """Options that DeePMD-kit always sets to these values, whatever the input says."""
     version: int = 2
     """The `@version` of a node that is not compressed."""
     newest_version: int = 3
     columns: int = 4
-    """Of `davg` and `dstd`."""
+    """The number of columns of `davg` and `dstd`."""
     has_spin_key: bool = True
     torch_class: str = ""
     torch_block: str = ""
     """The module within that class that holds the networks."""
     from_tensors: Callable[[Tree, list[str], Callable[[str, bool], Any]], Tree] | None = None
-    """For a kind without embedding networks: its node, from its options, the types, and `tensor(name, may_lack)`."""
+    """Only without embedding networks: makes the node from the options, the types and `tensor(name, optional)`."""
 
     @property
     def input_name(self) -> str:
@@ -58,7 +58,7 @@ class Schema:
         return "tebd_dim" in self.options or not self.is_embedded
 
     def key_types(self, options: Mapping[str, Any]) -> int:
-        """How many types of atom pick an embedding network: DeePMD's `ndim`."""
+        """How many atom types select an embedding network: none, the neighbour's, or both. DeePMD's `ndim`."""
         is_one_sided = "type_one_side" in self.options and {**options, **self.implied}.get("type_one_side")
         return 0 if self.mixed else 1 if is_one_sided else 2
 
@@ -80,5 +80,5 @@ def named(name: Any) -> Schema | None:
 
 
 def supported() -> str:
-    """The end of a refusal of some other `type`."""
+    """The end of an error message, which lists the supported descriptors."""
     return f"the descriptors that are: {', '.join(schema.input_name for schema in declared())}, hybrid"

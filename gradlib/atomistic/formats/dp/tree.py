@@ -12,7 +12,7 @@ Tree = dict[str, Any]
 
 
 class Unsupported(ValueError):
-    """A file that is understood, and holds what gradlib does not evaluate. Converting it would not help."""
+    """The file could be read, but gradlib does not support its model. Converting the file would not help."""
 
 
 def too_deep() -> ValueError:
@@ -20,10 +20,10 @@ def too_deep() -> ValueError:
 
 
 def map_variables(convert: Callable[[Any], Any], tree: Any) -> Any:
-    """A copy of `tree` with `convert` applied to what stands for an array: each non-null leaf below "@variables".
+    """A copy of `tree` in which `convert` is applied to every leaf below "@variables", where the arrays are kept.
 
-    The copy shares no dict or list, and its other leaves are those of JSON. It is made within the limits, so this also
-    ends on a tree that holds itself.
+    All other leaves must be values that JSON can hold. The limits on nesting and on entries are checked on the way, so
+    a tree that contains itself raises too.
     """
     nodes = 0
 
@@ -48,7 +48,7 @@ def map_variables(convert: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """A copy of a value that JSON could hold, made within the limits."""
+    """A deep copy of `value`. Raises if it passes a limit, or if JSON could not hold it."""
     return map_variables(lambda _: None, value)
 
 

@@ -1,4 +1,4 @@
-"""Typed access to the tree in a model file, where nothing can be taken on trust."""
+"""Reads the values in the tree of a model file or a training input, and checks the type of each."""
 
 import dataclasses
 import numbers
@@ -12,7 +12,7 @@ REQUIRED: Any = object()
 
 @dataclasses.dataclass(frozen=True)
 class Node:
-    """A dict of the tree, and where it is. Each reader raises a ValueError that names the key at fault."""
+    """A dict of the tree, and its path. For a wrong value, each method raises a ValueError that names the key."""
 
     entries: dict[str, Any]
     path: str = ""
@@ -51,7 +51,7 @@ class Node:
         return list(values)
 
     def children(self, key: str, chosen: Sequence[int] | None = None) -> list["Node"]:
-        """The dicts in a list that is not empty: all, or the `chosen` ones."""
+        """The dicts in the list under `key`, or only those at the `chosen` indices. The list may not be empty."""
         values = Node({f"{key}[{i}]": value for i, value in enumerate(self.items(key))}, self.path)
         if not values.entries:
             self.fail(key, "a list that is not empty")
@@ -80,7 +80,7 @@ class Node:
         return float(value)
 
     def array(self, key: str, *shapes: tuple[int, ...]) -> np.ndarray:
-        """A finite array of floats, as the first of the `shapes` that it may have. -1 stands for any length but 0."""
+        """A finite array of floats. It may have any of `shapes`, and gets the first. -1 means any length but 0."""
         value = self.get(key)
         if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
             self.fail(key, "an array of floats")
@@ -103,7 +103,7 @@ class Node:
         return tuple(sorted({(int(min(pair)), int(max(pair))) for pair in pairs}))
 
     def optional_numbers(self, key: str) -> list[float | None]:
-        """A list of numbers and nulls, such as `atom_ener`. A number may stand in a list of its own."""
+        """A list of numbers and nulls, such as `atom_ener`. An entry may also be a list of one number."""
         values = (value[0] if isinstance(value, list) and len(value) == 1 else value for value in self.items(key, []))
         return [None if value is None else Node({key: value}, self.path).number(key) for value in values]
 

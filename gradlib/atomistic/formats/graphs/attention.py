@@ -1,4 +1,4 @@
-"""se_atten in a graph. Its options are those under which its weights give the graph's own features."""
+"""Reads se_atten from a graph. Its options are found by trying which ones give the graph's own features."""
 
 import itertools
 from typing import Any, NamedTuple
@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradlib.atomistic.formats.dp import nodes
-from gradlib.atomistic.formats.graphs.descriptors import Clues, Curve, Part, not_understood, with_axes
+from gradlib.atomistic.formats.graphs.descriptors import Embedding, Part, Subgraph, not_understood, symmetric_features
+from gradlib.atomistic.formats.graphs.interpreter import ADDITIONS, softmax, standardised
 from gradlib.atomistic.formats.graphs.layers import Network
-from gradlib.atomistic.formats.graphs.probe import ADDITIONS, softmax, standardised
-from gradlib.atomistic.formats.graphs.trial import mismatch
+from gradlib.atomistic.formats.graphs.sample_run import mismatch
 
-_SHIFT = 20
-_ATOMS_TO_CHOOSE_BY = 3
+_SCORE_SHIFT = 20
+_ATOMS_FOR_OPTIONS = 3
 
 
 class _Options(NamedTuple):
@@ -22,7 +22,7 @@ class _Options(NamedTuple):
 
 
 class _Weights(NamedTuple):
-    curve: Curve
+    net: Embedding
     gates: np.ndarray | None
     """[types + 1, types + 1, M], in strip mode."""
     allowed: np.ndarray
@@ -32,40 +32,40 @@ class _Weights(NamedTuple):
     switch_start: float
 
 
-def read_mixed(clues: Clues, type_embedding: Network | None, others: list[Network]) -> Part:
-    """`others` are the networks that depend on no descriptor."""
-    if type_embedding is None or clues.type_vectors is None or not clues.curves:
+def read_mixed(subgraph: Subgraph, type_embedding: Network | None, others: list[Network]) -> Part:
+    """Reads a descriptor that mixes types. `others` are the networks that depend on no descriptor."""
+    if type_embedding is None or subgraph.type_vectors is None or not subgraph.nets:
         raise mismatch("se_atten")
-    (curve, *linear), types, axes = clues.curves, len(clues.type_map), clues.axis_neuron()
+    (net, *linear), types, axes = subgraph.nets, len(subgraph.type_map), subgraph.axis_neuron()
     gates, gate, allowed = None, None, np.ones((types, types + 1), bool)
-    for step in clues.trial.nodes_of(clues.environment):
-        if step.op == "GatherV2" and not clues.trial.sources[looked_up := clues.trial.graph.inputs(step)[0]]:
-            values, origin = clues.trial.values[looked_up], clues.trial.graph.origin(looked_up)
+    for step in subgraph.graph_nodes():
+        if step.op == "GatherV2" and not subgraph.sample.sources[looked_up := subgraph.sample.graph.inputs(step)[0]]:
+            values, origin = subgraph.sample.values[looked_up], subgraph.sample.graph.origin(looked_up)
             if values.shape == (allowed.size,):
                 allowed = values.reshape(allowed.shape) != 0
-            elif values.shape == ((types + 1) ** 2, curve.shape[1]):
+            elif values.shape == ((types + 1) ** 2, net.shape[1]):
                 gates = values.reshape(types + 1, types + 1, -1)
                 gate = next((network for network in others if network.output is origin), None)
     if gate is not None:
-        vectors = np.pad(clues.type_vectors, ((0, 1), (0, 0)))
+        vectors = np.pad(subgraph.type_vectors, ((0, 1), (0, 0)))
         gates = gate(np.concatenate(np.broadcast_arrays(vectors[None], vectors[:, None]), axis=-1))
     if not (allowed[:, :types] == allowed[:, :types].T).all():
         raise ValueError("the graph's exclude_types is not symmetric")
-    weights = _Weights(curve, gates, allowed, _layers(clues, linear), _ln_eps(clues), _switch_start(clues))
+    weights = _Weights(net, gates, allowed, _layers(subgraph, linear), _ln_eps(subgraph), _switch_start(subgraph))
 
-    few = min(types, _ATOMS_TO_CHOOSE_BY)
+    few = min(types, _ATOMS_FOR_OPTIONS)
     choices = itertools.starmap(_Options, itertools.product([False, True], repeat=3))
-    options = next((o for o in choices if clues.scale_of(_features(clues, weights, o, axes, few), 2)), None)
+    options = next((o for o in choices if subgraph.scale_of(_features(subgraph, weights, o, axes, few), 2)), None)
     if options is None:
         raise mismatch("descriptor")
-    width = clues.type_vectors.shape[1]
+    width = subgraph.type_vectors.shape[1]
     entries = options._asdict() | {
-        "sel": [sum(clues.environment.sel)],
+        "sel": [sum(subgraph.neighbor_op.sel)],
         "exclude_types": np.argwhere(np.triu(~allowed[:, :types])).tolist(),
         "axis_neuron": axes,
         "tebd_dim": width,
         "tebd_input_mode": "concat" if gates is None else "strip",
-        "type_one_side": curve.shape[0] == 1 + width,
+        "type_one_side": net.shape[0] == 1 + width,
         "use_tebd_bias": type_embedding.layers[0].b is not None,
         "concat_output_tebd": False,
         "attn_layer": len(weights.layers),
@@ -73,24 +73,24 @@ def read_mixed(clues: Clues, type_embedding: Network | None, others: list[Networ
         "temperature": 1.0,
         "ln_eps": weights.ln_eps,
     }
-    node = clues.node("dpa1", entries, [curve], 0)
+    node = subgraph.node("dpa1", entries, [net], 0)
     nodes.add_type_embedding(node, type_embedding.nodes(), None if gate is None else gate.nodes())
     nodes.add_attention(node, weights.layers, None)
     if gates is not None and gate is None:
         node["@variables"]["stored_gates"] = gates[:types]
     if options.smooth_type_embedding:
         node["graph_switch"] = weights.switch_start
-    return clues.part(node, _features(clues, weights, options, axes, types), 2)
+    return subgraph.part(node, _features(subgraph, weights, options, axes, types), 2)
 
 
-def _layers(clues: Clues, linear: list[Network]) -> list[dict[str, Any]]:
-    """Each has the maps to queries, keys and values, then the one back, and a normalisation."""
-    graph = clues.trial.graph
-    used = (graph.origin(each) for node in clues.trial.nodes_of(clues.environment) for each in graph.inputs(node))
+def _layers(subgraph: Subgraph, linear: list[Network]) -> list[dict[str, Any]]:
+    """The attention layers. Each has four linear maps (queries, keys, values, output) and a layer normalisation."""
+    graph = subgraph.sample.graph
+    used = (graph.origin(each) for node in subgraph.graph_nodes() for each in graph.inputs(node))
     constants = list(dict.fromkeys(node for node in used if node.op == "Const"))
     scales, shifts = ([graph.constant(n) for n in constants if n.name.endswith(end)] for end in ("/gamma", "/beta"))
-    if odd := [n for n in linear if not isinstance(n, Network) or len(n.layers) > 1 or n.layers[0].b is None]:
-        raise not_understood(odd[0])
+    if unknown := [n for n in linear if not isinstance(n, Network) or len(n.layers) > 1 or n.layers[0].b is None]:
+        raise not_understood(unknown[0])
     if len(linear) != 4 * len(scales) or len(shifts) != len(scales):
         raise linear[0].not_understood() if linear else mismatch("attention")
     layers = []
@@ -101,51 +101,51 @@ def _layers(clues: Clues, linear: list[Network]) -> list[dict[str, Any]]:
     return layers
 
 
-def _ln_eps(clues: Clues) -> float:
-    """What is added to a variance."""
-    graph = clues.trial.graph
-    for node in clues.trial.nodes_of(clues.environment):
+def _ln_eps(subgraph: Subgraph) -> float:
+    """The epsilon that the layer normalisation adds to the variance."""
+    graph = subgraph.sample.graph
+    for node in subgraph.graph_nodes():
         if node.op == "FusedBatchNormV3":
             return node.attribute("epsilon").f
         if node.op in ADDITIONS and graph.inputs(node)[0].op == "Mean":
-            return clues.trial.values[graph.inputs(node)[1]].item()
+            return subgraph.sample.values[graph.inputs(node)[1]].item()
     return 1e-3
 
 
-def _switch_start(clues: Clues) -> float:
-    """`rcut_smth` as a smooth graph's own switch has it, before the op for neighbours rounded it to float32."""
-    graph, rounded = clues.trial.graph, clues.environment.rcut_smth
-    products = (node for node in clues.trial.nodes_of(clues.environment) if node.op == "Mul")
-    factors = (clues.trial.values[graph.inputs(node)[0]] for node in products)
+def _switch_start(subgraph: Subgraph) -> float:
+    """`rcut_smth` in full precision, from a smooth graph's own switch. The neighbour op has it only in float32."""
+    graph, rounded = subgraph.sample.graph, subgraph.neighbor_op.rcut_smth
+    products = (node for node in subgraph.graph_nodes() if node.op == "Mul")
+    factors = (subgraph.sample.values[graph.inputs(node)[0]] for node in products)
     return next((x.item() for x in factors if x.ndim == 0 and np.float32(x) == rounded), rounded)
 
 
-def _unit(x: np.ndarray) -> np.ndarray:
+def _normalised(x: np.ndarray) -> np.ndarray:
     return x / np.sqrt(np.maximum((x * x).sum(-1, keepdims=True), 1e-12))
 
 
-def _features(clues: Clues, weights: _Weights, options: _Options, axes: int, atoms: int) -> np.ndarray:
-    """Of the first `atoms` centres."""
-    environment, centres, smooth = clues.environment, np.arange(atoms)[:, None], options.smooth_type_embedding
-    rows, types, mean = environment.rows[:atoms], environment.types[:atoms], environment.davg[:atoms, :, :1]
+def _features(subgraph: Subgraph, weights: _Weights, options: _Options, axes: int, atoms: int) -> np.ndarray:
+    """The descriptor of the first `atoms` centres, computed as the graph would with these options."""
+    neighbor_op, centres, smooth = subgraph.neighbor_op, np.arange(atoms)[:, None], options.smooth_type_embedding
+    rows, types, mean = neighbor_op.rows[:atoms], neighbor_op.types[:atoms], neighbor_op.davg[:atoms, :, :1]
     allowed = weights.allowed[centres, types][..., None]
-    left = 1 - weights.switch_start * (rows[..., :1] * environment.dstd[:atoms, :, :1] + mean)
-    switch = allowed * ((1 - left**3).clip(0, 1) if smooth else types[..., None] < len(clues.type_map))
+    left = 1 - weights.switch_start * (rows[..., :1] * neighbor_op.dstd[:atoms, :, :1] + mean)
+    switch = allowed * ((1 - left**3).clip(0, 1) if smooth else types[..., None] < len(subgraph.type_map))
     rows = np.where(allowed, rows, mean * smooth)
 
-    assert clues.type_vectors is not None
-    vectors = np.pad(clues.type_vectors, ((0, 1), (0, 0)))
+    assert subgraph.type_vectors is not None
+    vectors = np.pad(subgraph.type_vectors, ((0, 1), (0, 0)))
     inputs = np.concatenate([rows[..., :1], *np.broadcast_arrays(vectors[types], vectors[centres])], axis=-1)
-    x = weights.curve(inputs[..., : weights.curve.shape[0]])
+    x = weights.net(inputs[..., : weights.net.shape[0]])
     if weights.gates is not None:
         x = x * (1 + weights.gates[centres, types] * (switch if smooth else 1))
-    both, directions = switch * switch.swapaxes(1, 2), _unit(rows[..., 1:])
+    both, directions = switch * switch.swapaxes(1, 2), _normalised(rows[..., 1:])
     factors = both * (directions @ directions.swapaxes(1, 2) if options.attn_dotr else 1)
     factors = factors * (1 - options.attn_mask * np.eye(rows.shape[1]))
     for layer in weights.layers:
-        queries, keys, values = map(_unit, np.split(x @ layer["in_w"] + layer["in_b"], 3, axis=-1))
+        queries, keys, values = map(_normalised, np.split(x @ layer["in_w"] + layer["in_b"], 3, axis=-1))
         scores = queries @ keys.swapaxes(1, 2)
-        shares = softmax((scores + _SHIFT) * both if smooth else np.where(both > 0, scores, -(2.0**33)))
+        shares = softmax((scores + _SCORE_SHIFT) * both if smooth else np.where(both > 0, scores, -(2.0**33)))
         x = x + (shares * factors) @ values @ layer["out_w"] + layer["out_b"]
         x = standardised(x, -1, weights.ln_eps) * layer["norm_w"] + layer["norm_b"]
-    return with_axes(rows.swapaxes(1, 2) @ x / rows.shape[1], axes)
+    return symmetric_features(rows.swapaxes(1, 2) @ x / rows.shape[1], axes)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradlib.atomistic.formats.graphs.graph_def import Graph, Node
+from gradlib.atomistic.formats.graphs.graph_def import Graph, GraphNode
 
 OPS = tuple(f"TabulateFusion{kind}" for kind in ("", "SeA", "SeAtten", "SeR", "SeT"))
 
@@ -15,15 +15,15 @@ _FAR = 1e30  # the ends of a table that covers everything
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StoredTable:
-    """It can stand where an embedding `Network` does."""
+    """The table that replaces an embedding network. It has the methods of `Network` that the readers use."""
 
-    input: Node
+    input: GraphNode
     knots: np.ndarray
     rows: np.ndarray
     """[len(knots) - 1, 6, M]"""
 
     @classmethod
-    def of(cls, graph: Graph, op: Node) -> "StoredTable":
+    def of(cls, graph: Graph, op: GraphNode) -> "StoredTable":
         data, info, x = graph.inputs(op)[:3]
         table, info = (graph.constant(graph.origin(node)) for node in (data, info))  # type: ignore[assignment]
         knots = _knots(op, info, len(table))
@@ -31,7 +31,7 @@ class StoredTable:
         return cls(x, knots.astype(table.dtype), rows)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        """[..., 1] -> [..., M]. Outside it follows the tangent."""
+        """[..., 1] -> [..., M]. Beyond its ends, the table follows its tangents."""
         inside = x.clip(self.knots[0], self.knots[-1])
         row = np.searchsorted(self.knots[1:-1], inside[..., 0], side="right")
         offset, value, slope = inside - self.knots[row, None], 0.0, 0.0
@@ -50,8 +50,8 @@ class StoredTable:
         return StoredTable(self.input, np.array([-_FAR, _FAR], self.knots.dtype), 0 * self.rows[:1])
 
 
-def _knots(op: Node, info: Any, most_rows: int) -> np.ndarray:
-    """In float64. The op counts the rows of each evenly spaced part by a division that truncates."""
+def _knots(op: GraphNode, info: Any, most_rows: int) -> np.ndarray:
+    """The knots in float64. As in the op, the number of rows in each evenly spaced part is rounded down."""
     lower, upper, end, fine, coarse = info[:5]
     parts = [(-end, lower, coarse)] * (op.op == "TabulateFusionSeT") + [(lower, upper, fine), (upper, end, coarse)]
     counts = [(stop - start) / stride for start, stop, stride in parts]
@@ -67,7 +67,7 @@ def _knots(op: Node, info: Any, most_rows: int) -> np.ndarray:
     return np.concatenate([*edges, [end]])
 
 
-def result(graph: Graph, op: Node, x: np.ndarray, weights: Any = None, gates: Any = 0.0) -> np.ndarray:
+def result(graph: Graph, op: GraphNode, x: np.ndarray, weights: Any = None, gates: Any = 0.0) -> np.ndarray:
     """The output of one of `OPS`, for its inputs after the table and `table_info`."""
     table = StoredTable.of(graph, op)
     if op.op == "TabulateFusionSeR":

@@ -35,7 +35,7 @@ DTYPES: dict[int, tuple[np.dtype, str]] = {
     9: (np.dtype("<i8"), "int64_val"),
     10: (np.dtype("?"), "bool_val"),
 }
-TRANSPARENT = ("Identity", "Reshape", "Cast")
+PASS_THROUGH = ("Identity", "Reshape", "Cast")
 _MAX_REPEATED = 2**24  # a tensor may list fewer values than it has, and the last then repeats
 
 
@@ -59,8 +59,8 @@ def graph_class() -> Any:
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Node:
-    """One operation, standing for its first output. A later output is a node of its own, with no inputs."""
+class GraphNode:
+    """An operation and its first output. Each further output gets a node of its own, which has no inputs."""
 
     name: str
     op: str
@@ -82,25 +82,25 @@ class Graph:
         except message.DecodeError as error:
             raise ValueError(f"it is a damaged TensorFlow graph ({error})") from error
         limits.check_count(len(self._message.node), "operations", limits.MAX_GRAPH_NODES)
-        self.nodes = {node.name: Node(node.name, node.op, list(node.input), node) for node in self._message.node}
-        self._outputs: dict[str, Node] = {}
+        self.nodes = {node.name: GraphNode(node.name, node.op, list(node.input), node) for node in self._message.node}
+        self._outputs: dict[str, GraphNode] = {}
         self._budget = limits.Budget()
-        self._constants: dict[Node, np.ndarray] = {}
+        self._constants: dict[GraphNode, np.ndarray] = {}
 
-    def __getitem__(self, name: str) -> Node:
+    def __getitem__(self, name: str) -> GraphNode:
         if name not in self.nodes and name.rpartition(":")[0] in self.nodes:
-            return self._outputs.setdefault(name, Node(name, "Output", [], None))
+            return self._outputs.setdefault(name, GraphNode(name, "Output", [], None))
         if name not in self.nodes:
             raise ValueError(f"the graph lacks the node {name!r:.200}, so it is damaged or no DeePMD energy model")
         return self.nodes[name]
 
-    def inputs(self, node: Node) -> list[Node]:
+    def inputs(self, node: GraphNode) -> list[GraphNode]:
         # An input that starts with ^ only orders the execution.
         return [self[name.removesuffix(":0")] for name in node.input_names if name[:1] != "^"]
 
-    def ancestors(self, last: Node, inputs: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    def ancestors(self, last: GraphNode, inputs: Callable[[GraphNode], Iterable[GraphNode]]) -> list[GraphNode]:
         """`last` and all that it depends on through `inputs`, each after its own inputs."""
-        edges: dict[Node, list[Node]] = {}
+        edges: dict[GraphNode, list[GraphNode]] = {}
         pending = [last]
         while pending:
             if (node := pending.pop()) not in edges:
@@ -111,9 +111,9 @@ class Graph:
         except graphlib.CycleError as error:
             raise ValueError(f"the graph is damaged: {error.args[1][0].name} depends on itself") from None
 
-    def origin(self, node: Node) -> Node:
-        """The node whose values `node` merely passes on."""
-        return self.ancestors(node, lambda n: self.inputs(n)[:1] if n.op in TRANSPARENT else [])[0]
+    def origin(self, node: GraphNode) -> GraphNode:
+        """The node that computes the values of `node`, before any reshaping, casting or copying."""
+        return self.ancestors(node, lambda n: self.inputs(n)[:1] if n.op in PASS_THROUGH else [])[0]
 
     def text(self, name: str) -> str | None:
         """The string constant of this name, if there is one."""
@@ -121,12 +121,12 @@ class Graph:
             return None
         return b"".join(self[name].attribute("value").tensor.string_val).decode()
 
-    def constant(self, node: Node) -> np.ndarray:
+    def constant(self, node: GraphNode) -> np.ndarray:
         if node not in self._constants:
             self._constants[node] = self._decode(node)
         return self._constants[node]
 
-    def _decode(self, node: Node) -> np.ndarray:
+    def _decode(self, node: GraphNode) -> np.ndarray:
         if node.op != "Const" or (tensor := node.attribute("value").tensor).dtype not in DTYPES:
             raise ValueError(f"{node.name} is no constant of float32, float64 or integer type")
         dtype, field = DTYPES[tensor.dtype]

@@ -1,4 +1,4 @@
-"""Finding the networks in a graph by how its nodes are joined. The nodes' names play no part."""
+"""Finds the networks in a graph from the connections between its nodes. The nodes' names are not used."""
 
 import collections
 import dataclasses
@@ -8,8 +8,8 @@ import numpy as np
 
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
-from gradlib.atomistic.formats.graphs.graph_def import TRANSPARENT, Graph, Node
-from gradlib.atomistic.formats.graphs.probe import ACTIVATIONS, ADDITIONS, ELEMENTWISE
+from gradlib.atomistic.formats.graphs.graph_def import PASS_THROUGH, Graph, GraphNode
+from gradlib.atomistic.formats.graphs.interpreter import ACTIVATIONS, ADDITIONS, ELEMENTWISE
 
 _MAX_ACTIVATION_NODES = 32  # gelu, written out, has 13
 _SAMPLES = np.linspace(-12, 12, 97)
@@ -17,9 +17,9 @@ _SAMPLES = np.linspace(-12, 12, 97)
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
-    product: Node
-    input: Node
-    output: Node
+    product: GraphNode
+    input: GraphNode
+    output: GraphNode
     w: np.ndarray
     b: np.ndarray | None
     activation: str = "none"
@@ -45,11 +45,11 @@ class Network:
         return x
 
     @property
-    def input(self) -> Node:
+    def input(self) -> GraphNode:
         return self.layers[0].input
 
     @property
-    def output(self) -> Node:
+    def output(self) -> GraphNode:
         return self.layers[-1].output
 
     @property
@@ -67,10 +67,10 @@ class Network:
     def zeroed(self) -> "Network":
         return Network(tuple(layer.scaled(0) for layer in self.layers))
 
-    def given(self, span: slice, values: np.ndarray) -> "Network":
-        """The network of its other inputs, while those in `span` have these `values`."""
+    def with_fixed_inputs(self, span: slice, values: np.ndarray) -> "Network":
+        """The network as a function of its other inputs, when the inputs in `span` are fixed at `values`."""
         first, *others = self.layers
-        if first.resnet:  # the inputs go past that layer too, so a layer before it has to supply them
+        if first.resnet:  # the skip connection needs all inputs, so a new first layer adds the fixed ones
             w, b = np.delete(np.eye(len(first.w)), span, axis=0), np.zeros(len(first.w))
             b[span] = values
             first, others = Layer(first.product, first.input, first.input, first.w, b), [first, *others]
@@ -86,31 +86,31 @@ class Network:
 
 
 class _Matcher:
-    """Takes nodes in order, and notes each that ends a stage of a layer: x w + b, activation, idt, skip."""
+    """Visits the nodes in order, and recognises the stages of a layer: x w + b, activation, idt, skip connection."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._origins: dict[Node, Node] = {}
-        self._stages: dict[Node, Layer] = {}
-        self._formulas: dict[Node, tuple[Node, list[Node]]] = {}
-        self.layers: dict[Node, Layer] = {}
+        self._origins: dict[GraphNode, GraphNode] = {}
+        self._stages: dict[GraphNode, Layer] = {}
+        self._formulas: dict[GraphNode, tuple[GraphNode, list[GraphNode]]] = {}
+        self.layers: dict[GraphNode, Layer] = {}
 
-    def visit(self, node: Node) -> None:
+    def visit(self, node: GraphNode) -> None:
         inputs = self._inputs(node)
-        if node.op in TRANSPARENT and inputs:
+        if node.op in PASS_THROUGH and inputs:
             self._origins[node] = inputs[0]
             return
         matches = (match(node, inputs) for match in (self._affine, self._skip, self._idt, self._activation))
         if layer := next(filter(None, matches), None):
             self._stages[node] = self.layers[layer.product] = dataclasses.replace(layer, output=node)
 
-    def _inputs(self, node: Node) -> list[Node]:
+    def _inputs(self, node: GraphNode) -> list[GraphNode]:
         return [self._origins.get(each, each) for each in self._graph.inputs(node)]
 
-    def _rank(self, node: Node) -> int:
+    def _rank(self, node: GraphNode) -> int:
         return self._graph.constant(node).ndim if node.op == "Const" else -1
 
-    def _affine(self, node: Node, inputs: list[Node]) -> Layer | None:
+    def _affine(self, node: GraphNode, inputs: list[GraphNode]) -> Layer | None:
         if node.op == "MatMul" and len(inputs) == 2 and self._rank(inputs[1]) == 2:
             layer = Layer(node, inputs[0], node, self._graph.constant(inputs[1]), None)
         elif node.op in ADDITIONS and [each.op for each in inputs] == ["MatMul", "Const"] and inputs[0] in self._stages:
@@ -120,8 +120,8 @@ class _Matcher:
         self._formulas[node] = node, []
         return layer
 
-    def _activation(self, node: Node, inputs: list[Node]) -> Layer | None:
-        """Any formula in x w + b and scalars. It is told by its values, as gelu and silu take several nodes."""
+    def _activation(self, node: GraphNode, inputs: list[GraphNode]) -> Layer | None:
+        """Recognises an activation by its values at sample points, because gelu and silu take several nodes."""
         formulas = [self._formulas[each] for each in inputs if each in self._formulas]
         starts = {start for start, _ in formulas}
         steps = [step for _, own in formulas for step in own]
@@ -140,7 +140,7 @@ class _Matcher:
                 return dataclasses.replace(self._stages[start], activation=name)
         return None
 
-    def _idt(self, node: Node, inputs: list[Node]) -> Layer | None:
+    def _idt(self, node: GraphNode, inputs: list[GraphNode]) -> Layer | None:
         if node.op != "Mul" or len(inputs) != 2 or inputs[0] not in self._stages or self._rank(inputs[1]) < 1:
             return None
         layer = self._stages[inputs[0]]
@@ -148,7 +148,7 @@ class _Matcher:
             return None
         return dataclasses.replace(layer, idt=self._graph.constant(inputs[1]).ravel())
 
-    def _skip(self, node: Node, inputs: list[Node]) -> Layer | None:
+    def _skip(self, node: GraphNode, inputs: list[GraphNode]) -> Layer | None:
         if node.op not in ADDITIONS or len(inputs) != 2:
             return None
         for skipped, branch in itertools.permutations(inputs):
@@ -162,14 +162,14 @@ class _Matcher:
         return None
 
 
-def find_networks(graph: Graph, ordered: list[Node]) -> list[Network]:
-    """The longest runs of layers that each feed the next alone. `ordered` has each node after its inputs."""
+def find_networks(graph: Graph, ordered: list[GraphNode]) -> list[Network]:
+    """The longest chains in which each layer feeds only the next. `ordered` has each node after its inputs."""
     matcher = _Matcher(graph)
     with np.errstate(all="ignore"):
         for node in ordered:
             matcher.visit(node)
-    by_end: dict[Node, tuple[Layer, ...]] = {}
-    takers = collections.Counter(layer.input for layer in matcher.layers.values())
+    by_end: dict[GraphNode, tuple[Layer, ...]] = {}
+    consumers = collections.Counter(layer.input for layer in matcher.layers.values())
     for layer in matcher.layers.values():
-        by_end[layer.output] = (*(by_end.pop(layer.input, ()) if takers[layer.input] == 1 else ()), layer)
+        by_end[layer.output] = (*(by_end.pop(layer.input, ()) if consumers[layer.input] == 1 else ()), layer)
     return list(map(Network, by_end.values()))

@@ -1,7 +1,7 @@
 """Frozen graphs of DeePMD-kit's TensorFlow backend, versions 1 to 3, compressed or not.
 
-Everything is read from the graph itself, as older ones hold no training input and a newer one's need not be true. The
-model is accepted only if it gives the graph's own descriptors and energies on a probe with one atom of each type.
+Everything is read from the graph itself: old graphs hold no training input, and in newer ones it may be wrong. The
+model is accepted only if it gives the graph's own descriptors and energies for a sample with one atom of each type.
 """
 
 import dataclasses
@@ -12,12 +12,12 @@ from gradlib.atomistic.formats.dp import nodes, schemas
 from gradlib.atomistic.formats.dp.tree import Tree, Unsupported, parse_json
 from gradlib.atomistic.formats.graphs import compression
 from gradlib.atomistic.formats.graphs.attention import read_mixed
-from gradlib.atomistic.formats.graphs.descriptors import Clues, Curve, Part, read_typed
+from gradlib.atomistic.formats.graphs.descriptors import Embedding, Part, Subgraph, read_typed
 from gradlib.atomistic.formats.graphs.graph_def import Graph
 from gradlib.atomistic.formats.graphs.layers import Network, find_networks
-from gradlib.atomistic.formats.graphs.trial import Trial, agree, mismatch
+from gradlib.atomistic.formats.graphs.sample_run import SampleRun, agree, mismatch
 
-# The start of an op's name, or of a node's -> the feature that it belongs to.
+# A graph is refused if the name of an op or a node starts with one of these.
 _UNSUPPORTED = {
     "modifier_attr/": "a modifier such as dipole_charge is not supported",
     "spin_attr/": "spin is not supported",
@@ -42,11 +42,11 @@ def _refuse_other_models(graph: Graph) -> None:
             raise Unsupported(cause)
 
 
-def _split(trial: Trial) -> tuple[list[Network], list[Network]]:
-    """The networks whose values reach another network, in the graph's own order; and the others, the fitting nets."""
-    graph, networks = trial.graph, find_networks(trial.graph, trial.computed)
+def _inner_and_fitting_nets(sample: SampleRun) -> tuple[list[Network], list[Network]]:
+    """The networks that feed another network, and then the fitting nets. Both are in the graph's own order."""
+    graph, networks = sample.graph, find_networks(sample.graph, sample.computed)
     feeding = {network.input for network in networks}
-    for node in reversed(trial.computed):
+    for node in reversed(sample.computed):
         if node in feeding and node.op != "Shape":
             feeding.update(graph.inputs(node))
     place = {node: i for i, node in enumerate(graph.nodes.values())}
@@ -64,15 +64,15 @@ class _Fitting:
     bias: np.ndarray
 
     @classmethod
-    def of(cls, networks: list[Network], trial: Trial) -> "_Fitting":
-        """Found by changing each network's output, and seeing whose energy follows."""
-        if odd := [network for network in networks if network.shape[1] != 1] or networks[2 * trial.type_count :]:
-            raise odd[0].not_understood()
-        silent = {network.output: np.zeros_like(trial.values[network.output]) for network in networks}
-        bias = trial.energies_with(silent)
+    def of(cls, networks: list[Network], sample: SampleRun) -> "_Fitting":
+        """Finds each type's network: it changes each network's output, and sees which atom's energy changes."""
+        if unknown := [network for network in networks if network.shape[1] != 1] or networks[2 * sample.type_count :]:
+            raise unknown[0].not_understood()
+        zeroed = {network.output: np.zeros_like(sample.values[network.output]) for network in networks}
+        bias = sample.energies_with(zeroed)
         fitting, step = cls({}, set(), np.ones_like(bias), bias), 2.0**60  # so large that the bias rounds away
         for network in networks:
-            response = (trial.energies_with({**silent, network.output: silent[network.output] + step}) - bias) / step
+            response = (sample.energies_with({**zeroed, network.output: zeroed[network.output] + step}) - bias) / step
             if np.count_nonzero(response) not in (1, len(bias)):
                 raise ValueError(f"the network that ends at {network.output.name} serves neither one type nor all")
             fitting.vacuum.update(np.flatnonzero(response < 0).tolist())
@@ -82,29 +82,29 @@ class _Fitting:
             raise ValueError("the graph lacks a fitting network for some type of atom")
         return fitting
 
-    def inputs(self, trial: Trial) -> np.ndarray:
-        """[types, columns], as the graph has them."""
-        found = (trial.values[net.input].reshape(-1, net.shape[0]) for _, net in sorted(self.networks.items()))
+    def inputs(self, sample: SampleRun) -> np.ndarray:
+        """The input of each type's fitting net in the sample run: [types, columns]."""
+        found = (sample.values[net.input].reshape(-1, net.shape[0]) for _, net in sorted(self.networks.items()))
         return np.array([rows[centre % len(rows)] for centre, rows in enumerate(found)])
 
-    def verify(self, trial: Trial, features: np.ndarray, type_vectors: np.ndarray) -> None:
+    def verify(self, sample: SampleRun, features: np.ndarray, type_vectors: np.ndarray) -> None:
         for centre, network in self.networks.items():
-            rest = np.concatenate([type_vectors[centre], trial.parameters[centre]])
+            rest = np.concatenate([type_vectors[centre], sample.parameters[centre]])
             outputs = [network(np.concatenate([d, rest])) for d in (features[centre], 0 * features[centre])]
             energy = self.scale[centre] * (outputs[0] - (centre in self.vacuum) * outputs[1]) + self.bias[centre]
-            if not agree(energy, trial.energies[[centre]], 1 + np.abs(outputs).max()):
+            if not agree(energy, sample.energies[[centre]], 1 + np.abs(outputs).max()):
                 raise mismatch("atomic energy")
-        if not agree(np.asarray(trial.energies.sum()), trial.total, np.abs(trial.energies).sum()):
+        if not agree(np.asarray(sample.energies.sum()), sample.total, np.abs(sample.energies).sum()):
             raise mismatch("total energy")
 
     def nodes(self, parts: list[Part], type_vectors: np.ndarray, is_shared: bool) -> Tree:
-        """The scales are folded into the layers, and so are the types' vectors unless one network `is_shared`."""
+        """The networks, with the scales multiplied into their weights. Unless `is_shared`, the type vectors too."""
         by_feature, networks = np.concatenate([np.full(part.size, part.scale) for part in parts]), []
         for centre in range(1 if is_shared else len(self.networks)):
             network = self.networks[centre]
             if type_vectors.size and not is_shared:
                 span = slice(len(by_feature), len(by_feature) + type_vectors.shape[1])
-                network = network.given(span, type_vectors[centre])
+                network = network.with_fixed_inputs(span, type_vectors[centre])
             layers, scale = list(network.layers), self.scale[centre].item()
             if (last := layers[-1]).activation != "none" or last.resnet or layers[0].resnet:
                 raise network.not_understood()
@@ -116,24 +116,24 @@ class _Fitting:
 
 
 def _parts(
-    trial: Trial, inner: list[Network], inputs: np.ndarray, type_map: list[str]
+    sample: SampleRun, inner: list[Network], inputs: np.ndarray, type_map: list[str]
 ) -> tuple[list[Part], np.ndarray]:
     """The descriptors, and the types' vectors [types, width or 0] that follow them in the fitting net's `inputs`."""
-    graph, one_hot = trial.graph, np.eye(trial.type_count)
-    apart = [network for network in inner if not trial.sources[network.input]]
-    fed_types = (n for n in apart if np.array_equal(trial.values[n.input].squeeze(), one_hot.squeeze()))
+    graph, one_hot = sample.graph, np.eye(sample.type_count)
+    constant = [network for network in inner if not sample.sources[network.input]]
+    fed_types = (n for n in constant if np.array_equal(sample.values[n.input].squeeze(), one_hot.squeeze()))
     type_embedding = next(fed_types, None)
     vectors = None if type_embedding is None else type_embedding(one_hot)
-    ops = [node for node in trial.computed if node.op in compression.OPS]
+    ops = [node for node in sample.computed if node.op in compression.OPS]
     # DeePMD-kit 1 has a matrix of zeros where a pair is excluded.
     networks = (network for network in inner if network.layers[-1].b is not None or network.layers[-1].w.any())
-    curves: list[Curve] = [*(compression.StoredTable.of(graph, op) for op in ops), *networks]
+    nets: list[Embedding] = [*(compression.StoredTable.of(graph, op) for op in ops), *networks]
     parts: list[Part] = []
-    for environment in trial.environments:
-        own = [curve for curve in curves if trial.sources[curve.input] == {environment}]
-        clues = Clues(trial, environment, own, vectors, inputs[:, sum(part.size for part in parts) :], type_map)
-        parts.append(read_mixed(clues, type_embedding, apart) if environment.is_mixed else read_typed(clues))
-    extra = inputs.shape[1] - sum(part.size for part in parts) - trial.parameters.shape[1]
+    for neighbor_op in sample.neighbor_ops:
+        own = [net for net in nets if sample.sources[net.input] == {neighbor_op}]
+        subgraph = Subgraph(sample, neighbor_op, own, vectors, inputs[:, sum(part.size for part in parts) :], type_map)
+        parts.append(read_mixed(subgraph, type_embedding, constant) if neighbor_op.is_mixed else read_typed(subgraph))
+    extra = inputs.shape[1] - sum(part.size for part in parts) - sample.parameters.shape[1]
     if extra and (vectors is None or extra != vectors.shape[1]):
         raise mismatch("descriptor")
     return parts, vectors if extra and vectors is not None else one_hot[:, :0]
@@ -158,17 +158,17 @@ def _tree(graph: Graph) -> Tree:
         if f"t_{name}" in graph.nodes
     }
     with np.errstate(all="ignore"):
-        trial = Trial(graph, statistics)
-        types = range(trial.type_count)
+        sample = SampleRun(graph, statistics)
+        types = range(sample.type_count)
         names = (graph.text("model_attr/tmap") or "").split()  # optional in DeePMD-kit, which knows types by number
         type_map = [names[t] if t < len(names) else f"Type_{t}" for t in types]
-        inner, last = _split(trial)
-        fitting = _Fitting.of(last, trial)
-        inputs = fitting.inputs(trial)
-        parts, vectors = _parts(trial, inner, inputs, type_map)
-        fitting.verify(trial, inputs[:, : sum(part.size for part in parts)], vectors)
+        inner, last = _inner_and_fitting_nets(sample)
+        fitting = _Fitting.of(last, sample)
+        inputs = fitting.inputs(sample)
+        parts, vectors = _parts(sample, inner, inputs, type_map)
+        fitting.verify(sample, inputs[:, : sum(part.size for part in parts)], vectors)
 
-    # DeePMD's tree has one net for all only behind se_atten, and there its vacuum would lose the type's vector.
+    # A .dp file can have one net for all types only with se_atten. With atom_ener, it would zero the type vector.
     is_shared = "tebd_dim" in parts[-1].node and bool(vectors.size) and not fitting.vacuum
     if is_shared := is_shared and len({*fitting.networks.values()}) == len({*fitting.scale.tolist()}) == 1:
         parts[-1].node["concat_output_tebd"] = True

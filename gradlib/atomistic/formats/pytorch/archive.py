@@ -1,4 +1,4 @@
-"""PyTorch's zip archives as inert data.
+"""Reads PyTorch's zip archives without running anything in them.
 
 A pickle is a program. This one is never run: its opcodes are followed on a stack that holds only plain containers and
 the records below. No name in the file is imported or called, and the archive's code/ folder is not opened.
@@ -29,7 +29,7 @@ _STORAGES = {
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Module:
-    """An instance of a TorchScript class, of which we keep the bare name."""
+    """An instance of a TorchScript class, with the name of that class."""
 
     kind: str
     attributes: dict[str, Any]
@@ -37,7 +37,7 @@ class Module:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Tensor:
-    """Where a tensor's values lie. Most of a checkpoint is the optimiser's state, which is never read."""
+    """Where a tensor's values are in the archive. They are read only on demand, since most are the optimiser's."""
 
     storage: tuple[Any, ...]
     offset: int
@@ -164,7 +164,7 @@ class Archive:
         try:
             member = self._zip.getinfo(self._folder + name)
             limits.check_size(member.file_size, f"its {name}", limit)
-            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # the others unpack unbounded
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others have no size limit
                 raise NotImplementedError("PyTorch does not use this compression")
             with self._zip.open(member) as stream:
                 return stream.read(member.file_size + 1)  # reaching the end verifies the checksum
@@ -177,7 +177,7 @@ class Archive:
         if not isinstance(key, str) or len(numbers) > 17 or not all(isinstance(n, int) and n >= 0 for n in numbers):
             raise ValueError("it is damaged: a tensor has an impossible shape")
         dtype = np.dtype(self._byte_order + _STORAGES[kind.text])
-        self._budget.spend(math.prod(tensor.shape) * dtype.itemsize)  # a stride of 0 repeats a value at no cost
+        self._budget.spend(math.prod(tensor.shape) * dtype.itemsize)  # with a stride of 0, this exceeds the storage
         if key not in self._storages:
             self._storages[key] = self._member(f"data/{key}")
         last = tensor.offset + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.strides, strict=True))

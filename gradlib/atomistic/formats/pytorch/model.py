@@ -1,7 +1,7 @@
 """Frozen .pth models and .pt checkpoints of DeePMD-kit's PyTorch backend, and the checkpoints of its pt-expt backend.
 
 Both name their tensors alike and hold the training input. A frozen model also keeps its options as attributes of its
-modules. Those are what it computes with, so they come before the training input.
+modules. It computes with those attributes, so they take priority over the training input.
 """
 
 import itertools
@@ -19,7 +19,7 @@ _ATTRIBUTE_NAMES = {"attn": "attn_dim", "smooth_type_embedding": "smooth"}
 # Options that gradlib can evaluate at one value only.
 _FIXED = {"use_econf_tebd": False, "use_aparam_as_mask": False, "dim_case_embd": 0, "bridging_method": "None"}
 # Options that no longer matter once the weights exist.
-_SPENT = {
+_IGNORED = {
     *nodes.NETWORK_OPTIONS,
     *("type", "lmax", "seed", "trainable", "use_tebd_bias", "numb_fparam", "numb_aparam", "layer_name", "info"),
     *("data_stat_nbatch", "data_stat_protect", "data_bias_nsample", "finetune_head", "model_branch_alias"),
@@ -38,7 +38,7 @@ def _options(state: State, prefixes: list[str], section: Tree, defaults: Tree) -
         if key in _FIXED:
             supported = str(value).lower() == str(_FIXED[key]).lower()
         else:
-            supported = key in defaults or key in _SPENT or key.startswith("_") or not value
+            supported = key in defaults or key in _IGNORED or key.startswith("_") or not value
         if not supported:
             raise Unsupported(f"{key} = {value!r:.200} is not supported")
     return {key: options[key] for key in defaults}
@@ -61,7 +61,7 @@ def _embeddings(state: State, prefix: str, activation: str, ndim: int, ntypes: i
 
 
 def _excluded_pairs(state: State, prefix: str, listed: list[Any], ntypes: int) -> list[Any]:
-    """A frozen model masks by a matrix, whose extra row and column are for padding."""
+    """A frozen model keeps its excluded pairs as a mask, with an extra row and column for padding."""
     mask = state.array(prefix + "type_mask", optional=True)
     if mask is None:
         return listed
@@ -75,7 +75,7 @@ def _excluded_atoms(state: State, prefix: str, listed: list[int]) -> list[int]:
 
 
 def _schema(state: State, prefix: str, section: Tree) -> Schema | None:
-    """None for a hybrid."""
+    """The schema of the descriptor under `prefix`, or None if it is a hybrid."""
     named, module = section.get("type", "se_e2_a"), state.class_of(prefix)
     if module == "DescrptHybrid" or (module is None and named == "hybrid"):
         return None
@@ -130,7 +130,7 @@ def _fitting(state: State, prefix: str, section: Tree, type_map: list[str], is_m
     if section.get("type", "ener") != "ener" or module not in (None, "EnergyFittingNet"):
         raise Unsupported(f"fitting type = {section.get('type', module)!r} is not supported")
     options = _options(state, [prefix], section, nodes.FITTING_OPTIONS)
-    if prefix + "remove_vaccum_contribution" in state.values:  # sic; only whether an entry is null matters
+    if prefix + "remove_vaccum_contribution" in state.values:  # DeePMD-kit's spelling; it marks types
         subtracted = state.attribute(prefix + "remove_vaccum_contribution", None) or []
         stated = [*options["atom_ener"], *[None] * len(subtracted)]
         options["atom_ener"] = [(value or 0.0) if flag else None for flag, value in zip(subtracted, stated)]
@@ -174,10 +174,10 @@ def _model(state: State, script: Tree) -> Tree:
     if not set(_excluded_atoms(state, prefix + "fitting_net.emask.", [])) <= set(atoms):
         raise Unsupported("exclude_types of the fitting net, beyond the model's atom_exclude_types, is not supported")
     model = nodes.model(descriptor, fitting, state.array(whole + "out_bias"), atoms, pairs)
-    return _with_pair_table(state, whole, model, options) if has_table else model
+    return _with_short_range_table(state, whole, model, options) if has_table else model
 
 
-def _with_pair_table(state: State, prefix: str, model: Tree, options: Tree) -> Tree:
+def _with_short_range_table(state: State, prefix: str, model: Tree, options: Tree) -> Tree:
     _require_class(state.class_of(prefix), "DPZBLLinearEnergyAtomicModel")
     start, step, *_ = state.array(prefix + "models.1.tab_info").tolist()
     switch, rows = {key: options[key] for key in nodes.ZBL_OPTIONS}, state.array(prefix + "models.1.tab_data")
@@ -188,7 +188,7 @@ def _with_pair_table(state: State, prefix: str, model: Tree, options: Tree) -> T
 
 
 def _leaves_out_padding(root: Any, state: State, model: Tree) -> bool:
-    """Whether it is a lone se_atten from `dp --pt-expt train`, which runs on a list of the neighbours that count."""
+    """Whether the descriptor is a single se_atten from `dp --pt-expt train`, which uses no padded neighbour slots."""
     is_disabled = state.array("atomic_model.descriptor.graph_lower_disabled", optional=True)
     is_exportable = isinstance(root, dict) and any(name.endswith(".w") for name in root.get("model", root))
     return is_exportable and "attn_layer" in model.get("descriptor", {}) and not is_disabled

@@ -7,7 +7,7 @@ from gradlib.atomistic.formats import limits
 from gradlib.atomistic.formats.dp.tree import plain, too_deep
 from gradlib.atomistic.formats.pytorch.archive import Archive, Module, Tensor
 
-# Parts of names, as `dp --pt train` has them. The others are those of `dp --pt-expt train`, and second names.
+# Aliases, and the names of `dp --pt-expt train`, are translated to the names of `dp --pt train`.
 _SPELLINGS = {
     "w": "matrix",
     "b": "bias",
@@ -29,7 +29,7 @@ _REDUNDANT = re.compile(
 
 
 class State:
-    """A model's tensors and attributes by dotted name, noting which have been read."""
+    """A model's tensors and attributes by dotted name. It records which tensors have been read."""
 
     def __init__(self, archive: Archive) -> None:
         self._archive = archive

@@ -1,1 +1,1 @@
-"""Structure files. A format has a module here if ASE would guess an element, a unit or a symmetry in it."""
+"""Structure files. ASE reads most formats. A format has a module here if ASE would guess wrongly in it."""

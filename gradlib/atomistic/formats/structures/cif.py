@@ -1,4 +1,4 @@
-"""CIF. ASE reads SI1 as sulphur, and takes any space group to be in its first setting."""
+"""CIF. On its own, ASE would read SI1 as sulphur, and assume the first setting of every space group."""
 
 import io
 import re
@@ -11,7 +11,7 @@ import numpy as np
 from ase.io.cif import CIFBlock, old_spacegroup_names, parse_cif
 from ase.spacegroup import Spacegroup, crystal
 
-from gradlib.atomistic.formats.structures.text import SYMBOLS, of_label
+from gradlib.atomistic.formats.structures.elements import SYMBOLS, element_of_name
 
 _TWO_ORIGINS = {48, 50, 59, 68, 70, 85, 86, 88, 125, 126, 129, 130, 133, 134, 137, 138, 141, 142}
 _TWO_ORIGINS |= {201, 203, 222, 224, 227, 228}
@@ -31,7 +31,8 @@ def read(text: Iterable[str], *_: object) -> Iterator[ase.Atoms]:
         formula = {word.capitalize() for word in re.findall("[A-Za-z]+", str(tags.get("_chemical_formula_sum", "")))}
         plain, names = {"D", *(SYMBOLS if "_atom_site_type_symbol" in tags else ())}, [str(name) for name in names]
         letters = [re.split("[^A-Za-z]", name)[0].capitalize() for name in names]  # without a charge, as in Fe3+
-        tags["_atom_site_type_symbol"] = [a if a in plain else of_label(b, formula) for a, b in zip(letters, names)]
+        symbols = [word if word in plain else element_of_name(name, formula) for word, name in zip(letters, names)]
+        tags["_atom_site_type_symbol"] = symbols
         sites = CIFBlock(block.name, tags).get_unsymmetrized_structure()
         if "_cell_length_a" in tags and sites.cell.rank < 3:
             raise ValueError("the cell needs all three lengths and all three angles")
@@ -42,7 +43,7 @@ def _space_group(tags: dict[str, Any], cell: ase.cell.Cell) -> Spacegroup:
     def stated(ending: str) -> Any:
         return next((v for tag, v in tags.items() if re.search(f"{ending}$", tag) and v not in ("?", ".")), "")
 
-    if operations := stated("(symop.operation|equiv.pos_as)_xyz"):  # under P 1, ASE adds none of its own
+    if operations := stated("(symop.operation|equiv.pos_as)_xyz"):  # with group 1, ASE uses only these
         listed = {"_symmetry_equiv_pos_as_xyz": operations, "_space_group_it_number": 1}
         return CIFBlock("", listed).get_spacegroup(subtrans_included=True)
     number, hall = int(stated("(group.it|int_tables)_number") or 0), str(stated("name_hall"))

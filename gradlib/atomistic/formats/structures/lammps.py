@@ -1,4 +1,4 @@
-"""LAMMPS data and dump files. ASE reads type 1 as hydrogen, any units as metal, and gives a dump the energy 0."""
+"""LAMMPS data and dump files. ASE alone would read type 1 as hydrogen, assume metal units, and invent an energy."""
 
 import functools
 import io
@@ -13,7 +13,8 @@ import ase.io
 import numpy as np
 from ase.data import atomic_masses, chemical_symbols
 
-from gradlib.atomistic.formats.structures.text import SYMBOLS, Step, element, is_number, joined, of_type, respelled
+from gradlib.atomistic.formats.structures.elements import SYMBOLS, element, element_of_type
+from gradlib.atomistic.formats.structures.text import Step, as_text, is_number, respelled
 
 
 def read_data(text: Iterator[str], elements: Sequence[str] | None, _: object) -> Iterator[ase.Atoms]:
@@ -41,8 +42,8 @@ def read_data(text: Iterator[str], elements: Sequence[str] | None, _: object) ->
     names |= {number: label for label, number in types.items()}
     parts = {f"Atoms # {style}": rows, "Masses": sections.get("Masses"), "Velocities": sections.get("Velocities")}
     parts = {name: [[types.get(word, word) for word in row] for row in part] for name, part in parts.items() if part}
-    clean = "\n" + joined(header) + "".join(f"\n{name}\n\n{joined(part or ())}" for name, part in parts.items())
-    stated = re.findall(r"(?i)\bunits\s*[=:]\s*(\w+)", title + joined(header))
+    clean = "\n" + as_text(header) + "".join(f"\n{name}\n\n{as_text(part or ())}" for name, part in parts.items())
+    stated = re.findall(r"(?i)\bunits\s*[=:]\s*(\w+)", title + as_text(header))
     # The elements are not known yet, so ASE is told that each type is the element of its own number.
     own_numbers = {int(word): int(word) for row in rows for word in [*row[1:3], *types.values()] if word.isdecimal()}
     (atoms,) = _read(io.StringIO(clean), "lammps-data", stated[0] if stated else "metal", Z_of_type=own_numbers)
@@ -72,7 +73,7 @@ def read_dump(text: Iterator[str], elements: Sequence[str] | None, _: object) ->
 
 
 def read_binary_dump(path: Path, elements: Sequence[str] | None) -> Iterator[ase.Atoms]:
-    """ASE skips the header's units and names of columns, and assumes its own."""
+    """Reads the units and the names of the columns from the header, which ASE would skip."""
     with path.open("rb") as file:
 
         def take(layout: str) -> Any:
@@ -106,7 +107,7 @@ def _dump_atoms(header: list[Any], table: dict[str, Any], units: str, elements: 
     if elements and not types and ({*symbols} - {*elements} or ({*names} == {"C"} and not masses and elements[1:])):
         raise ValueError(f"the file has {' '.join(sorted({*symbols}))}, and no type column for the given elements")
     table["element"] = symbols
-    clean = joined([*header, ["ITEM: ATOMS", *table], *zip(*table.values())])
+    clean = as_text([*header, ["ITEM: ATOMS", *table], *zip(*table.values())])
     return next(_read(io.StringIO(clean), "lammps-dump-text", units))
 
 
@@ -120,17 +121,17 @@ def _read(file: IO[Any], format: str, units: str, **options: Any) -> Iterator[as
 
 
 def _symbols(types: list[int], names: dict[str, str], masses: dict[int, float], given: Any) -> list[str]:
-    """The element of each atom's type: as given, else from its name and its mass, which must not disagree."""
+    """Each atom's element, from the `given` list. Without a list, its type's name and mass tell, if they agree."""
 
     def symbol(number: int) -> str:
         name, mass = names.get(str(number), ""), np.nan if {*masses.values()} == {1} else masses.get(number, np.nan)
         fits = np.flatnonzero(np.abs(atomic_masses[1:] - mass) <= max(0.01, 1e-3 * mass))
-        weighed = chemical_symbols[fits[0] + 1] if len(fits) == 1 else ""
-        named = name if name in SYMBOLS else name.upper() if len(name) == 1 and not weighed else ""
-        if given is None and len(found := {named, weighed} & SYMBOLS) == 1:
+        by_mass = chemical_symbols[fits[0] + 1] if len(fits) == 1 else ""
+        named = name if name in SYMBOLS else name.upper() if len(name) == 1 and not by_mass else ""
+        if given is None and len(found := {named, by_mass} & SYMBOLS) == 1:
             return found.pop()
         clues = f"its name ({name or 'none'}) and its mass ({masses.get(number, 'none')})"
-        return of_type(number, given, f"{clues} do not tell the element of atom type {number}")
+        return element_of_type(number, given, f"{clues} do not tell the element of atom type {number}")
 
     symbols = {number: symbol(number) for number in sorted({*types})}
     return [symbols[number] for number in types]

@@ -1,4 +1,4 @@
-"""VASP's POSCAR, CONTCAR and XDATCAR. Without a line of elements, ASE takes any symbols that it sees in the title."""
+"""VASP's POSCAR, CONTCAR and XDATCAR. ASE alone would guess missing elements from any symbols in the title."""
 
 import contextlib
 import functools
@@ -11,7 +11,8 @@ from pathlib import Path
 from ase.io import ParseError
 from ase.io.vasp import atomtypes_outpot, read_vasp
 
-from gradlib.atomistic.formats.structures.text import SYMBOLS, Step, element, is_number, joined, of_type, respelled
+from gradlib.atomistic.formats.structures.elements import SYMBOLS, element, element_of_type
+from gradlib.atomistic.formats.structures.text import Step, as_text, is_number, respelled
 
 
 def read(text: Iterator[str], elements: Sequence[str] | None, path: Path) -> Iterator[Step]:
@@ -49,7 +50,7 @@ def read(text: Iterator[str], elements: Sequence[str] | None, path: Path) -> Ite
         pairs = itertools.pairwise(filter(None, rest))
         if any(_is_step(row) or ("".join(row).isdecimal() and after[0][0] in "SsDdCcKk") for row, after in pairs):
             raise ValueError("the file holds more than one structure; give each a file of its own")
-        yield functools.partial(read_vasp, io.StringIO(joined([[], *cell, symbols, counts, *modes, *atoms, *rest])))
+        yield functools.partial(read_vasp, io.StringIO(as_text([[], *cell, symbols, counts, *modes, *atoms, *rest])))
         if (row := next(filled, [])) and title and not _is_step(row):
             row = take("the scale")
 
@@ -66,4 +67,5 @@ def _missing_names(title: list[str], counts: list[str], elements: Sequence[str] 
         names = [word.removesuffix(count) for word, count in zip(title, counts)]
         if len(title) == len(counts) and SYMBOLS.issuperset(names):
             return names
-    return [of_type(i + 1, elements, "the file has no line of elements above its counts") for i in range(len(counts))]
+    reason = "the file has no line of elements above its counts"
+    return [element_of_type(i + 1, elements, reason) for i in range(len(counts))]

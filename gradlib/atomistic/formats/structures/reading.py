@@ -20,7 +20,8 @@ from xopen import xopen
 from gradlib._core.advice import or_option
 from gradlib.atomistic.formats.datasets import ase_data, deepmd_data
 from gradlib.atomistic.formats.structures import cif, lammps, molecules, poscar, type_names, vasp_output, xyz
-from gradlib.atomistic.formats.structures.text import SYMBOLS, Step, element, open_text
+from gradlib.atomistic.formats.structures.elements import SYMBOLS, element
+from gradlib.atomistic.formats.structures.text import Step, open_text
 
 _TEXT_READERS: dict[str, Callable[..., Iterator[Step | str]]] = {
     **dict.fromkeys(("extxyz", "xyz"), xyz.read),
@@ -33,11 +34,11 @@ _TEXT_READERS: dict[str, Callable[..., Iterator[Step | str]]] = {
     "proteindatabank": molecules.read_pdb,
     "gromacs": molecules.read_gromacs,
 }
-# These endings outrank ASE's patterns for names, by which POSCAR.xyz is a POSCAR.
+# These endings come first, because ASE would take a file named POSCAR.xyz for a POSCAR.
 _BY_ENDING = {".xyz": "extxyz", ".extxyz": "extxyz", ".cif": "cif", ".lmp": "lammps-data"}
-# ASE knows no signature of these, and takes any .data file for RuNNer's.
+# ASE does not recognise LAMMPS's files by their content, and takes any .data file for one of RuNNer.
 _LAMMPS = {"lammps-dump-text": rb"\A\s*ITEM:", "lammps-data": rb"(?mi)^[-+.\de \t]+(xlo[ \t]+xhi|avec)\b"}
-_UNNAMED = {
+_BY_CONTENT = {
     "vasp": rb"\A.*\n[ \t]*[-+.\d].*\n(?:[ \t]*[-+.\d]\S*[ \t]+[-+.\d].*\n){3}(?:.*\n){1,2}[ \t]*[SsDdCcKk]",
     "extxyz": rb"\A\s*\d+[ \t]*\n",
     "cif": rb"(?m)^data_.*$(?s:.*)^\s*_(cell_length|atom_site)_",
@@ -56,7 +57,7 @@ def read_structures(
 
     A DeePMD system's names of types stay as they are if `type_map` has them, so AMBER's OS does not become osmium.
     """
-    source = Path(path).absolute()  # ASE takes "-" for standard input, and "mysql..." for a server
+    source = Path(path).absolute()  # to ASE, "-" would mean standard input, and "mysql..." a server
     if not source.is_dir() and not stat.S_ISREG(source.stat().st_mode):
         raise ValueError(f"{path} must be a regular file, not a pipe or a device")
     if format is not None and "/" not in format and not (format in ioformats and ioformats[format].can_read):
@@ -106,7 +107,7 @@ def _recognise(path: Path) -> str:
         if not (path / "metadata.json").exists() and path.name != "states":
             raise ValueError("it is a folder, but holds no DeePMD system (with a type.raw) or ASE bundle")
         return filetype(str(path))
-    with xopen(path, "rt", encoding="latin-1", threads=0) as file:  # any bytes, with every line ending as a newline
+    with xopen(path, "rt", encoding="latin-1", threads=0) as file:  # decodes any bytes, and unifies line endings
         head = file.read(PEEK_BYTES).encode("latin-1").removeprefix(b"\xef\xbb\xbf")
     if not head.strip() and len(head) < PEEK_BYTES // 2:
         raise ValueError("it is empty")
@@ -116,7 +117,7 @@ def _recognise(path: Path) -> str:
     guesses.append(_BY_ENDING.get(Path(peek.name).suffix.lower(), ""))
     with contextlib.suppress(UnknownFileTypeError):
         guesses.append(filetype(peek))
-    for guess in *guesses, *(name for name in _UNNAMED if re.search(_UNNAMED[name], head)):
+    for guess in *guesses, *(name for name in _BY_CONTENT if re.search(_BY_CONTENT[name], head)):
         if guess in ioformats:
             return guess
     option = or_option("format", "extxyz", "name the format, as in")

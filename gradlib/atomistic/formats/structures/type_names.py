@@ -1,4 +1,4 @@
-"""Which of a model's types each atom of an `ase.Atoms` has, where that is not its element, as for D or OW."""
+"""The type of each atom of an `ase.Atoms`, for models whose types are not elements, such as D or OW."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -14,7 +14,7 @@ ORIGIN_COLUMN = "type_origin"
 """For each atom, the choice that gave it its name, such as O=OW. It shows when the element is changed afterwards."""
 
 Choice: TypeAlias = Mapping[str | int, str] | Sequence[str] | np.ndarray
-"""A name for each atom; or one for each of some elements, or of LAMMPS's numbers of types."""
+"""A type's name for each atom, or a dict from elements or LAMMPS's type numbers to such names."""
 
 
 def names_of(atoms: "ase.Atoms") -> np.ndarray:
@@ -40,7 +40,7 @@ def names_of(atoms: "ase.Atoms") -> np.ndarray:
 
 
 def require_known(choice: Any, type_map: Sequence[str]) -> None:
-    """Raises unless `choice` is a `Choice` among `type_map`, or None."""
+    """Raises unless `choice` is None, or a `Choice` whose names are all in `type_map`."""
     if isinstance(choice, str) or not isinstance(choice, Mapping | Sequence | np.ndarray | None):
         raise TypeError(f"types must be a dict such as {{'H': 'D'}}, or a name for each atom, but was {choice!r}")
     names: Any = () if choice is None else choice
@@ -64,7 +64,7 @@ def with_names(atoms: "ase.Atoms", choice: Choice | None) -> "ase.Atoms":
             raise ValueError(f"types must have a name for each of the {len(atoms)} atoms, but had {len(choice)}")
         names[:] = list(choice)
     else:
-        for key, name in sorted(choice.items(), key=lambda entry: str(entry[0]).isdecimal()):  # numbers outrank
+        for key, name in sorted(choice.items(), key=lambda entry: str(entry[0]).isdecimal()):  # numbers win
             if str(key).isdecimal() and "type" not in atoms.arrays:
                 raise ValueError(f"types names the number {key}, but only atoms from LAMMPS have numbered types")
             selected = atoms.arrays["type"] == int(key) if str(key).isdecimal() else symbols == key

@@ -1,4 +1,4 @@
-"""VASP's OUTCAR and vasprun.xml. A step whose labels are not to be trusted is replaced by the reason."""
+"""VASP's OUTCAR and vasprun.xml. For a step with unreliable labels, the readers yield the reason as text."""
 
 import io
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from xml.parsers.expat import errors
 import ase.io
 from ase.calculators.singlepoint import SinglePointCalculator
 
-from gradlib.atomistic.formats.structures.text import element
+from gradlib.atomistic.formats.structures.elements import element
 
 _UNCONVERGED = "unconverged after NELM iterations"
 
 
 def read_outcar(text: IO[str], *_: object) -> Iterator[ase.Atoms | str]:
-    """ASE takes a force field's steps for DFT, and dpdata's own loop holds every step, so its blocks are read here."""
+    """Parses each step with dpdata, whose own loop would keep all in memory. ASE would read ML steps as DFT."""
     from dpdata.formats.vasp import outcar
 
     names, _counts, types, nelm, _nwrite = outcar.system_info(block := outcar.get_outcar_block(text), True)
@@ -32,7 +32,7 @@ def read_outcar(text: IO[str], *_: object) -> Iterator[ase.Atoms | str]:
 
 
 def read_vasprun(text: IO[str], *_: object) -> Iterator[ase.Atoms | str]:
-    """ASE is shown the header and one step at a time. Each energy includes PSTRESS times the volume."""
+    """Gives ASE the header and one step at a time. Subtracts PSTRESS times the volume from each energy."""
     header, kbar = ElementTree.Element("modeling"), 0.0
     try:
         for _event, node in ElementTree.iterparse(text):

@@ -1,4 +1,4 @@
-"""XYZ and extended XYZ. ASE indexes the whole file first and stops at a blank line, so frames are cut out here."""
+"""XYZ and extended XYZ. Frames are split here, because ASE scans the whole file first and stops at a blank line."""
 
 import functools
 import io
@@ -11,7 +11,8 @@ import ase
 import numpy as np
 from ase.io.extxyz import key_val_str_to_dict, read_xyz
 
-from gradlib.atomistic.formats.structures.text import Step, element, is_number, joined, of_type, respelled
+from gradlib.atomistic.formats.structures.elements import element, element_of_type
+from gradlib.atomistic.formats.structures.text import Step, as_text, is_number, respelled
 
 _SPELLINGS = {name.lower(): name for name in ("Lattice", "Properties", "pbc", "species", "pos", "positions")}
 _HAS_KEYS = re.compile(r"^\s*[^\s=]+\s*=|(?<!\S)(lattice|properties|pbc)\s*=", re.IGNORECASE)
@@ -71,24 +72,24 @@ def _atoms(comment: str, lines: list[tuple[int, str]], vectors: list[str], eleme
             words[: len(names)] = map(_value, words, names, kinds, itertools.repeat(elements))
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
-    spare = rows and all(len(row) > len(names) == 4 and is_number(respelled(row[4])) for row in rows)
-    if spare and all(float(row[1]) >= 1 and float(row[1]).is_integer() for row in rows):
+    has_extra_column = rows and all(len(row) > len(names) == 4 and is_number(respelled(row[4])) for row in rows)
+    if has_extra_column and all(float(row[1]) >= 1 and float(row[1]).is_integer() for row in rows):
         raise ValueError("the second column looks like a nuclear charge or an index, not x; name it in Properties")
-    frame = f"{len(rows)}\n{comment}\n{joined(rows)}{''.join(vectors)}"
+    frame = f"{len(rows)}\n{comment}\n{as_text(rows)}{''.join(vectors)}"
     return next(read_xyz(io.StringIO(frame), 0, properties_parser=lambda _: info))
 
 
 def _value(word: str, name: str, kind: str, elements: Sequence[str] | None) -> str:
     if name in ("species", "symbols") and word != "X":  # an atom that has only a type_name
-        doubt = f"{word} could be an atomic number or a type"
-        return of_type(int(word), elements, doubt) if word.isdecimal() else element(word)
+        reason = f"{word} could be an atomic number or a type"
+        return element_of_type(int(word), elements, reason) if word.isdecimal() else element(word)
     if kind == "R":
         float(word := respelled(word))  # ASE's own failure would name no line
     return word.capitalize() if kind == "L" else word
 
 
 def _keys(comment: str) -> dict[str, Any]:
-    """ASE converts each value. Given the whole line, it lets an empty value or an apostrophe swallow the next keys."""
+    """The keys of a comment line. They are split here, because ASE loses those after an empty value or apostrophe."""
     info: dict[str, Any] = {}
     for key, equals, enclosed, bare in _with_units_as_keys(_PAIR.findall(comment)):
         key = _SPELLINGS.get(key.lower(), key.strip('"')) if equals else key

@@ -1,7 +1,7 @@
-"""The arithmetic of a graph on one small input, in NumPy and float64.
+"""Evaluates a graph on one small input, in NumPy and float64.
 
-Each version of DeePMD-kit slices, reshapes and masks in its own way. Following the numbers through tells which network
-serves which atoms, and at the end whether the model that was read gives the graph's energies.
+Each version of DeePMD-kit slices, reshapes and masks in its own way. The computed values show which network
+belongs to which atoms, and whether the model that was read gives the graph's energies.
 """
 
 import functools
@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from gradlib.atomistic.formats.graphs import compression
-from gradlib.atomistic.formats.graphs.graph_def import DTYPES, Graph, Node
+from gradlib.atomistic.formats.graphs.graph_def import DTYPES, Graph, GraphNode
 
-Values = dict[Node, np.ndarray]
+Values = dict[GraphNode, np.ndarray]
 
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "none": lambda x: x,
@@ -68,7 +68,7 @@ def _reshape(x: np.ndarray, shape: list[int]) -> np.ndarray:
     return x.reshape(shape)
 
 
-def _strided_slice(node: Node, x: np.ndarray, *bounds: np.ndarray) -> np.ndarray:
+def _strided_slice(node: GraphNode, x: np.ndarray, *bounds: np.ndarray) -> np.ndarray:
     if node.attribute("ellipsis_mask").i or node.attribute("new_axis_mask").i:
         raise ValueError("it slices in a way that gradlib does not know")
     masks = [node.attribute(f"{name}_mask").i for name in ("begin", "end", "shrink_axis")]
@@ -79,15 +79,15 @@ def _strided_slice(node: Node, x: np.ndarray, *bounds: np.ndarray) -> np.ndarray
     return x[tuple(index)]
 
 
-class Probe:
-    """Evaluates nodes. `capacity` bounds the numbers that one pass computes, and is checked before they exist."""
+class Interpreter:
+    """Evaluates nodes. One pass may compute at most `capacity` numbers, which is checked before each step."""
 
     def __init__(self, graph: Graph, capacity: int) -> None:
         self._graph = graph
         self._capacity = self._left = capacity
 
-    def run(self, nodes: Iterable[Node], given: Values, earlier: Values | None = None) -> Values:
-        """The values of `nodes`, which are in order. What does not depend on `given` is taken from `earlier`."""
+    def run(self, nodes: Iterable[GraphNode], given: Values, earlier: Values | None = None) -> Values:
+        """Evaluates `nodes` in their order. Values that do not depend on `given` are taken from `earlier`."""
         values, changed, self._left = {**(earlier or {}), **given}, set(given), self._capacity
         for node in nodes:
             if node in given or (node in values and changed.isdisjoint(self._graph.inputs(node))):
@@ -105,7 +105,7 @@ class Probe:
         if self._left < 0:
             raise ValueError("it is far larger than a model of this size needs")
 
-    def _apply(self, node: Node, inputs: list[np.ndarray]) -> Any:
+    def _apply(self, node: GraphNode, inputs: list[np.ndarray]) -> Any:
         if node.op in ELEMENTWISE:
             self._reserve(*np.broadcast_shapes(*(x.shape for x in inputs)))
             return ELEMENTWISE[node.op](*inputs)

@@ -1,23 +1,23 @@
-"""A graph run on one atom of each type, with made-up numbers in place of what its ops for neighbours would find."""
+"""Runs a graph on one atom of each type. Random numbers replace the outputs of its neighbour search."""
 
 import dataclasses
 
 import numpy as np
 
 from gradlib.atomistic.formats import limits
-from gradlib.atomistic.formats.graphs.graph_def import Graph, Node
-from gradlib.atomistic.formats.graphs.probe import Probe, Values
+from gradlib.atomistic.formats.graphs.graph_def import Graph, GraphNode
+from gradlib.atomistic.formats.graphs.interpreter import Interpreter, Values
 
-_OPS = {"ProdEnvMatA": 4, "DescrptSeA": 4, "ProdEnvMatAMix": 4, "ProdEnvMatR": 1, "DescrptSeR": 1}  # and their columns
+_OPS = {"ProdEnvMatA": 4, "DescrptSeA": 4, "ProdEnvMatAMix": 4, "ProdEnvMatR": 1, "DescrptSeR": 1}  # name: columns
 _TOLERANCE = 1e-6  # a graph may have rounded a constant to float32, such as 1 / sum(sel) or one in gelu
 _MOST_TYPES = 128
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Environment:
-    """The op for neighbours of one descriptor, and the numbers that stand for its outputs."""
+class NeighborOp:
+    """The op that computes one descriptor's environment matrix, and the numbers that replace its outputs."""
 
-    node: Node
+    node: GraphNode
     sel: list[int]
     rcut: float
     rcut_smth: float
@@ -25,11 +25,11 @@ class Environment:
     """[types, slots, columns]"""
     dstd: np.ndarray
     rows: np.ndarray
-    """Shaped like those."""
+    """The environment matrix, [types, slots, columns]."""
     types: np.ndarray
-    """[types, slots], of the neighbours. Where types are mixed, padding has the one past the last."""
+    """The neighbours' types, [types, slots]. If types are mixed, padding has the type after the last one."""
     slot_counts: set[int]
-    """What sums may be divided by: a graph whose `sel` was changed after training keeps the old number."""
+    """The possible divisors of sums over slots. If `sel` was changed after training, the graph keeps the old one."""
 
     @property
     def is_mixed(self) -> bool:
@@ -39,7 +39,7 @@ class Environment:
         return slice(sum(self.sel[:neighbor]), sum(self.sel[: neighbor + 1]))
 
 
-def _environment(graph: Graph, node: Node, rng: np.random.Generator) -> Environment:
+def _neighbor_op(graph: Graph, node: GraphNode, rng: np.random.Generator) -> NeighborOp:
     columns, origins = _OPS[node.op], [graph.origin(each) for each in graph.inputs(node)]
     names = ("sel_a", "rcut_r_smth", "rcut_r") if columns > 1 else ("sel", "rcut_smth", "rcut")
     sel, start, end = list(node.attribute(names[0]).list.i), node.attribute(names[1]).f, node.attribute(names[2]).f
@@ -62,19 +62,19 @@ def _environment(graph: Graph, node: Node, rng: np.random.Generator) -> Environm
         types = np.broadcast_to(np.repeat(np.arange(count), sel), rows.shape[:2])
     original = graph.nodes.get(origins[5].name.rpartition("/")[0] + "/original_sel")
     slot_counts = {sum(sel), int(graph.constant(original).sum()) if original else sum(sel)}
-    return Environment(node, sel, end, start, davg, dstd, rows, types, slot_counts)
+    return NeighborOp(node, sel, end, start, davg, dstd, rows, types, slot_counts)
 
 
-class Trial:
-    """The graph's values, and which descriptors each depends on."""
+class SampleRun:
+    """The value of every node, and in `sources` the descriptors that it depends on."""
 
     def __init__(self, graph: Graph, statistics: dict[str, np.ndarray]) -> None:
         rng = np.random.default_rng(0)
         self.graph = graph
-        self.environments = [_environment(graph, node, rng) for node in graph.nodes.values() if node.op in _OPS]
-        if len({len(each.davg) for each in self.environments}) != 1:
+        self.neighbor_ops = [_neighbor_op(graph, node, rng) for node in graph.nodes.values() if node.op in _OPS]
+        if len({len(each.davg) for each in self.neighbor_ops}) != 1:
             raise ValueError("the graph has no descriptor that gradlib knows, or it is damaged or no DeePMD model")
-        self.type_count = types = len(self.environments[0].davg)
+        self.type_count = types = len(self.neighbor_ops[0].davg)
         self.parameters = np.zeros((types, 0))
         given = {"t_natoms": np.array([types, types] + [1] * types), "t_type": np.arange(types)}
         given["t_coord"] = np.zeros(3 * types)  # for its shape
@@ -85,8 +85,8 @@ class Trial:
                 given[f"t_{name}"] = raw.ravel()
                 self.parameters = np.hstack([self.parameters, np.tile((raw - mean) * scale, (types // count, 1))])
         inputs = {graph[name]: value for name, value in given.items()}
-        self.sources: dict[Node, set[Environment]] = {node: set() for node in inputs}
-        for each in self.environments:
+        self.sources: dict[GraphNode, set[NeighborOp]] = {node: set() for node in inputs}
+        for each in self.neighbor_ops:
             for suffix, value in ("", each.rows), (":4", each.types), (":5", each.types < types):
                 node = graph[each.node.name + suffix]
                 inputs[node], self.sources[node] = value.reshape(1, -1), {each}
@@ -96,19 +96,15 @@ class Trial:
         for node in self.computed:
             self.sources[node] = set().union(*(self.sources[x] for x in graph.inputs(node) if node.op != "Shape"))
         # Enough for networks of a few hundred outputs, on each slot or pair of slots.
-        room = 2**22 + sum(2**10 * each.rows.size * (2 + each.rows.shape[1]) for each in self.environments)
-        self._probe = Probe(graph, min(room, limits.MAX_UNPACKED_BYTES // 8))
+        room = 2**22 + sum(2**10 * each.rows.size * (2 + each.rows.shape[1]) for each in self.neighbor_ops)
+        self._interpreter = Interpreter(graph, min(room, limits.MAX_UNPACKED_BYTES // 8))
         self._output = graph["o_atom_energy"]
-        self.values = self._probe.run(ordered, inputs)
+        self.values = self._interpreter.run(ordered, inputs)
         self.energies = self.values[self._output].reshape(types)
         self.total = self.values[graph["o_energy"]].reshape(())
 
     def energies_with(self, replaced: Values) -> np.ndarray:
-        return self._probe.run(self.computed, replaced, self.values)[self._output].ravel()
-
-    def nodes_of(self, environment: Environment) -> list[Node]:
-        """Those that depend on this descriptor alone, in the order in which the graph was built."""
-        return [node for node in self.graph.nodes.values() if self.sources.get(node) == {environment}]
+        return self._interpreter.run(self.computed, replaced, self.values)[self._output].ravel()
 
 
 def agree(ours: np.ndarray, theirs: np.ndarray, scale: float | None = None) -> bool:

@@ -1,15 +1,15 @@
-"""The text file of pair energies that a training input names in `use_srtab`."""
+"""The text file of short-range pair energies, such as ZBL's, that a training input names in `use_srtab`."""
 
 import math
 
 import numpy as np
 from scipy.interpolate import CubicHermiteSpline, CubicSpline
 
-_UNEVENNESS = 0.01  # of a step: distances are often printed with few digits
+_UNEVENNESS = 0.01  # as a fraction of the step; distances are often printed with few digits
 
 
-def read_pair_table(path: str, types: int, rcut: float) -> tuple[float, float, np.ndarray]:
-    """The first distance, the step, and a spline [types, types, rows, 4] that reaches `rcut`, or zero before it."""
+def read_short_range_table(path: str, types: int, rcut: float) -> tuple[float, float, np.ndarray]:
+    """The first distance, the step, and the coefficients of a cubic spline for each pair: [types, types, rows, 4]."""
     try:
         columns = np.loadtxt(path, ndmin=2, encoding="utf-8-sig")
     except ValueError as error:
