@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gradlib._core.advice import or_option
 from gradlib.tabulate import ends, hermite, measuring
 from gradlib.tabulate.locating import locate_on_host
 from gradlib.tabulate.measuring import Bounds, Sizes
@@ -168,9 +169,10 @@ def _split(knots: np.ndarray, pieces: np.ndarray) -> np.ndarray:
 def _failure(best: _Attempt, last: _Attempt, asked: str, max_rows: int) -> str:
     worst = np.argmax(last.excess.max(axis=1))
     quantity = QUANTITIES[np.argmax(best.excess.max(axis=0))]
+    option = or_option("max_rows", 2 * max_rows)
     return (
         f"cannot meet {asked} within max_rows={max_rows}: the best table had a {quantity} error of "
         f"{best.worst:.2g} times that with {len(best.errors)} rows, and the trouble is worst near "
-        f"x = {last.knots[worst : worst + 2].mean():.6g}. Raise the tolerance or max_rows. No table can follow a kink "
+        f"x = {last.knots[worst : worst + 2].mean():.6g}. Raise the tolerance{option}. No table can follow a kink "
         "(as in relu) or a pole, and rounding puts a floor under tol: about 1e-9, if fn computes in float64"
     )

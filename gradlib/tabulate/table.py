@@ -14,6 +14,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float
 
+from gradlib._core.advice import offering
 from gradlib._core.arguments import is_traced, one_of, static, static_int
 from gradlib._core.meshes import under_any_sharding
 from gradlib.tabulate import building, deepmd_layout, ends, hermite, measuring, ops, storage
@@ -116,6 +117,7 @@ class Table(TableRecord):
         return cls._from_host(knots, ends.with_end_rows(coefficients, names), None, dtype, names)
 
     @classmethod
+    @offering("max_rows")
     def fit(
         cls,
         fn: Function,

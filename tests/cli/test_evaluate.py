@@ -99,13 +99,15 @@ def test_the_inputs_own_data_is_kept(gradlib, models, trees):
 
 
 def test_labels_are_found_and_set_aside_by_the_rules_of_read_frames(gradlib, models, trees):
-    atoms = crystal(info={"Energy": -16.5, "energy-unit": "hartree"})
+    atoms = crystal(info={"Energy": -16.5, "dft_energy": -1.0, "energy-unit": "hartree", "force_unit": "eV/Å"})
     atoms.new_array("force", np.ones((5, 3)))
     ase.io.write("in.xyz", atoms)
     out = gradlib("evaluate", models["plain"], "in.xyz", "-o", "out.xyz").out
     assert f"energy, {abs(energy(trees['plain']) + 16.5 * 27.211386) / 5:.3g} eV/atom; forces" in out
     assert read_frames("out.xyz", SYMBOLS)[0].energy == pytest.approx(energy(trees["plain"]), abs=1e-10)
     assert ase.io.read("out.xyz").info["ref_energy-unit"] == "hartree"
+    keys = {"energy": "dft_energy", "forces": "ref_force", "virial": None}
+    assert read_frames("out.xyz", SYMBOLS, keys=keys)[0].energy == pytest.approx(-27.211386)
 
 
 def test_a_column_of_parameters_outranks_a_key_everywhere(gradlib, models, trees):

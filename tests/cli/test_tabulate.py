@@ -64,4 +64,5 @@ def test_mistakes(refusal, models, tmp_path, words, message):
 
 def test_a_model_that_cannot_be_tabulated_leaves_the_old_output(refusal, models, tmp_path):
     (tmp_path / "out.dp").write_text("earlier work")
-    assert "relu is not smooth" in refusal("tabulate", models["relu"], "-o", "out.dp")
+    message = refusal("tabulate", models["relu"], "-o", "out.dp")
+    assert "relu is not smooth" in message and "or give" not in message, "the command has no --max-rows"

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from gradlib._core.advice import offering
 from gradlib.atomistic._model import stored_tables
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.model import M, Model, require_networks, without_tables
@@ -227,6 +228,7 @@ def _network_names(model: Model) -> list[list[str]]:
     ]
 
 
+@offering()  # the user cannot reach the other arguments of Table.fit
 def _fit_network(part: Descriptor, curve: Any, name: str, tol: float, order: int, lower: float, upper: float) -> Table:
     margin = _MARGIN * (upper - lower)
     if part.dtype == np.float64:

@@ -72,9 +72,8 @@ def read_with(
     for index, source in enumerate(sources):
         in_memory = isinstance(source, ase.Atoms)
         given = [("the given structures", f"the given structures, frame {index}", source)]
-        for system, origin, entry in (
-            given if in_memory else _from_disk(Path(source), elements, format, reader.hessians)
-        ):
+        entries = given if in_memory else _from_disk(Path(source), elements, format, reader.hessians)
+        for system, origin, entry in entries:
             with blaming(origin):
                 if in_memory and getattr(source.calc, "results", None) and source.calc.check_state(source):
                     raise ValueError("the results in its calculator are those of another structure")

@@ -84,8 +84,13 @@ def _set_aside(atoms: ase.Atoms, names: tuple[str, ...]) -> None:
     prefixes = (f"ref{i if i > 1 else ''}_" for i in itertools.count(1))
     prefix = next(p for p in prefixes if not any(re.fullmatch(f"{p}(?i:{pattern})", name) for _, name in present))
     for holder, name in present:
-        if re.fullmatch(pattern, name, re.IGNORECASE):
-            holder[prefix + name] = holder.pop(name)
+        if match := re.fullmatch(pattern, name, re.IGNORECASE):
+            value = holder[prefix + name] = holder.pop(name)
+            if match[2]:  # energy_unit is also the unit of a label such as dft_energy, which keeps its name
+                stem = re.escape(match[1].rstrip("sS"))
+                for _, other in present:
+                    if re.fullmatch(f"(?i).+{stem}s?|{stem}s?_(?!unit).+", other) and other.lower() not in names:
+                        atoms.info.setdefault(f"{other}_unit", value)
 
 
 def _fit_for_extxyz(atoms: ase.Atoms) -> None:

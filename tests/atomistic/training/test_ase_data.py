@@ -9,6 +9,8 @@ import pytest
 from ase.build import bulk
 from ase.calculators.emt import EMT
 from ase.constraints import FixAtoms
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from gradlib.atomistic import read_frames
 from tests.atomistic.training.data import TYPE_MAP, labelled
@@ -152,8 +154,11 @@ def with_labels(**sets):
     return atoms
 
 
-@pytest.mark.parametrize("pattern", ["REF_X", "dft-X", "X_pbe"])
-@pytest.mark.parametrize("named", [["energy"], ["forces"], ["energy", "forces"]])
+@settings(max_examples=30)
+@given(
+    st.from_regex(r"[A-Wa-z0-9.+-]{1,3}_?X|X_[a-z0-9]{1,3}", fullmatch=True),
+    st.sampled_from([["energy"], ["forces"], ["energy", "forces"]]),
+)
 def test_the_other_labels_follow_the_prefix_of_the_keys(pattern, named):
     atoms = with_labels(**{"X": "energy forces virial hessian", pattern: "energy forces stress hessian"})
     (frame,) = read_frames(atoms, TYPE_MAP, keys={name: pattern.replace("X", name) for name in named}, hessians=True)

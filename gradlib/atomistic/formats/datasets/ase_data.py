@@ -1,4 +1,4 @@
-"""The labels of an `ase.Atoms`. One that it holds is used, or an error or a warning says why it is not."""
+"""The labels of an `ase.Atoms`. Each label is either used, or an error or a warning says why it is not."""
 
 import re
 import warnings
@@ -15,9 +15,8 @@ if TYPE_CHECKING:
     import ase
 
 _LENGTH_UNIT = re.compile(f"(?i)(length|distance|pos(itions?)?|coord\\w*|cell|lattice)?{UNIT_ENDING}")
-_CELL = re.compile(
-    r"(?i)(\w+_|unit|super|sim)?(cell|box|lattice|abc)[-_]?((vec|mat|param|len|size|dim)\w*|[abcxyz1-3])?"
-)
+_USUAL_UNITS = re.compile(r"(?i)([\W_]*(ev|ang\w*|å|aa?|metal|ase))+\W*")
+_CELL = re.compile(r"(?i)(\w+_|unit|super|sim)?(cell|box|lattice|abc)[-_]?((vec|mat|par|len|size|dim)\w*|[a-cx-z1-3])?")
 
 
 class LabelReader:
@@ -38,12 +37,13 @@ class LabelReader:
         """The structure and its labels, in eV and Å."""
         require_usable_geometry(atoms)
         entries, n = Entries(atoms), len(atoms)
-        given = {label: found for label, name in self.keys.items() if name and (found := entries.spelling(name))}
+        given = {label: own for label, name in self.keys.items() if name and (own := entries.spelling(name))}
         self._unseen = {label: name for label, name in self._unseen.items() if label not in given}
         names = self._energy_and_forces(entries, given, n)
-        wanted = {("virial", "stress"): (6, 9), ("fparam",): (), ("aparam",): ()}
-        for labels, sizes in (wanted | ({("hessian",): (9 * n * n,)} if self.hessians else {})).items():
-            names |= self._optional(entries, given, names, labels, sizes)
+        names |= self._optional(entries, given, names, ["virial", "stress"], 6, 9)
+        names |= self._optional(entries, given, names, ["fparam"]) | self._optional(entries, given, names, ["aparam"])
+        if self.hessians:
+            names |= self._optional(entries, given, names, ["hessian"], 9 * n * n)
         found = {label: entries.value(label, name) for label, name in names.items()}
         is_converted = entries.unit("energy", names["energy"]) not in (None, 1)
         if is_converted and entries.unit("forces", names["forces"]) is None and np.any(found["forces"]):
@@ -75,21 +75,24 @@ class LabelReader:
         return names
 
     def _optional(
-        self, entries: Entries, given: dict[str, str], names: dict[str, str], labels: tuple[str, ...], sizes: tuple
+        self, entries: Entries, given: dict[str, str], names: dict[str, str], labels: list[str], *sizes: int
     ) -> dict[str, str]:
-        """The one of `labels` that goes with the energy and the forces in `names`, and its name. Empty if none does."""
+        """The one of `labels` that goes with the energy and the forces in `names`, and its name. Empty if none does.
+
+        If none does, a key with a similar name and one of `sizes` numbers must be explained.
+        """
 
         def goes_with_other_forces(name: str) -> bool:  # such as those that `gradlib evaluate` has added
             return bool(entries.find("energy", name)) and entries.find("forces", name) not in (None, names["forces"])
 
-        for label in reversed(labels):
+        for label in reversed(labels):  # a stress that the user names outranks a virial
             if label in given:
                 return {label: given[label]}
         if labels[0] in self._left_out:
             return {}
         for like in names["forces"], names["energy"], "":
             for label in labels:
-                if (name := entries.find(label, like)) and not (len(labels) > 1 and goes_with_other_forces(name)):
+                if (name := entries.find(label, like)) and not ("virial" in labels and goes_with_other_forces(name)):
                     return {label: name}
         for label in labels:
             for name in entries.resembling(label, *sizes):
@@ -122,12 +125,8 @@ def label(atoms: "ase.Atoms", label: str) -> Any:
 def require_usable_geometry(atoms: "ase.Atoms") -> None:
     """Refuses lengths that are not in Å, and a cell under a key where ASE does not look for one."""
     for key, value in atoms.info.items():
-        if _LENGTH_UNIT.fullmatch(str(key)) and not re.fullmatch(
-            r"(?i)([\W_]*(ev|ang\w*|å|aa?|metal|ase))+\W*", str(value)
-        ):
-            raise ValueError(
-                f"it says {key}={value}, but lengths must be in Å, and labels in eV or a unit of their own"
-            )
+        if _LENGTH_UNIT.fullmatch(str(key)) and not _USUAL_UNITS.fullmatch(str(value)):
+            raise ValueError(f"it says {key}={value}, but lengths must be in Å, and each label must state its own unit")
         if _CELL.fullmatch(str(key)) and not atoms.cell.rank and count_numbers(value) and np.any(value):
             advice = 'write its vectors as Lattice="ax ay az bx by bz cx cy cz", or remove that key'
             raise ValueError(f"it has no cell, but the key {key!r} seems to hold one; {advice}")

@@ -184,5 +184,5 @@ class Archive:
         if all(tensor.shape) and (last + 1) * dtype.itemsize > len(self._storages[key]):
             raise ValueError(f"it is damaged: a tensor reaches past the end of data/{key}")
         strides = [step * dtype.itemsize for step in tensor.strides]
-        view = np.ndarray(tensor.shape, dtype, self._storages[key], tensor.offset * dtype.itemsize, strides)
+        view: Any = np.ndarray(tensor.shape, dtype, self._storages[key], tensor.offset * dtype.itemsize, strides)
         return view.astype(dtype.newbyteorder("="), order="C")

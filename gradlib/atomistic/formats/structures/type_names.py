@@ -22,10 +22,8 @@ def names_of(atoms: "ase.Atoms") -> np.ndarray:
     symbols = _symbols(atoms)
     if COLUMN not in atoms.arrays:
         return symbols
-    names, origins = (
-        atoms.arrays[COLUMN].astype(str),
-        atoms.arrays.get(ORIGIN_COLUMN, np.full(len(atoms), "")).astype(str),
-    )
+    names = atoms.arrays[COLUMN].astype(str)
+    origins = atoms.arrays.get(ORIGIN_COLUMN, np.full(len(atoms), "")).astype(str)
     element_of: dict[str, str] = {}
     for name, symbol, origin in dict.fromkeys(zip(names.tolist(), symbols.tolist(), origins.tolist())):
         meant, _, chosen = origin.partition("=")
@@ -33,9 +31,8 @@ def names_of(atoms: "ase.Atoms") -> np.ndarray:
             meant = element_of.setdefault(name, name if name in _all_symbols()[1:] else symbol)
         if symbol != "X" and meant not in (symbol, "X"):
             atom = np.flatnonzero((names == name) & (symbols == symbol))[0]
-            raise ValueError(
-                f"atom {atom} is {symbol}, but its {COLUMN} {name!r} is that of {meant}; correct that column"
-            )
+            cause = f"atom {atom} is {symbol}, but its {COLUMN} {name!r} is that of {meant}"
+            raise ValueError(f"{cause}; correct that column")
     return names
 
 
