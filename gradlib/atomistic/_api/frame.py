@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradlib._core.advice import spelled
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._neighbors.structure import Periodicity, Structure, checked_structure
 
@@ -82,6 +83,7 @@ def spelled_like(type_map: tuple[str, ...], symbols: list[str]) -> list[str]:
         matches = [name for name in (symbol, symbol.capitalize()) if name in type_map][:1]
         matches = matches or [name for name in type_map if name.lower() == symbol.lower()]
         if len(matches) != 1 or matches[0] in spellings.values():
-            raise ValueError(f"the element {symbol!r} is not in type_map, which is {list(type_map)}")
+            advice = f"; if it is one of those, give {option}" if (option := spelled("types", {symbol: "TYPE"})) else ""
+            raise ValueError(f"the element {symbol!r} is not in type_map, which is {list(type_map)}{advice}")
         spellings[symbol] = matches[0]
     return [spellings[symbol] for symbol in symbols]
