@@ -268,7 +268,8 @@ def test_a_published_model_is_fine_tuned_with_its_types_in_the_other_order_and_r
     published, data = shared / "deepmd/frozen/published_water.pb", shared / "deepmd/data/water"
     training = {"training_data": {"systems": [str(data)], "batch_size": 1}, "numb_steps": 4, "seed": 1}
     rates = {"type": "exp", "start_lr": 1e-6, "stop_lr": 1e-7, "decay_steps": 1}
-    job = {"model": {"type_map": ["H", "O"]}, "learning_rate": rates, "training": training}
+    other_order = {"type_map": ["H", "O"], "descriptor": {"type": "se_e2_a", "sel": [92, 46]}}
+    job = {"model": other_order, "learning_rate": rates, "training": training}
     Path("input.json").write_text(json.dumps(job))
     assert main(["train", "input.json", "-o", "tuned.dp", "--finetune", str(published)]) == 0
     assert main(["lammps", "tuned.dp", "-o", "model.pkl"]) == 0
