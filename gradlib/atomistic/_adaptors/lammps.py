@@ -112,9 +112,10 @@ class Unified:
             raise ValueError(f"cannot write {include}: it exists, and gradlib did not write it; choose another name")
         pickled, paths = pickle.dumps(self), list(dict.fromkeys([os.path.abspath(path), path, os.path.basename(path)]))
         fields = {"version": FORMAT_VERSION, "checksum": hashlib.sha256(pickled).hexdigest(), "paths": paths}
-        with atomic_write(path) as model_file, atomic_write(include) as include_file:
+        with atomic_write(path) as model_file:
             model_file.write_bytes(pickled)
-            include_file.write_text(_INCLUDE_FILE.format(heading=_HEADING, **fields))
+            with atomic_write(include) as include_file:  # only now, so that an error names the right file
+                include_file.write_text(_INCLUDE_FILE.format(heading=_HEADING, **fields))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only a .dp file and plain numbers, so that later versions of gradlib, JAX and NumPy can read it."""
