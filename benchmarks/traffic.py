@@ -10,13 +10,13 @@ import math
 import re
 
 import jax
+from gradlib.atomistic._engine.by_block import inputs_on_device
+from gradlib.atomistic._engine.evaluation import no_sums
 
 from benchmarks import large_systems, systems
 from benchmarks.harness import print_table
 from benchmarks.systems import Structure
 from gradlib.atomistic import Potential
-from gradlib.atomistic._engine.by_block import inputs_on_device
-from gradlib.atomistic._engine.evaluation import no_sums
 from gradlib.atomistic._engine.sums import add_blocks
 from gradlib.atomistic._model.model import needs_of
 from gradlib.atomistic._model.narrowing import narrowed

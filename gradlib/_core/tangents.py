@@ -96,17 +96,22 @@ def _signed(function: Any) -> Any:
     return function
 
 
+def jvp_of_moving(function: Callable[..., Any], operands: Sequence[Any], moving: dict[int, Any]) -> Any:
+    """`jax.jvp` of `function(*operands)` in only those operands that have a tangent in `moving`."""
+
+    def of_moving(values: dict[int, Any]) -> Any:
+        return function(*(values.get(i, operand) for i, operand in enumerate(operands)))
+
+    return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))
+
+
 def stand_for(primitive: Primitive, long_way: Callable[..., list[Any]]) -> None:
     """Has a primitive run eagerly, differentiate and batch as `long_way(*operands, **params)` does."""
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
         moving = {i: tangent for i, tangent in moving.items() if is_inexact(primals[i])}
-
-        def of_moving(values: dict[int, Any]) -> list[Any]:
-            return long_way(*(values.get(i, operand) for i, operand in enumerate(primals)), **params)
-
-        return jax.jvp(of_moving, ({i: primals[i] for i in moving},), (moving,))
+        return jvp_of_moving(functools.partial(long_way, **params), primals, moving)
 
     def batch(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[list[Any], list[int]]:
         results = jax.vmap(functools.partial(long_way, **params), tuple(axes))(*operands)

@@ -8,8 +8,8 @@ from gradlib.atomistic._api.ensemble import stack
 from gradlib.atomistic._api.frame import Frame
 from gradlib.atomistic._api.loading import demo_model, load
 from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._engine.evaluation import Evaluation
-from gradlib.atomistic._engine.pure import Check
+from gradlib.atomistic._engine.forces import Evaluation
+from gradlib.atomistic._engine.traced import Check
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._training.batch import Batch, Labels
 from gradlib.atomistic._training.batches import Batches

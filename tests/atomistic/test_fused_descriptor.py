@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import gradlib
 from gradlib.atomistic import Potential
 from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._engine import fused_check, fusing
 from gradlib.atomistic._engine.sites import Inputs, gather
+from gradlib.atomistic._model import fused_check, fused_gradients
 from gradlib.atomistic._model.descriptors.se_e2_a_gpu import describing, pulling, staging
 from gradlib.atomistic._runtime.tuning import GPU
 from gradlib.tabulate.kernels import dispatch
@@ -67,12 +67,12 @@ def test_the_kernels_give_the_oracles_energies_and_forces(name):
     model = from_tree(tree := OPTIONS[name]).tabulated(min_distance=0.8)
     neighbors = model.neighbors(*STRUCTURE, skin=0.5)
     layout, blocks = neighbors.layout, neighbors.blocks
-    fused = fusing.fusable(model, layout)
+    fused = fused_gradients.fusable(model, layout)
     assert sum(layout.segments) > 32 and fused == [len(model.parts) - 1]
 
     def run(model, positions):
         sites = gather(Inputs(positions, jnp.asarray(CELL)), blocks, model.dtype)
-        return fusing.fused_gradients(model, layout, sites, fused)
+        return fused_gradients.fused_gradients(model, layout, sites, fused)
 
     with in_an_emulated_warp():
         energies, slopes = jax.device_get(jax.jit(run)(model, POSITIONS))
@@ -121,7 +121,7 @@ def kernels_in(text):
 
 
 def test_forces_alone_are_fused_unless_they_are_exported(model, on_a_card, monkeypatch):
-    monkeypatch.setattr(fusing, "kernels_work", lambda part: True)
+    monkeypatch.setattr(fused_gradients, "kernels_work", lambda part: True)
     neighbors = model.neighbors(*STRUCTURE)
 
     def forces(x):

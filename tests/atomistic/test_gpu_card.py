@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._engine import fused_check
+from gradlib.atomistic._model import fused_check
 from tests.atomistic import oracle
 from tests.atomistic.test_updating import by_vesin, listed
 from tests.atomistic.trees import model_tree, random_structure

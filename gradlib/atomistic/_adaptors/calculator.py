@@ -16,11 +16,11 @@ from numpy.typing import ArrayLike
 
 from gradlib._core.advice import offering
 from gradlib.atomistic._api import arguments
+from gradlib.atomistic._api.arguments import checked_atoms
 from gradlib.atomistic._api.ensemble import members
 from gradlib.atomistic._api.loading import load
 from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._engine.evaluation import Evaluation, Evaluator, heat_flux
-from gradlib.atomistic._engine.responses import checked_atoms
+from gradlib.atomistic._engine.forces import Evaluation, Evaluator, heat_flux
 from gradlib.atomistic.committee import require_different_members
 from gradlib.atomistic.formats.structures import type_names
 
@@ -75,7 +75,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         if self._is_committee:
             require_different_members(self._members)
             self.implemented_properties = [*self.implemented_properties, "energy_deviation", "forces_deviation"]
-        self._evaluators = [Evaluator(member, self.default_parameters["skin"]) for member in self._members]
+        self._evaluators = [Evaluator(member.core, self.default_parameters["skin"]) for member in self._members]
         self._used_inputs: list[dict[str, Any]] = []
         self._wants_virials, self._virials = False, np.zeros((0, 3, 3))
         super().__init__(skin=skin, fparam=fparam, aparam=aparam, types=types)
@@ -100,7 +100,10 @@ class Calculator(ase.calculators.calculator.Calculator):
         changed = {name: new for name, new in parameters.items() if not np.array_equal(new, self.parameters[name])}
         self.parameters.update(changed)
         if changed:
-            self.results, self._evaluators = {}, [Evaluator(each, self.parameters["skin"]) for each in self._members]
+            self.results, self._evaluators = (
+                {},
+                [Evaluator(each.core, self.parameters["skin"]) for each in self._members],
+            )
         return changed
 
     def check_state(self, atoms: ase.Atoms, tol: float = 1e-15) -> list[str]:
@@ -174,11 +177,11 @@ class Calculator(ase.calculators.calculator.Calculator):
         return VibrationsData.from_2d(atoms, self.get_hessian(atoms, chosen), chosen.tolist())  # type: ignore[arg-type]
 
     def _evaluate(self, member: int, atoms: ase.Atoms) -> tuple[Evaluation, np.ndarray | None]:
-        job = arguments.for_host(
-            self._members[member], self._named(atoms), None, None, None, **self._used_inputs[member]
+        structure = arguments.for_host(
+            self._members[member].core, self._named(atoms), None, None, None, **self._used_inputs[member]
         )
         evaluator = self._evaluators[member]
-        return evaluator.with_atomic_virials(*job) if self._wants_virials else (evaluator(*job), None)
+        return evaluator.with_atomic_virials(structure) if self._wants_virials else (evaluator(structure), None)
 
     def _named(self, atoms: ase.Atoms) -> ase.Atoms:
         return type_names.with_names(atoms, self.parameters["types"])
@@ -195,7 +198,7 @@ class Calculator(ase.calculators.calculator.Calculator):
     def _inputs(self, atoms: ase.Atoms) -> list[dict[str, Any]]:
         """`fparam` and `aparam` for each member."""
         given = self.parameters["fparam"], self.parameters["aparam"]
-        found = (arguments.parameters_of(member, atoms, *given) for member in self._members)
+        found = (arguments.parameters_of(member.core, atoms, *given) for member in self._members)
         return [{name: _copied(name, values) for name, values in each.items()} for each in found]
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradlib._core.arguments import static_int
+from gradlib._core.arguments import is_traced, static_int
 from gradlib.atomistic._api.potential import Pbc, Potential, Types
-from gradlib.atomistic._engine.pure import or_nan
 from gradlib.atomistic._engine.sites import Inputs
+from gradlib.atomistic._engine.traced import or_nan
 from gradlib.atomistic._neighbors import updating
 from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors, as_floats, checked_geometry
@@ -88,7 +88,7 @@ def to_jax_md(
     """
     if not isinstance(model, Potential):
         raise TypeError(f"model must be a Potential, as atomistic.load returns, but was a {type(model).__name__}")
-    default_box = None if box is None else _matrix("box", box)
+    default_box = None if box is None else jnp.array(_matrix("box", box))  # a copy, as it may share NumPy's memory
 
     def allocate(position: ArrayLike, extra_capacity: int = 0, *, box: Any = None, **unused: Any) -> NeighborList:
         box = default_box if box is None else _matrix("box", box)
@@ -108,7 +108,8 @@ def to_jax_md(
     def update(position: ArrayLike, neighbor: NeighborList, **options: Any) -> NeighborList:
         return neighbor.update(position, **options)
 
-    return NeighborListFns(allocate, update), jax.tree_util.Partial(_energy, model)
+    is_ready = model.is_prepared or is_traced(model) or model.core.ensemble_shape  # a traced model may be in training
+    return NeighborListFns(allocate, update), jax.tree_util.Partial(_energy, model if is_ready else model.prepared())
 
 
 def _energy(

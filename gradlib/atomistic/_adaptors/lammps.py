@@ -15,12 +15,12 @@ from numpy.typing import ArrayLike
 from gradlib._core.files import atomic_write
 from gradlib.atomistic import formats
 from gradlib.atomistic._adaptors import ranks
-from gradlib.atomistic._adaptors.given_pairs import GivenPairs, PairEvaluator
 from gradlib.atomistic._adaptors.lammps_units import Units, owner_of, units_of
-from gradlib.atomistic._api.loading import load
+from gradlib.atomistic._api.arguments import checked_inputs
+from gradlib.atomistic._api.loading import load, to_tree
 from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._model import writing
-from gradlib.atomistic._model.model import is_ensemble
+from gradlib.atomistic._engine.forces import PairEvaluator
+from gradlib.atomistic._engine.sources import GivenPairs
 
 FORMAT_VERSION = 1
 """The version of FILE and FILE.in. They call `restored` and `included` by name, so both must stay in this module."""
@@ -58,9 +58,9 @@ def to_lammps(
             model_or_path = load(model_or_path)
     if not isinstance(model_or_path, Potential):
         raise TypeError(f"model_or_path must be a Potential or a path, but was a {type(model_or_path).__name__}")
-    if is_ensemble(model_or_path):
+    if model_or_path.core.ensemble_shape:
         raise ValueError("LAMMPS needs a single model, not an ensemble; pass one of its members")
-    return Unified(model_or_path, *model_or_path.fitting.checked_inputs(fparam, aparam, 1, np))
+    return Unified(model_or_path, **checked_inputs(model_or_path.core, fparam, aparam, 1, np))
 
 
 class Unified:
@@ -73,7 +73,7 @@ class Unified:
         self._interface, self._lammps = None, _including[-1] if _including else None
         self.element_types = list(model.type_map)
         self.rcutfac = model.rcut / 2
-        self._evaluator = PairEvaluator(model, fparam, aparam, ranks.own_cores())
+        self._evaluator = PairEvaluator(model.core, fparam, aparam, ranks.own_cores())
 
     @property
     def interface(self) -> Any:
@@ -120,7 +120,7 @@ class Unified:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles only a .dp file and plain numbers, so that later versions of gradlib, JAX and NumPy can read it."""
         with tempfile.TemporaryDirectory() as folder, jax.enable_x64(True):
-            formats.write_model(path := Path(folder, "model.dp"), writing.to_tree(self.model))
+            formats.write_model(path := Path(folder, "model.dp"), to_tree(self.model))
             inputs = (None if values is None else values.ravel().tolist() for values in self._inputs)
             return restored, (FORMAT_VERSION, path.read_bytes(), *inputs)
 

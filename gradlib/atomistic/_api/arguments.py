@@ -1,5 +1,6 @@
 """The arguments of the public functions, checked and in standard form. An `ase.Atoms` may stand for a structure."""
 
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -10,10 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gradlib._core.advice import spelled
 from gradlib._core.arguments import is_traced, static
-from gradlib.atomistic._engine.responses import checked_atoms
+from gradlib._core.tangents import moving_leaves
+from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.sites import Inputs
-from gradlib.atomistic._model.model import Model, is_ensemble, needs_of
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors, checked_geometry, require_fit
 from gradlib.atomistic._neighbors.structure import Structure, blaming, checked_structure, floats
 from gradlib.atomistic._runtime.forks import require_jax
@@ -27,13 +29,18 @@ Positions: TypeAlias = "ArrayLike | ase.Atoms"
 Types = ArrayLike | Sequence[int] | Sequence[str]
 Pbc = bool | Sequence[bool] | np.ndarray | None
 
+PREPARED_CANNOT_BE_TRAINED = (
+    "a prepared model cannot be trained, or differentiated in its weights; use the model from before `prepared`, and "
+    "change its weights through with_parameters"
+)
+
 
 def is_atoms(value: Any) -> bool:
     """Without importing ASE: whoever holds an `Atoms` has done that."""
     return "ase" in sys.modules and isinstance(value, sys.modules["ase"].Atoms)
 
 
-def structure_of(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) -> Structure:
+def structure_of(model: LocalModel, positions: Any, types: Any, cell: Any, pbc: Any) -> Structure:
     require_jax()
     if is_atoms(atoms := positions):
         if types is not None or cell is not None:
@@ -45,7 +52,7 @@ def structure_of(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) 
     return checked_structure(model.type_map, positions, types, cell, pbc)
 
 
-def one_or_several(model: Model, positions: Any, types: Any, cell: Any, pbc: Any) -> tuple[list[Structure], bool]:
+def one_or_several(model: LocalModel, positions: Any, types: Any, cell: Any, pbc: Any) -> tuple[list[Structure], bool]:
     """One structure, or several `ase.Atoms` whose lists can stack; and whether it is the latter."""
     may_be_several = types is None and isinstance(positions, Iterable) and not hasattr(positions, "shape")
     several = list(positions) if may_be_several and not is_atoms(positions) else []
@@ -66,18 +73,16 @@ def one_or_several(model: Model, positions: Any, types: Any, cell: Any, pbc: Any
     return structures, True
 
 
-def parameters_of(model: Model, positions: Any, fparam: Any, aparam: Any) -> dict[str, Any]:
+def parameters_of(model: LocalModel, positions: Any, fparam: Any, aparam: Any) -> dict[str, Any]:
     """Those that are given, or else those of an `ase.Atoms`. These may be for another model, so this one must ask."""
     given = {"fparam": fparam, "aparam": aparam}
-    asked = [name for name, count in model.fitting.input_counts.items() if count and given[name] is None]
+    asked = [name for name, count in model.input_counts.items() if count and given[name] is None]
     return given | {name: ase_data.label(positions, name) for name in asked if is_atoms(positions)}
 
 
-def for_host(
-    model: Model, positions: Any, types: Any, cell: Any, pbc: Any, fparam: Any, aparam: Any
-) -> tuple[Structure, Any, Any]:
-    """The structure, `fparam` and `aparam` of a host function, in NumPy values."""
-    if is_ensemble(model):
+def for_host(model: LocalModel, positions: Any, types: Any, cell: Any, pbc: Any, fparam: Any, aparam: Any) -> Structure:
+    """The structure that a host function was given, with its `fparam` and `aparam`."""
+    if model.ensemble_shape:
         raise ValueError("this needs a single model, not an ensemble; call it on each member, or vmap `energy`")
     if is_traced((model, fparam, aparam)):
         raise TypeError(
@@ -85,22 +90,50 @@ def for_host(
             "inside of JAX's transformations use `energy`, with jax.grad or jax.hessian for its derivatives"
         )
     structure, given = structure_of(model, positions, types, cell, pbc), parameters_of(model, positions, fparam, aparam)
-    return structure, *model.fitting.checked_inputs(given["fparam"], given["aparam"], len(structure.types), np)
+    return structure._replace(**checked_inputs(model, given["fparam"], given["aparam"], len(structure.types), np))
 
 
-def many_for_host(model: Model, structures: Any) -> list[tuple[Structure, Any, Any]]:
+def checked_inputs(model: LocalModel, fparam: Any, aparam: Any, atoms: int, xp: Any = jnp) -> dict[str, Any]:
+    """`fparam` as [fparams] and `aparam` as [atoms, aparams], each None if the model has no such input."""
+    given = {"fparam": (model.default_fparam if fparam is None else fparam, ()), "aparam": (aparam, (atoms,))}
+    return {name: _checked_input(name, *given[name], count, xp) for name, count in model.input_counts.items()}
+
+
+def _checked_input(name: str, values: Any, leading: tuple[int, ...], count: int, xp: Any) -> Any:
+    if not count:
+        if values is not None and np.size(values):
+            raise ValueError(f"{name} must be None, since this model takes none, but had shape {np.shape(values)}")
+        return None
+    shape = (*leading, count)
+    if values is None:
+        advice = f"; give {option}" if (option := spelled(name, ["X"] * count)) else ""
+        raise ValueError(f"this model needs {name}, of shape {shape}, but none was given{advice}")
+    try:
+        values = xp.array(values, float)
+    except (TypeError, ValueError):
+        raise ValueError(f"{name} must be numbers of shape {shape}, but was {values!r}") from None
+    if values.shape in (shape, (1, *shape), (math.prod(shape),)) or (count == 1 and values.shape == leading):
+        values = values.reshape(shape)
+    elif values.shape not in ((count,), ()) or values.size != count:
+        raise ValueError(f"{name} must have shape {shape}, but had {values.shape}")
+    if xp is np and not np.isfinite(values).all():
+        raise ValueError(f"{name} must be finite, but held {values[~np.isfinite(values)][0]}")
+    return xp.broadcast_to(values, shape)
+
+
+def many_for_host(model: LocalModel, structures: Any) -> list[Structure]:
     """`for_host` of each `ase.Atoms`, or tuple of `positions, types` and perhaps `cell`."""
     if is_atoms(structures):
         raise TypeError("structures must be several, but was one ase.Atoms; put it in a list, or call evaluate")
-    jobs = []
+    found = []
     for number, each in enumerate(structures):
         if not is_atoms(each) and not (isinstance(each, tuple | list) and len(each) in (2, 3)):
             kinds = "ase.Atoms or tuples (positions, types, cell)"
             raise TypeError(f"structures must be {kinds}, but structure {number} was a {type(each).__name__}")
         positions, types, cell = (each, None, None) if is_atoms(each) else (*each, None)[:3]
         with blaming(f"structure {number}"):
-            jobs.append(for_host(model, positions, types, cell, None, None, None))
-    return jobs
+            found.append(for_host(model, positions, types, cell, None, None, None))
+    return found
 
 
 def motion_of(positions: Any, velocities: Any, masses: Any, n: int) -> tuple[np.ndarray, np.ndarray]:
@@ -121,8 +154,18 @@ def motion_of(positions: Any, velocities: Any, masses: Any, n: int) -> tuple[np.
     return checked("velocities", velocities, (n, 3)), checked("masses", masses, (n,))
 
 
-def indices(atoms: Any, n: int) -> Any:
-    """Of some of `n` atoms, for a pure function. Their range is checked unless they are traced."""
+def checked_atoms(atoms: Any, n: int, name: str = "atoms") -> np.ndarray:
+    """Indices from 0 to n - 1. None stands for all."""
+    indices = np.arange(n) if atoms is None else np.asarray(atoms)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise ValueError(f"{name} must be a list of indices, but was {atoms!r}")
+    if (outside := indices[(indices < -n) | (indices >= n)]).size:
+        raise ValueError(f"{name} must be indices of the {n} atoms, but held {outside[0]}")
+    return indices.astype(np.intp) % max(n, 1)
+
+
+def traced_atoms(atoms: Any, n: int) -> Any:
+    """`checked_atoms` for a pure function, where the range of traced indices cannot be checked."""
     if not is_traced(atoms):
         return checked_atoms(atoms, n).astype(np.int32)
     if (array := jnp.asarray(atoms)).ndim != 1 or not jnp.issubdtype(array.dtype, jnp.integer):
@@ -130,23 +173,44 @@ def indices(atoms: Any, n: int) -> Any:
     return array.astype(int)
 
 
-def geometry(model: Model, positions: Any, cell: Any, neighbors: Neighbors) -> Inputs:
-    """Those of a pure function, in the wider of their own dtype and the model's."""
-    if is_ensemble(model):
+def geometry(model: LocalModel, positions: Any, cell: Any, neighbors: Neighbors) -> Inputs:
+    """The positions and the cell of a pure function, in the wider of their own dtype and the model's."""
+    if model.ensemble_shape:
         raise ValueError("this needs a single model, not an ensemble; map over it with jax.vmap")
     require_traceable(model)
-    require_fit(needs_of(model), neighbors)
+    require_fit(model.list_spec, neighbors)
     positions, cell = checked_geometry(neighbors, positions, cell)
     dtype = jnp.promote_types(positions.dtype, model.dtype)
     return Inputs(positions.astype(dtype), cell.astype(dtype))
 
 
-def with_parameters(model: Model, inputs: Inputs, fparam: Any, aparam: Any) -> Inputs:
-    fparam, aparam = model.fitting.checked_inputs(fparam, aparam, len(inputs.positions))
-    return inputs._replace(fparam=fparam, aparam=aparam)
+def for_traced(model: LocalModel, positions: Any, cell: Any, neighbors: Neighbors, fparam: Any, aparam: Any) -> Inputs:
+    inputs = geometry(model, positions, cell, neighbors)
+    return inputs._replace(**checked_inputs(model, fparam, aparam, len(inputs.positions)))
 
 
-def require_traceable(model: Model) -> None:
+@jax.custom_jvp
+def untrainable(model: LocalModel) -> LocalModel:
+    """`model`, refusing a derivative in its arrays. Some are derived from others, so such a derivative is wrong."""
+    return model
+
+
+def _refuse_tangents(primals: tuple[LocalModel], tangents: tuple[Any]) -> tuple[LocalModel, Any]:
+    if moving_leaves(primals, tangents):
+        raise ValueError(PREPARED_CANNOT_BE_TRAINED)
+    return primals[0], tangents[0]
+
+
+untrainable.defjvp(_refuse_tangents, symbolic_zeros=True)
+
+
+def own_precision(model: LocalModel) -> Any:
+    """A context in which a float64 model stays float64, whatever `jax_enable_x64` is."""
+    require_jax()
+    return jax.enable_x64(model.dtype == np.float64 or jax.dtypes.canonicalize_dtype(float) == np.float64)
+
+
+def require_traceable(model: LocalModel) -> None:
     require_jax()
     if jax.dtypes.canonicalize_dtype(model.dtype) != model.dtype:
         raise ValueError("this model is float64, which needs jax_enable_x64; turn it on, or load it as float32")
@@ -169,6 +233,7 @@ def weights_like(present: Any, parameters: Any) -> Any:
         if jnp.shape(new) != old.shape:
             name = jax.tree_util.keystr(path)
             raise ValueError(f"parameters{name} must have shape {old.shape}, but had {jnp.shape(new)}")
-        return jnp.asarray(new, old.dtype)
+        # JAX may share memory with a NumPy array, and the caller may go on to change that in place.
+        return jnp.asarray(np.array(new) if isinstance(new, np.ndarray) else new, old.dtype)
 
     return jax.tree.map_with_path(checked, present, parameters)

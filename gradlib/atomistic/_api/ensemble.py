@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._model.model import is_ensemble, own_precision, without_tables
+from gradlib.atomistic._api.arguments import own_precision
+from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._model import narrowing
+from gradlib.atomistic._model.model import without_tables
 from gradlib.tabulate.table import Table
 
 
@@ -28,39 +30,38 @@ def stack(models: Sequence[Potential]) -> Potential:
     for i, model in enumerate(models):
         if difference := _difference(models[0], model):
             raise ValueError(f"models must have one architecture, but model {i} differs from model 0 in {difference}")
-    if any(map(is_ensemble, models)):
+    if any(model.core.ensemble_shape for model in models):
         raise ValueError("models must be single models, but held an ensemble")
-    with own_precision(models[0]):
-        ensemble = jax.tree.map(lambda *arrays: jnp.stack(arrays), *map(_stackable, models))
-        by_part: Any = zip(*([part.table for part in model.parts] for model in models))
-        tables = (None if each[0] is None else Table.stack(each) for each in by_part)
-        parts = (dataclasses.replace(part, table=table) for part, table in zip(ensemble.parts, tables))
-        return dataclasses.replace(ensemble, parts=tuple(parts))
+    with own_precision(models[0].core):
+        cores = narrowing.of_equal_widths([deepmd("stack", model) for model in models])
+        stacked = jax.tree.map(_stacked, *cores, is_leaf=lambda node: isinstance(node, Table))
+    return dataclasses.replace(models[0], core=stacked)
+
+
+def _stacked(*leaves: Any) -> Any:
+    return Table.stack(leaves) if isinstance(leaves[0], Table) else jnp.stack(leaves)
 
 
 def members(model: Potential) -> list[Potential]:
     """The models of an ensemble, or a single one alone."""
-    if not is_ensemble(model):
+    if not model.core.ensemble_shape:
         return [model]
     on_host = jax.device_get(model)
     with jax.enable_x64(True):
         return jax.device_put(
-            [jax.tree.map(operator.itemgetter(i), on_host) for i in range(len(on_host.min_nbor_dist))]
+            [jax.tree.map(operator.itemgetter(i), on_host) for i in range(model.core.ensemble_shape[0])]
         )
 
 
-def _stackable(model: Potential) -> Potential:
-    """Less its tables, whose lengths differ."""
-    return dataclasses.replace(model, parts=tuple(dataclasses.replace(part, table=None) for part in model.parts))
-
-
-def _difference(a: Potential, b: Potential) -> str:
+def _difference(one: Potential, other: Potential) -> str:
+    a, b = deepmd("stack", one), deepmd("stack", other)
     facts: dict[str, tuple[object, object]] = {
         "type_map": (a.type_map, b.type_map),
         "dtype": (a.dtype.name, b.dtype.name),
         "being tabulated": (a.is_tabulated, b.is_tabulated),
+        "being prepared": (one.is_prepared, other.is_prepared),
         "having networks": (a.has_networks, b.has_networks),
-        "its descriptors": (list(a.descriptor_types), list(b.descriptor_types)),
+        "its descriptors": (list(one.descriptor_types), list(other.descriptor_types)),
     }
     for first, second in zip(a.parts, b.parts):
         ours, theirs = (part.options | vars(part.settings) for part in (first, second))

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from gradlib._core.advice import spelled
-from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._api.arguments import checked_inputs
+from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._neighbors.structure import Periodicity, Structure, checked_structure
 
 
@@ -69,11 +69,10 @@ def structure_of(frame: Frame, type_map: tuple[str, ...]) -> Structure:
     return checked_structure(type_map, frame.positions, types, frame.cell, frame.pbc)
 
 
-def parameters_of(frame: Frame, model: Model) -> tuple[Any, Any]:
-    """The frame's fparam and aparam, checked, and each None if the model does not take it."""
-    counts = model.fitting.input_counts
-    fparam, aparam = frame.fparam if counts["fparam"] else None, frame.aparam if counts["aparam"] else None
-    return model.fitting.checked_inputs(fparam, aparam, len(frame.types), np)
+def structure_for(frame: Frame, model: LocalModel) -> Structure:
+    """The frame's atoms, with those of its `fparam` and `aparam` that the model takes."""
+    fparam, aparam = (getattr(frame, name) if count else None for name, count in model.input_counts.items())
+    return structure_of(frame, model.type_map)._replace(**checked_inputs(model, fparam, aparam, len(frame.types), np))
 
 
 def spelled_like(type_map: tuple[str, ...], symbols: list[str]) -> list[str]:

@@ -7,8 +7,9 @@ import jax
 from jax.typing import DTypeLike
 
 from gradlib.atomistic import formats
-from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._model import reading
+from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._model import reading, writing
+from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._runtime.forks import require_jax
 from gradlib.atomistic.formats.dp.tree import Tree
 
@@ -31,7 +32,12 @@ def load(path: str | os.PathLike[str], dtype: DTypeLike | None = None) -> Potent
 def from_tree(tree: Tree, name: str = "the model", dtype: DTypeLike | None = None) -> Potential:
     """The model in DeePMD's top-level `tree`. Errors and warnings call it `name`."""
     require_jax()
-    return Potential(**vars(reading.from_tree(tree, name, reading.checked_dtype(dtype))))
+    return Potential(DeepModel(**vars(reading.from_tree(tree, name, reading.checked_dtype(dtype)))))
+
+
+def to_tree(model: Potential) -> Tree:
+    """DeePMD's top-level tree for `model`."""
+    return writing.to_tree(deepmd("saving", model))
 
 
 def demo_model(dtype: DTypeLike | None = None) -> Potential:

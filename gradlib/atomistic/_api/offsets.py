@@ -2,31 +2,30 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
 
 import jax
 import numpy as np
 
-from gradlib.atomistic._api.frame import Frame, checked_frames, parameters_of, structure_of
+from gradlib.atomistic._api.arguments import own_precision
+from gradlib.atomistic._api.frame import Frame, checked_frames, structure_for
 from gradlib.atomistic._engine import packing
+from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._model.fitting import split_exactly
-from gradlib.atomistic._model.model import Model, own_precision
 from gradlib.atomistic._neighbors.structure import blaming
 
-M = TypeVar("M", bound=Model)
 
 
 def refitted(
-    model: M, frames: Iterable[Frame], fixed_changes: Mapping[int, float] = {}, rcond: float | None = None
-) -> M:
+    model: DeepModel, frames: Iterable[Frame], fixed_changes: Mapping[int, float] = {}, rcond: float | None = None
+) -> DeepModel:
     """`model` with the smallest change of its offsets that fits the energies best. Some types' changes may be given."""
-    frames, fitting, jobs = checked_frames(frames), model.fitting, []
+    frames, fitting, structures = checked_frames(frames), model.fitting, []
     for frame in frames:
         with blaming(frame.origin):
-            jobs.append((structure_of(frame, model.type_map), *parameters_of(frame, model)))
-    residuals = [frame.energy - found.energy for frame, found in zip(frames, packing.evaluate_many(model, jobs))]
-    counts = np.array([np.bincount(job[0].types, minlength=len(model.type_map)) for job in jobs])
-    change = fitted_energies(counts * ~np.array(fitting.silent), np.array(residuals), fixed_changes, rcond)
+            structures.append(structure_for(frame, model))
+    residuals = [frame.energy - found.energy for frame, found in zip(frames, packing.evaluate_many(model, structures))]
+    counts = np.array([np.bincount(each.types, minlength=len(model.type_map)) for each in structures])
+    change = fitted_energies(counts * ~np.array(fitting.atom_exclude_types), np.array(residuals), fixed_changes, rcond)
 
     def shifted(terms: np.ndarray, by: np.ndarray) -> np.ndarray:
         return split_exactly(np.asarray(terms, np.float64).sum(0) + by, model.dtype)

@@ -10,21 +10,23 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from gradlib._core.arguments import one_of, static, static_int
+from gradlib._core.arguments import is_traced, one_of, static, static_int
 from gradlib.atomistic import formats
 from gradlib.atomistic._api import arguments, offsets
-from gradlib.atomistic._api.arguments import Pbc, Positions, Types
-from gradlib.atomistic._api.derivatives import Derivatives
+from gradlib.atomistic._api.arguments import Pbc, Positions, Types, own_precision
 from gradlib.atomistic._api.frame import Frame
-from gradlib.atomistic._engine import packing, pure, survey
-from gradlib.atomistic._engine.evaluation import Evaluation, Evaluator
-from gradlib.atomistic._engine.pure import Check
-from gradlib.atomistic._engine.responses import Progress
-from gradlib.atomistic._model import graph_rules, tables, writing
-from gradlib.atomistic._model.model import is_ensemble, needs_of, own_precision
+from gradlib.atomistic._engine import diagnostics, elastic, hessian, packing, third_order, traced
+from gradlib.atomistic._engine.forces import Evaluation, Evaluator, heat_flux
+from gradlib.atomistic._engine.hessian_rows import hessian_rows
+from gradlib.atomistic._engine.protocol import LocalModel
+from gradlib.atomistic._engine.runner import Progress
+from gradlib.atomistic._engine.traced import Check
+from gradlib.atomistic._model import graph_rules, source, table_checks, tables, writing
+from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._runtime.forks import jax_can_run
+from gradlib.atomistic._runtime.tracing import STATIC
 from gradlib.atomistic._runtime.warning import warn
 from gradlib.tabulate.hermite import ORDERS
 from gradlib.tabulate.table import Table
@@ -35,37 +37,62 @@ if TYPE_CHECKING:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Potential(Derivatives):
+class Potential:
     """A DeePMD energy model. A pytree: pass it to compiled functions as an argument. Units are Å and eV.
 
     Methods that take a structure, such as `evaluate` and `hessian`, return NumPy values. Those that take a list from
     `neighbors`, such as `energy` and `hessian_rows`, are pure, and work under all of JAX's transformations.
-
-    Attributes:
-        type_map: the name of each type of atom.
-        min_nbor_dist: the shortest distance in the training data, or 0 if the file did not say.
-        min_distance: the shortest distance that the tables cover, or None if there are no tables.
     """
 
+    core: LocalModel
+    is_prepared: bool = dataclasses.field(default=False, metadata=STATIC)
+
     @property
-    def descriptor_types(self) -> tuple[str, ...]:
-        """The kind of descriptor, such as "se_e2_a", or that of each part of a hybrid."""
-        return tuple(part.name for part in self.parts)
+    def type_map(self) -> tuple[str, ...]:
+        """The name of each type of atom."""
+        return self.core.type_map
+
+    @property
+    def dtype(self) -> np.dtype:
+        """float32 or float64."""
+        return self.core.dtype
+
+    @property
+    def rcut(self) -> float:
+        """The cutoff; for a hybrid, the largest."""
+        return max(self.core.list_spec.cutoffs)
+
+    @property
+    def sel(self) -> tuple[int, ...]:
+        """The number of neighbour slots, by type or in total, for all parts of a hybrid. 5000 means no limit."""
+        return sum(self.core.list_spec.sel, ())
 
     @property
     def numb_fparam(self) -> int:
         """The number of frame parameters that the model takes."""
-        return self.fitting.input_counts["fparam"]
+        return self.core.input_counts["fparam"]
 
     @property
     def numb_aparam(self) -> int:
         """The number of parameters that it takes for each atom."""
-        return self.fitting.input_counts["aparam"]
+        return self.core.input_counts["aparam"]
 
     @property
     def default_fparam(self) -> Array | None:
-        """The frame parameters that hold where none are given, if it has any."""
-        return self.fitting.default_fparam
+        """The frame parameters that are used where none are given, if the model has any."""
+        return self.core.default_fparam
+
+    @property
+    def min_distance(self) -> Array | None:
+        """The shortest distance that the tables cover, or None if there are no tables."""
+        return self.core.min_distance
+
+    @property
+    def is_tabulated(self) -> bool:
+        """Whether tables stand in for the embedding networks."""
+        return self.min_distance is not None
+
+    # Host functions
 
     def evaluate(
         self,
@@ -94,7 +121,7 @@ class Potential(Derivatives):
             ValueError: for NaN, coincident atoms, dependent cell vectors, an unknown type, a missing parameter, or
                 more than 5000 neighbours of one atom.
         """
-        return Evaluator(self, 0.0)(*arguments.for_host(self, positions, types, cell, pbc, fparam, aparam))
+        return Evaluator(self.core)(arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam))
 
     def evaluate_many(self, structures: "Iterable[ase.Atoms | tuple[Any, ...]]") -> list[Evaluation]:
         """`evaluate` of each structure, in order. They are packed together, so small ones cost no more for each atom.
@@ -106,7 +133,7 @@ class Potential(Derivatives):
         Raises:
             ValueError: like `evaluate`, with the number of the structure, counted from 0.
         """
-        return packing.evaluate_many(self, arguments.many_for_host(self, structures))
+        return packing.evaluate_many(self.core, arguments.many_for_host(self.core, structures))
 
     def validate(
         self,
@@ -119,7 +146,128 @@ class Potential(Derivatives):
         aparam: ArrayLike | None = None,
     ) -> None:
         """Raises what `evaluate` would for these arguments, short of finding neighbours. It is quick."""
-        arguments.for_host(self, positions, types, cell, pbc, fparam, aparam)
+        arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+
+    def hessian(
+        self,
+        positions: Positions,
+        types: Types | None = None,
+        cell: ArrayLike | None = None,
+        *,
+        pbc: Pbc = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+        progress: Progress | None = None,
+    ) -> np.ndarray:
+        """The second derivatives of the energy in the positions: [3n, 3n], atom by atom, in eV/Å².
+
+        Periodic images move with their atom. The arguments are those of `evaluate`, and `progress(done, total)` is
+        called as the work goes on.
+        """
+        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        found = hessian.force_constants(self.core, structure, np.arange(len(structure.types)), progress)
+        return found.reshape(structure.positions.size, structure.positions.size)
+
+    def force_constants(
+        self,
+        positions: Positions,
+        types: Types | None = None,
+        cell: ArrayLike | None = None,
+        *,
+        pbc: Pbc = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+        atoms: ArrayLike | Sequence[int] | None = None,
+        order: int = 2,
+        progress: Progress | None = None,
+    ) -> np.ndarray:
+        """The energy's derivatives of `order` 2 or 3 in the positions, the first of them in those of `atoms`.
+
+        They are [len(atoms), n, 3, 3] in eV/Å², as phonopy wants them, or [len(atoms), n, n, 3, 3, 3] in eV/Å³, as
+        phono3py does. Only the surroundings of `atoms`, by default all, are differentiated. Tables serve the third
+        order if they are of order 3 and accurate; if not, the networks do. The other arguments are those of `hessian`.
+
+        Raises:
+            ValueError: like `evaluate`; and at once if the result would not fit in memory.
+        """
+        order = one_of("order", static_int("order", order), (2, 3))
+        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        wanted = arguments.checked_atoms(atoms, len(structure.types))
+        if order == 3:
+            return third_order.force_constants(self.core, structure, wanted, progress)
+        found = hessian.force_constants(self.core, structure, wanted, progress)
+        by_atom = found.reshape(len(found), len(structure.types), 3, 3)
+        for row, same_memory in zip(found, by_atom):  # in place, since a copy of the whole might not fit
+            same_memory[:] = row.swapaxes(0, 1).copy()
+        return by_atom
+
+    def elastic_constants(
+        self,
+        positions: Positions,
+        types: Types | None = None,
+        cell: ArrayLike | None = None,
+        *,
+        relaxed: bool = True,
+        pbc: Pbc = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+        progress: Progress | None = None,
+    ) -> np.ndarray:
+        """The derivatives of a crystal's stress in its strain: [6, 6] in eV/Å³, in the order xx, yy, zz, yz, xz, xy.
+
+        Entry [i, j] is that of stress i in strain j, and shears are engineering strains. Under stress these are
+        Birch's stress-strain coefficients, which are symmetric only if the stress is a pressure.
+
+        If `relaxed`, the atoms move so that the forces stay as they are, with a warning if those are above 0.01 eV/Å
+        or the atoms are not at a minimum. If not, they are clamped to the cell. The other arguments are those of
+        `hessian`, and all axes must be periodic.
+        """
+        relaxed = one_of("relaxed", relaxed, (True, False))
+        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        return elastic.elastic_constants(self.core, structure, relaxed, progress)
+
+    def atomic_virials(
+        self,
+        positions: Positions,
+        types: Types | None = None,
+        cell: ArrayLike | None = None,
+        *,
+        pbc: Pbc = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """Each atom's share of the virial, as DeePMD-kit defines it: [n, 3, 3] in eV, not symmetric.
+
+        Atom j has `-outer(dE_i / dd, d)` for each vector `d` from a centre i to it. The arguments are those of
+        `evaluate`.
+        """
+        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        return Evaluator(self.core).with_atomic_virials(structure)[1]
+
+    def heat_flux(
+        self,
+        positions: Positions,
+        types: Types | None = None,
+        cell: ArrayLike | None = None,
+        *,
+        velocities: ArrayLike | None = None,
+        masses: ArrayLike | None = None,
+        pbc: Pbc = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """The many-body heat flux times the volume: [3], in eV times the unit of `velocities`.
+
+        It is the sum over atoms of `(E + m v² / 2) v + v @ W`, with the atomic energies E and the `atomic_virials` W.
+        `velocities` [n, 3] and `masses` [n] are in ASE's units, and default to those of an `ase.Atoms`. The other
+        arguments are those of `evaluate`.
+        """
+        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        motion = arguments.motion_of(positions, velocities, masses, len(structure.types))
+        found, virials = Evaluator(self.core).with_atomic_virials(structure)
+        return heat_flux(found.atomic_energy, virials, *motion)
+
+    # Pure functions, and the list that they take
 
     def neighbors(
         self,
@@ -142,11 +290,12 @@ class Potential(Derivatives):
                 The default is what the structure needs, with some room to spare if there is a skin. If it is too
                 small, a warning says what is needed and the list has `overflow` set.
         """
-        structures, are_several = arguments.one_or_several(self, positions, types, cell, pbc)
+        structures, are_several = arguments.one_or_several(self.core, positions, types, cell, pbc)
         skin = arguments.checked_number("skin", skin, zero=True)
-        lists, searches = building.for_user(structures, needs_of(self), skin, capacity)
+        lists, searches = building.for_user(structures, spec := self.core.list_spec, skin, capacity)
         counts = np.concatenate([search.counts(0.0) for search in searches])
-        survey.warn_if_crowded(self, *survey.crowding(self, counts, np.concatenate([s.types for s in structures])))
+        all_types = np.concatenate([structure.types for structure in structures])
+        diagnostics.warn_about_sel(spec, *diagnostics.compare_with_sel(spec, counts, all_types, np))
         if are_several:
             return jax.device_put(jax.tree.map(lambda *arrays: np.stack(arrays), *lists))
         assumed_open = cell is None and pbc is None and not arguments.is_atoms(positions)
@@ -163,11 +312,11 @@ class Potential(Derivatives):
     ) -> Array:
         """The total energy, differentiable to any order in the arguments and in the model.
 
-        It is float64 if the model or the positions are. If the list may lack a neighbour, or atoms are closer than the
-        tables cover, it and its derivatives are NaN, and `check` says why.
+        It is float64 if the model or the positions are. It and its derivatives are NaN if the list may lack a
+        neighbour, if atoms are closer than the tables cover, or if the tables are outdated. `check` says which.
         """
-        inputs = arguments.geometry(self, positions, cell, neighbors)
-        return pure.energy(self, arguments.with_parameters(self, inputs, fparam, aparam), neighbors)
+        inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
+        return traced.energy(traceable(self), inputs, neighbors)
 
     def atomic_energies(
         self,
@@ -179,17 +328,86 @@ class Potential(Derivatives):
         aparam: ArrayLike | None = None,
     ) -> Array:
         """The terms of `energy`: [n], in the order of `positions`. All are NaN where it is."""
-        inputs = arguments.geometry(self, positions, cell, neighbors)
-        return pure.atomic_energies(self, arguments.with_parameters(self, inputs, fparam, aparam), neighbors)
+        inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
+        return traced.atomic_values(traceable(self), inputs, neighbors)
+
+    def hessian_rows(
+        self,
+        positions: ArrayLike,
+        cell: ArrayLike | None,
+        neighbors: Neighbors,
+        atoms: ArrayLike | Sequence[int],
+        *,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+    ) -> Array:
+        """The `force_constants` of `atoms`, [len(atoms), n, 3, 3], as a pure function like `energy`.
+
+        It is differentiable in the weights, the positions and the cell, and its memory follows the rows asked for. If
+        the list may lack a neighbour, atoms that matter are closer than the tables cover, or a traced index is out of
+        range, it and its derivatives are NaN.
+        """
+        inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
+        return hessian_rows(traceable(self), inputs, neighbors, arguments.traced_atoms(atoms, len(inputs.positions)))
 
     def descriptor(self, positions: ArrayLike, cell: ArrayLike | None, neighbors: Neighbors) -> Array:
         """What the fitting net sees of each atom: [n, features], in the order of `positions`. NaN where `energy` is."""
-        return pure.descriptor(self, arguments.geometry(self, positions, cell, neighbors), neighbors)
+        return traced.descriptor(traceable(self), arguments.geometry(self.core, positions, cell, neighbors), neighbors)
 
     def check(self, positions: ArrayLike, cell: ArrayLike | None, neighbors: Neighbors) -> Check:
         """What is amiss with these arguments of `energy`, as flags that work under `jit`, `scan` and `vmap`."""
-        model, inputs = jax.lax.stop_gradient((self, arguments.geometry(self, positions, cell, neighbors)))
-        return pure.check(model, inputs, neighbors, neighbors.is_stale(positions, cell))
+        model, inputs = jax.lax.stop_gradient((self.core, arguments.geometry(self.core, positions, cell, neighbors)))
+        return traced.check(model, inputs, neighbors, neighbors.is_stale(positions, cell))
+
+    # The same potential in other forms
+
+    def prepared(self, order: int = 1) -> "Potential":
+        """The same potential in its fastest form for compiled code. It cannot be trained.
+
+        It is made for derivatives in the positions and the cell up to `order`, where 1 means forces and the virial.
+        If the model's tables do not serve that order, it runs on the networks. Host functions need no such call.
+        """
+        order = static_int("order", order, minimum=0)
+        with own_precision(single("prepared", static("the model", self))):
+            return Potential(self.core.prepared(order), is_prepared=True)
+
+    @property
+    def parameters(self) -> Any:
+        """The weights and nothing else, in plain dicts and lists. A layer's first axis picks the network."""
+        return self.core.parameters
+
+    def with_parameters(self, parameters: Any) -> "Potential":
+        """The model with other weights, given like `parameters`. Pure. Tables are rebuilt on the knots they have."""
+        if self.is_prepared:
+            raise ValueError(arguments.PREPARED_CANNOT_BE_TRAINED)
+        arguments.require_traceable(self.core)
+        return Potential(self.core.with_parameters(arguments.weights_like(self.parameters, parameters)))
+
+    # What only a DeePMD model has
+
+    @property
+    def descriptor_types(self) -> tuple[str, ...]:
+        """The kind of descriptor, such as "se_e2_a", or that of each part of a hybrid."""
+        return tuple(part.name for part in deepmd("descriptor_types", self).parts)
+
+    @property
+    def min_nbor_dist(self) -> Array:
+        """The shortest distance in the training data, or 0 if the file did not say."""
+        return deepmd("min_nbor_dist", self).min_nbor_dist
+
+    @property
+    def table_order(self) -> int | None:
+        """The number of derivatives that the tables match, or None if there are no tables."""
+        return deepmd("table_order", self).table_order
+
+    @property
+    def has_networks(self) -> bool:
+        """False for a model from a compressed TensorFlow graph, which has only tables for its embedding networks."""
+        return deepmd("has_networks", self).has_networks
+
+    def dense(self) -> "Potential":
+        """The same model on its networks, without tables. It raises unless the model `has_networks`."""
+        return Potential(deepmd("dense", self).dense())
 
     def tabulated(
         self,
@@ -216,56 +434,46 @@ class Potential(Derivatives):
         Raises:
             ValueError: if a network cannot meet `tol`, as with relu.
         """
-        self._require_single("tabulated")
+        single("tabulated", self)
+        model = deepmd("tabulated", self)
         if like is not None:
             if tol is not None or min_distance is not None or order not in (None, getattr(like, "table_order", None)):
                 raise ValueError("tol and min_distance must be left out with like, and so must order: it has its own")
-            arguments.require_traceable(self)
-            return tables.reusing_knots(self, like)
+            if not isinstance(like, Potential) or not like.is_tabulated or like.core.ensemble_shape:
+                raise ValueError(f"like must be a single tabulated model, but was {like!r}")
+            arguments.require_traceable(model)
+            return Potential(tables.reusing_knots(model, deepmd("like", like)))
         static("the model, unless like is given,", self)
         tol = None if tol is None else arguments.checked_number("tol", tol)
         distance = None if min_distance is None else arguments.checked_number("min_distance", min_distance)
         order = (self.table_order or 2) if order is None else one_of("order", static_int("order", order), ORDERS)
-        with own_precision(self):
-            return tables.fitted(self, tol, distance, order, progress)
+        with own_precision(model):
+            return (
+                self if (fitted := tables.fitted(model, tol, distance, order, progress)) is model else Potential(fitted)
+            )
 
     @property
     def tables(self) -> dict[str, Table]:
         """Each embedding network's table, by a name such as "se_e2_a O-H", the centre's type first. Empty if dense."""
-        self._require_single("tables")
-        with own_precision(self):
-            return tables.by_name(self)
+        with own_precision(single("tables", self)):
+            return tables.by_name(deepmd("tables", self))
 
     def measured(self) -> "Potential":
         """The same model, with the `error` of its tables measured against its present networks."""
-        self._require_single("measured")
+        model = deepmd("measured", self)
         if not self.is_tabulated:
             raise ValueError("the model must be tabulated for its tables to be measured, but was not")
-        with own_precision(self):
-            return dataclasses.replace(self, parts=tuple(map(tables.measured, self.parts)))
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        """The weights and nothing else, in plain dicts and lists. A layer's first axis picks the network."""
-        parts = [{name: networks.weights for name, networks in part.networks.items()} for part in self.parts]
-        return {"descriptor": parts, "fitting": self.fitting.networks.weights}
-
-    def with_parameters(self, parameters: dict[str, Any]) -> "Potential":
-        """The model with other weights, given like `parameters`. Pure. Tables are rebuilt on the knots they have."""
-        arguments.require_traceable(self)
-        parameters = arguments.weights_like(self.parameters, parameters)
-        parts = tuple(part.with_weights(weights) for part, weights in zip(self.parts, parameters["descriptor"]))
-        fitting = dataclasses.replace(self.fitting, networks=self.fitting.networks.with_weights(parameters["fitting"]))
-        model = dataclasses.replace(self, parts=parts, fitting=fitting)
-        return model.tabulated(like=self) if self.is_tabulated else model
+        with own_precision(single("measured", self)):
+            measured = dataclasses.replace(model, parts=tuple(map(table_checks.measured, model.parts)))
+            return dataclasses.replace(self, core=measured)
 
     def with_offsets(self, frames: Iterable[Frame]) -> "Potential":
         """The model with its energy offsets refitted to `frames`, from `read_frames`. Forces do not change.
 
         Each element's offset moves by the least that fits the energies best, so one that the frames lack stays.
         """
-        self._require_single("with_offsets")
-        return offsets.refitted(static("the model", self), frames)
+        single("with_offsets", static("the model", self))
+        return dataclasses.replace(self, core=offsets.refitted(deepmd("with_offsets", self), frames))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model, atomically, as a .dp file that DeePMD-kit opens too; as YAML if `path` ends in .yaml.
@@ -273,32 +481,43 @@ class Potential(Derivatives):
         For a tabulated model the file also holds the knots, from which `load` rebuilds the tables. Warns if a
         TensorFlow graph converted from the file would give other numbers.
         """
-        self._require_single("save")
-        with own_precision(static("the model", self)):
-            formats.write_model(path, writing.to_tree(self))
-            if differences := graph_rules.differences(self):
+        model = deepmd("save", static("the model", self))
+        with own_precision(single("save", self)):
+            formats.write_model(path, writing.to_tree(model))
+            if differences := graph_rules.differences(model):
                 warn(f"a TensorFlow graph converted from {path} would give other numbers: {differences}")
 
     def __repr__(self) -> str:
-        kinds = " + ".join(self.descriptor_types)
-        facts = f"type_map={list(self.type_map)}, rcut={self.rcut:g}, sel={list(self.sel)}"
-        dtype, shape = (
-            getattr(self.min_nbor_dist, name, None) for name in ("dtype", "shape")
-        )  # or it is a tree of axes
-        form = ("tabulated" if self.is_tabulated else "dense") + (f", ensemble of {shape[0]}" if shape else "")
-        return f"Potential({kinds}, {facts}, dtype={dtype}, {form})"
+        return f"Potential({self.core!r}{', prepared' * self.is_prepared})"
 
     def __getstate__(self) -> dict[str, Any]:
         """In NumPy arrays, since JAX's own would be unpickled as float32 wherever `jax_enable_x64` is off."""
-        return jax.device_get(vars(self)) | {"source": self.source}
+        keys = np.reshape(self.core.source_key, (-1, 4)) if isinstance(self.core, DeepModel) else ()  # type: ignore[arg-type]
+        return vars(self) | {"core": jax.device_get(self.core), "sources": list(map(source.recalled, keys))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        def placed(leaf: Any) -> Any:  # a pool's worker that raised here would leave its caller waiting
-            return jax.device_put(leaf) if isinstance(leaf, np.ndarray) and jax_can_run() else leaf
+        for each in state["sources"]:
+            source.remembered(each)
+        with jax.enable_x64(True):  # a forked worker that raised here would leave its caller waiting
+            core = jax.device_put(state["core"]) if jax_can_run() else state["core"]
+        vars(self).update(core=core, is_prepared=state["is_prepared"])
 
-        with jax.enable_x64(True):
-            vars(self).update(jax.tree.map(placed, state), source=state["source"])
 
-    def _require_single(self, action: str) -> None:
-        if is_ensemble(self):
-            raise ValueError(f"{action} needs a single model, not an ensemble; use it on each member before `stack`")
+def traceable(potential: Potential) -> LocalModel:
+    """The model for a pure function."""
+    is_guarded = potential.is_prepared and is_traced(potential)
+    return arguments.untrainable(potential.core) if is_guarded else potential.core
+
+
+def single(action: str, potential: Potential) -> LocalModel:
+    """The model for an `action` that an ensemble cannot do."""
+    if potential.core.ensemble_shape:
+        raise ValueError(f"{action} needs a single model, not an ensemble; use it on each member before `stack`")
+    return potential.core
+
+
+def deepmd(action: str, potential: Potential) -> DeepModel:
+    """The model for an `action` that only a DeePMD model can do."""
+    if not isinstance(potential.core, DeepModel):
+        raise ValueError(f"{action} does not apply to this model, which is not a DeePMD model")
+    return potential.core

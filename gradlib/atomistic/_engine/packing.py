@@ -1,35 +1,31 @@
-"""Many structures evaluated as one, so that small ones share their blocks."""
+"""Many structures evaluated as one, so that small structures share their blocks."""
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
-import numpy as np
-
-from gradlib.atomistic._engine.evaluation import Evaluation, Evaluator, result
-from gradlib.atomistic._model.model import Model, needs_of
+from gradlib.atomistic._engine.forces import Evaluation, Evaluator, evaluation
+from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._neighbors import pairs
 from gradlib.atomistic._neighbors.host_search import HostSearch
+from gradlib.atomistic._neighbors.layout import ListSpec
 from gradlib.atomistic._neighbors.slots import spans
 from gradlib.atomistic._neighbors.structure import Structure, blaming
 from gradlib.atomistic._runtime.threads import in_parallel
 from gradlib.atomistic._runtime.tuning import tuning
 
-Job = tuple[Structure, Any, Any]
-"""A structure, with its `fparam` and `aparam`."""
 
-
-def evaluate_many(model: Model, jobs: Sequence[Job]) -> list[Evaluation]:
+def evaluate_many(model: LocalModel, structures: Sequence[Structure]) -> list[Evaluation]:
     found: dict[int, Evaluation] = {}
-    packs = [{number: jobs[number] for number in pack} for pack in _packs(len(job[0].types) for job in jobs)]
-    # The search of small cells holds the GIL, so one thread does it, while the packs before are evaluated.
-    for pack, search in zip(packs, in_parallel(functools.partial(_search, model), packs, threads=1)):
+    packs = [{i: structures[i] for i in pack} for pack in _packs(len(each.types) for each in structures)]
+    # Searching small cells holds the GIL, so a single thread does it while the earlier packs are evaluated.
+    searches = in_parallel(functools.partial(_search, model.list_spec), packs, threads=1, in_background=True)
+    for pack, search in zip(packs, searches):
         found |= zip(pack, _evaluate_pack(model, pack, search))
-    return [found[number] for number in range(len(jobs))]
+    return [found[number] for number in range(len(structures))]
 
 
 def _packs(sizes: Iterable[int]) -> Iterator[list[int]]:
-    """The structures' numbers. One that is empty, or large enough to fill its own blocks, goes alone."""
+    """The numbers of the structures in each pack. One that is empty, or large enough to fill its blocks, goes alone."""
     pack: list[int] = []
     room = tuning().packed_together
     for number, size in enumerate(sizes):
@@ -45,27 +41,23 @@ def _packs(sizes: Iterable[int]) -> Iterator[list[int]]:
         yield pack
 
 
-def _search(model: Model, jobs: dict[int, Job]) -> HostSearch | None:
-    """The structures as one, searched. A lone structure is left to `Evaluator`."""
-    if len(jobs) == 1:
+def _search(spec: ListSpec, pack: dict[int, Structure]) -> HostSearch | None:
+    """The search of a pack as one structure. A lone structure is left to `Evaluator`."""
+    if len(pack) == 1:
         return None
     found = []
-    for number, (structure, _, _) in jobs.items():
+    for number, structure in pack.items():
         with blaming(f"structure {number}"):
-            found.append(pairs.find_pairs(structure, model.rcut))
-    whole, joined = pairs.joined([job[0] for job in jobs.values()], found)
-    return HostSearch(whole, needs_of(model), 0.0, joined)
+            found.append(pairs.find_pairs(structure, max(spec.cutoffs)))
+    whole, joined = pairs.joined(list(pack.values()), found)
+    return HostSearch(whole, spec, 0.0, joined)
 
 
-def _evaluate_pack(model: Model, jobs: dict[int, Job], search: HostSearch | None) -> list[Evaluation]:
-    evaluator = Evaluator(model, 0.0)
+def _evaluate_pack(model: LocalModel, pack: dict[int, Structure], search: HostSearch | None) -> list[Evaluation]:
     if search is None:
-        [(number, job)] = jobs.items()
+        [(number, structure)] = pack.items()
         with blaming(f"structure {number}"):
-            return [evaluator(*job)]
-    structures, fparams, aparams = zip(*jobs.values())
-    sizes = [len(structure.types) for structure in structures]
-    fparam = None if fparams[0] is None else np.repeat(fparams, sizes, axis=0)
-    aparam = None if aparams[0] is None else np.concatenate(aparams)
-    energies, forces, virials = evaluator.totals(search.structure, fparam, aparam, lambda: search, "centre")
-    return [result(energies[own].copy(), forces[own].copy(), virials[own].sum(0)) for own in spans(sizes)]
+            return [Evaluator(model)(structure)]
+    energies, gradient, virials = Evaluator(model).totals(search.structure, "by centre", search)
+    own_atoms = spans([len(structure.types) for structure in pack.values()])
+    return [evaluation(energies[own].copy(), gradient[own], virials[own].sum(0)) for own in own_atoms]

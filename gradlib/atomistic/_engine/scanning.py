@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradlib._core.rules import vary_alike
+from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.sites import Inputs
-from gradlib.atomistic._model.model import Model, bulk
 from gradlib.atomistic._neighbors.layout import Blocks
 from gradlib.atomistic._runtime.tracing import unless_needless
 from gradlib.atomistic._runtime.tuning import tuning
@@ -17,19 +17,26 @@ from gradlib.atomistic._runtime.tuning import tuning
 T = TypeVar("T")
 
 
-def steps(model: Model, count: int, size: int) -> int:
-    """For `count` blocks. A CPU wants a step in its cache, and an accelerator a large one."""
-    size *= bulk(model)
+def steps(model: LocalModel, count: int, size: int) -> int:
+    """The number of steps for `count` blocks. A step should fit a CPU's cache, or fill an accelerator."""
+    size *= model.list_spec.scratch_factor
     if count * size <= tuning().one_step:
         return 1
-    atoms = tuning().step_on_tables if model.is_tabulated else tuning().step_on_networks
+    atoms = tuning().step_on_tables if model.runs_on_tables else tuning().step_on_networks
     return -(-count // max(1, atoms // size))
 
 
 def fold_blocks(
-    add: Callable[[T, Blocks], T], total: T, model: Model, inputs: Inputs, blocks: Blocks, *, one_by_one: bool = False
+    add: Callable[[T, Blocks], T],
+    total: T,
+    model: LocalModel,
+    inputs: Inputs,
+    blocks: Blocks,
+    *,
+    one_by_one: bool = False,
 ) -> T:
     """`total`, with each group of blocks added. Under `grad`, a large system keeps no intermediate values."""
+    blocks = blocks if model.runs_on_tables else blocks.halved_until(tuning().largest_block)
     count, size = blocks.atoms.shape
     if (step_count := count if one_by_one else steps(model, count, size)) == 1:
         return add(total, blocks)
@@ -47,7 +54,7 @@ def fold_blocks(
         group = group_from(step) if count % together else step
         if together > 1:
             return add(total, group), None
-        # A list has blocks enough for any mix of types, so its last ones are often empty.
+        # A list has enough blocks for any mix of types, so its last blocks are often empty.
         return unless_needless(group.atoms[0, 0] < n, lambda total: add(total, group), total), None
 
     if count % together:

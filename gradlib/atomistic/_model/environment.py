@@ -9,11 +9,9 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
-from gradlib.atomistic._neighbors.slots import Slots, spans, squared_lengths
+from gradlib.atomistic._neighbors.slots import Slots, TypePairs, pair_matrix, spans, squared_lengths
 from gradlib.atomistic._runtime.fusion_barrier import stored
 from gradlib.atomistic._runtime.tracing import when
-
-TypePairs = tuple[tuple[int, int], ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +26,9 @@ class Settings:
     key_types: int
     """How many types pick an embedding network: none, the neighbour's, or two."""
     protection: float = 0.0
-    excluded: TypePairs = ()
+    exclude_types: TypePairs = ()
     """The descriptor's `exclude_types`: such a neighbour takes a slot, which holds zeros."""
-    dropped: TypePairs = ()
+    pair_exclude_types: TypePairs = ()
     """The model's `pair_exclude_types`: such a neighbour takes no slot."""
     tensorflow_rules: bool = False
     """Follow a frozen TensorFlow graph, in `exclude_types` and where `sel` is too small."""
@@ -56,10 +54,7 @@ class Settings:
         return self.sel * self.type_count if self.mixed else self.sel
 
     def pair_matrix(self, pairs: TypePairs) -> np.ndarray:
-        matrix = np.zeros((self.type_count, self.type_count), bool)
-        for a, b in pairs:
-            matrix[a, b] = matrix[b, a] = True
-        return matrix
+        return pair_matrix(pairs, self.type_count)
 
 
 class Segment(NamedTuple):
@@ -118,7 +113,7 @@ def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots,
     inverse = 1 / (r + settings.protection)
     scale = 1 / deviation[centres]
     s = (w * inverse - mean[centres, None]) * scale[:, :1]
-    s = jnp.where(taken & ~live, 0, s) if settings.excluded else s
+    s = jnp.where(taken & ~live, 0, s) if settings.exclude_types else s
     length = w * inverse * inverse
     directions = (length * scale[:, i, None] * axis for i, axis in enumerate((x, y, z), 1))
     rows = jnp.stack([jnp.where(live, column, 0) for column in (s, *directions)], axis=-1)
@@ -144,8 +139,8 @@ def occupancy(settings: Settings, slots: Slots, centres: Array) -> tuple[Array, 
         taken.sum(-1, jnp.int32, keepdims=True) if settings.mixed else slots.count_by_type(taken, len(settings.sel))
     )
     padded = jnp.zeros_like(counts) if settings.unpadded else jnp.array(settings.sel, np.int32) - counts
-    if settings.excluded:
-        excluded = settings.pair_matrix(settings.excluded)
+    if settings.exclude_types:
+        excluded = settings.pair_matrix(settings.exclude_types)
         live = taken & ~slots.of_pairs(excluded, centres)
         if settings.tensorflow_rules and not settings.mixed:
             taken, padded = live, jnp.where(jnp.asarray(excluded)[centres], 0, padded)
@@ -156,7 +151,11 @@ def taken_slots(settings: Settings, slots: Slots, centres: Array) -> Array:
     """Which candidates take a slot. Pooled ones must be within a `sel` that is by type, as the caller knows."""
     squares = squared_lengths(jax.lax.stop_gradient(slots.vectors))
     inside = slots.filled & ~(squares > settings.rcut**2)  # NaN is inside, so that it reaches the energy
-    allowed = inside & ~slots.of_pairs(settings.pair_matrix(settings.dropped), centres) if settings.dropped else inside
+    allowed = (
+        inside & ~slots.of_pairs(settings.pair_matrix(settings.pair_exclude_types), centres)
+        if settings.pair_exclude_types
+        else inside
+    )
     total, limits, widths = sum(settings.sel), settings.slots_by_type, slots.widths
     all_fit = sum(widths) <= total and all(width <= limit for width, limit in zip(widths, limits))
     if all_fit or (slots.pooled_types is not None and not settings.mixed):

@@ -1,7 +1,6 @@
 """The fitting net: from an atom's features to its energy."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib._core.advice import spelled
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._runtime.tracing import STATIC
 
@@ -17,7 +15,7 @@ from gradlib.atomistic._runtime.tracing import STATIC
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fitting:
-    """An atom's energy is this function of its features, plus `offsets` of its type.
+    """An atom's energy is this function of its features, plus the offset of its type.
 
     The offsets are large and the rest is small, so they are kept apart until they can be added in float64.
     """
@@ -35,8 +33,8 @@ class Fitting:
     has_atom_ener: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     relative_to_vacuum: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     """By type: whether the network's value for features of zero is subtracted."""
-    silent: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
-    """By type: whether the atom's energy is zero (`atom_exclude_types`)."""
+    atom_exclude_types: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
+    """By type: whether the atom's energy is zero."""
 
     def __call__(
         self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None, first_change: Any = None
@@ -59,7 +57,11 @@ class Fitting:
             if any(self.relative_to_vacuum):
                 vacuum = energy(jnp.zeros_like(features[:1] if aparam is None else features))
                 energies -= jnp.where(jnp.asarray(self.relative_to_vacuum)[centres], vacuum, 0)
-        return jnp.where(jnp.asarray(self.silent)[centres], 0, energies) if any(self.silent) else energies
+        return (
+            jnp.where(jnp.asarray(self.atom_exclude_types)[centres], 0, energies)
+            if any(self.atom_exclude_types)
+            else energies
+        )
 
     def _inputs(self, fparam: Array | None, aparam: Array | None) -> list[tuple[Array, Array]]:
         pairs = (fparam, self.fparam_statistics), (aparam, self.aparam_statistics)
@@ -77,30 +79,18 @@ class Fitting:
         last = xp.asarray(self.networks.layers[-1].b)[:, 0] if self.has_last_bias else 0
         last = xp.where(np.array(self.relative_to_vacuum), 0, last).astype(biases.dtype)
         terms = xp.concatenate([biases.reshape(-1, len(last)), last[None]])
-        return xp.where(np.array([self.silent]), 0, terms)
+        return xp.where(np.array([self.atom_exclude_types]), 0, terms)
 
     def inner_offsets(self) -> Array:
         """[types]: all but `out_bias`. They belong to the networks' energy where that is blended with another."""
         terms = self.offset_terms()
         return terms[: self.biases.shape[1]].sum(0) + terms[-1]
 
-    def offsets(self, dtype: Any, xp: Any = jnp) -> Any:
-        """What each type of atom adds to its energy, summed in `dtype` by the array module `xp`."""
-        return self.offset_terms(xp).astype(dtype).sum(0)
-
     @property
     def input_counts(self) -> dict[str, int]:
         """The numbers of "fparam" and of "aparam"."""
         statistics = {"fparam": self.fparam_statistics, "aparam": self.aparam_statistics}
         return {name: 0 if values is None else values.shape[-1] for name, values in statistics.items()}
-
-    def checked_inputs(self, fparam: Any, aparam: Any, atoms: int, xp: Any = jnp) -> tuple[Any, Any]:
-        """`fparam` as [fparams] and `aparam` as [atoms, aparams], each None if the model has no such input."""
-        fparam = self.default_fparam if fparam is None else fparam
-        return (
-            _checked("fparam", fparam, self.fparam_statistics, (), xp),
-            _checked("aparam", aparam, self.aparam_statistics, (atoms,), xp),
-        )
 
 
 def split_exactly(values: np.ndarray, dtype: Any) -> np.ndarray:
@@ -110,26 +100,3 @@ def split_exactly(values: np.ndarray, dtype: Any) -> np.ndarray:
         terms.append(values.astype(dtype))
         values = values - terms[-1]
     return np.stack(terms)
-
-
-def _checked(name: str, values: Any, statistics: Array | None, leading: tuple[int, ...], xp: Any) -> Any:
-    if statistics is None:
-        if values is not None and np.size(values):
-            raise ValueError(f"{name} must be None, since this model takes none, but had shape {np.shape(values)}")
-        return None
-    count = statistics.shape[-1]
-    shape = (*leading, count)
-    if values is None:
-        advice = f"; give {option}" if (option := spelled(name, ["X"] * count)) else ""
-        raise ValueError(f"this model needs {name}, of shape {shape}, but none was given{advice}")
-    try:
-        values = xp.asarray(values, float)
-    except (TypeError, ValueError):
-        raise ValueError(f"{name} must be numbers of shape {shape}, but was {values!r}") from None
-    if values.shape in (shape, (1, *shape), (math.prod(shape),)) or (count == 1 and values.shape == leading):
-        values = values.reshape(shape)
-    elif values.shape not in ((count,), ()) or values.size != count:
-        raise ValueError(f"{name} must have shape {shape}, but had {values.shape}")
-    if xp is np and not np.isfinite(values).all():
-        raise ValueError(f"{name} must be finite, but held {values[~np.isfinite(values)][0]}")
-    return xp.broadcast_to(values, shape)

@@ -11,6 +11,8 @@ from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
+_NOT_IN_TENSORFLOW = "dpa4c", "se_e3_tebd"
+
 
 def with_graph_cutoffs(part: Descriptor) -> Descriptor:
     """A graph holds them as float32, and its ops subtract them as such."""
@@ -40,8 +42,10 @@ def as_in_graph(fitting: Fitting, model: Node) -> Fitting:
 
 def differences(model: Model) -> str:
     """In what a graph converted from `model` would give other numbers, whatever the structure."""
-    if any(part.beyond_deepmd() for part in model.parts):
-        return ""  # DeePMD-kit converts no such file
+    if model.short_range is not None or any(
+        part.beyond_deepmd() or part.name in _NOT_IN_TENSORFLOW for part in model.parts
+    ):
+        return ""  # DeePMD-kit converts no such file to a graph
     found = [
         f"TensorFlow has no skip connection or idt on layer {i} of the fitting net"
         for i in _layers_unlike_graph(model.fitting.networks)

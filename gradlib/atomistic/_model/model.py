@@ -1,7 +1,7 @@
-"""The record of a model, which everything below the public `Potential` works on."""
+"""The record of a DeePMD model."""
 
 import dataclasses
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import jax
 import numpy as np
@@ -10,12 +10,24 @@ from jax import Array
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.fitting import Fitting
 from gradlib.atomistic._model.short_range import ShortRange
-from gradlib.atomistic._model.source import Source
-from gradlib.atomistic._neighbors.layout import Needs
-from gradlib.atomistic._runtime.forks import require_jax
 from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.tabulate.table import Table
 
 M = TypeVar("M", bound="Model")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Narrowing:
+    """What differs between a model and its variant on narrow tables."""
+
+    tables: tuple[Table | None, ...]
+    """For each part of the descriptor, or None where the part stays as it is."""
+    first_weights: Array
+    """The weights of the fitting net's first layer, for the features of those tables."""
+    min_distance: Array
+    fingerprint: Array
+    """The fingerprint of the weights that `first_weights` was computed from."""
 
 
 @jax.tree_util.register_dataclass
@@ -29,9 +41,12 @@ class Model:
     min_distance: Array | None
     table_tolerance: Array | None
     """The `tol` that the knots were placed for."""
-    source: Source
+    source_key: Array | None
+    """The key of its `Source`."""
     type_map: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     short_range: ShortRange | None = None
+    narrowing: Narrowing | None = None
+    """Only a prepared model has this."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -42,11 +57,6 @@ class Model:
     def rcut(self) -> float:
         """The cutoff; for a hybrid, the largest."""
         return max(part.settings.rcut for part in self.parts)
-
-    @property
-    def sel(self) -> tuple[int, ...]:
-        """The number of neighbour slots, by type or in all, a hybrid's parts joined. 5000 where all count."""
-        return sum((part.settings.sel for part in self.parts), ())
 
     @property
     def is_tabulated(self) -> bool:
@@ -70,8 +80,8 @@ class Model:
 
 
 def without_tables(model: M) -> M:
-    parts = tuple(dataclasses.replace(part, table=None, pair_table=None) for part in model.parts)
-    return dataclasses.replace(model, parts=parts, min_distance=None, table_tolerance=None)
+    parts = tuple(dataclasses.replace(part, table=None, type_pair_table=None, fingerprint=None) for part in model.parts)
+    return dataclasses.replace(model, parts=parts, min_distance=None, table_tolerance=None, narrowing=None)
 
 
 def require_networks(model: Model, action: str) -> None:
@@ -80,24 +90,3 @@ def require_networks(model: Model, action: str) -> None:
             f"{action} needs the embedding networks, but this model comes from a compressed TensorFlow graph, which "
             "holds only their tables. Use it as it is, or load the graph from before `dp compress`"
         )
-
-
-def is_ensemble(model: Model) -> bool:
-    return model.min_nbor_dist.ndim > 0
-
-
-def needs_of(model: Model) -> Needs:
-    """What `model` asks of a neighbour list."""
-    by_type = model.fitting.networks.count > 1 or any(part.keyed_by_centre for part in model.parts)
-    every = [part.settings for part in model.parts]
-    return Needs(model.type_map, tuple(s.rcut for s in every), tuple(s.sel for s in every), by_type, bulk(model))
-
-
-def bulk(model: Model) -> int:
-    return max(part.bulk for part in model.parts)
-
-
-def own_precision(model: Model) -> Any:
-    """A context in which a float64 model stays float64, whatever `jax_enable_x64` is."""
-    require_jax()
-    return jax.enable_x64(model.dtype == np.float64 or jax.dtypes.canonicalize_dtype(float) == np.float64)

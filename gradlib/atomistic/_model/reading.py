@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from gradlib.atomistic._model import graph_rules, network_nodes, short_range, tables
+from gradlib.atomistic._model import graph_rules, network_nodes, short_range, table_checks, tables
 from gradlib.atomistic._model.descriptors.base import Context, read_descriptor
 from gradlib.atomistic._model.fitting import Fitting, split_exactly
 from gradlib.atomistic._model.model import Model
-from gradlib.atomistic._model.source import FORMAT_VERSION, Source
+from gradlib.atomistic._model.source import FORMAT_VERSION, Source, remembered
 from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
@@ -28,16 +28,17 @@ def from_tree(tree: Tree, name: str, dtype: np.dtype | None) -> Model:
         root = Node(tree)
         exact = _model(root)
         stored = _stored_dtype(exact)
-        model = _cast(exact, dtype or jax.dtypes.canonicalize_dtype(stored))
+        model = jax.device_put(cast(exact, dtype or jax.dtypes.canonicalize_dtype(stored)))
         model = _with_saved_tables(model, root.child("gradlib", {}))
     except ValueError as error:
         raise ValueError(f"cannot load {name}: {error}") from None
-    if dtype is None and model.dtype != stored:
+    if is_rounded := dtype is None and model.dtype != stored:
         warn(
             f"{name} holds float64 weights, which are read as float32 because jax_enable_x64 is off; call "
             'jax.config.update("jax_enable_x64", True) first, or pass dtype="float32"'
         )
-    return dataclasses.replace(model, source=Source.of(tree))
+    key = remembered(Source.of(tree, jax.tree.map(np.array, exact) if is_rounded else None))
+    return dataclasses.replace(model, source_key=jax.device_put(key.astype(model.dtype)))
 
 
 def checked_dtype(dtype: DTypeLike | None) -> np.dtype | None:
@@ -89,8 +90,8 @@ def _model(root: Node) -> Model:
     closest: Any = np.float64(0 if holder is None else holder.number("min_nbor_dist"))
     if len(stored := [part for part in parts if part.embedding is None]) not in (0, len(parts)):
         raise ValueError("a hybrid with some parts compressed and others not is not supported")
-    reach: Any = np.float64(max(map(tables.reach, stored))) if stored else None
-    return Model(parts, fitting, closest, reach, None, Source(), type_map, pairs)
+    covered: Any = np.float64(max(map(tables.min_covered_distance, stored))) if stored else None
+    return Model(parts, fitting, closest, covered, None, None, type_map, pairs)
 
 
 def _part_nodes(node: Node) -> list[Node]:
@@ -130,14 +131,14 @@ def _fitting(model: Node, types: int, features: int, backend: str) -> Fitting:
     is_open_ended = any(entry is not None for entry in stated) and backend not in ("TensorFlow", "gradlib")
     stated += [biases[:, t].sum() if is_open_ended else None for t in range(len(stated), types)]
     atom_ener: Any = np.array([entry or 0.0 for entry in stated])
-    silent = model.items("atom_exclude_types", [])
-    if not all(is_integer(t) and 0 <= t < types for t in silent):
+    excluded = model.items("atom_exclude_types", [])
+    if not all(is_integer(t) and 0 <= t < types for t in excluded):
         model.fail("atom_exclude_types", f"types from 0 to {types - 1}")
     given = tuple(entry is not None for entry in stated)
     flags = (
         given,
         (any(given),) * types if node.flag("mixed_types") else given,
-        tuple(t in silent for t in range(types)),
+        tuple(t in excluded for t in range(types)),
     )
     return Fitting(networks, biases, statistics[0], statistics[1], default, atom_ener, *flags)
 
@@ -155,8 +156,8 @@ def _stored_dtype(model: Model) -> np.dtype:
     return np.result_type(np.float32, *fitting, *(part.dtype for part in model.parts))
 
 
-def _cast(model: Model, dtype: np.dtype) -> Model:
-    """`model` on the device in `dtype`. What the cast takes from the last layer's `b` goes to the exact offsets."""
+def cast(model: Model, dtype: np.dtype) -> Model:
+    """A model as its file gave it, in `dtype`. What rounding takes from the last layer's `b` goes to the offsets."""
     fitting = model.fitting
     biases = np.array(fitting.biases, np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -171,7 +172,7 @@ def _cast(model: Model, dtype: np.dtype) -> Model:
         model = jax.tree.map(lambda array: np.array(array, dtype, order="C"), model)
     if not all(np.isfinite(array).all() for array in jax.tree.leaves(model)):
         raise ValueError(f"some of its numbers are too large for {dtype}")
-    return jax.device_put(model)
+    return model
 
 
 def _with_saved_tables(model: Model, ours: Node) -> Model:
@@ -194,9 +195,9 @@ def _with_saved_tables(model: Model, ours: Node) -> Model:
         if not ((np.diff(knots) > 0) | (knots[:, 1:] == knots[:, :1])).all() or (knots[:, 0] == knots[:, -1]).any():
             variables.fail(key, f"increasing in {model.dtype}")
         with jax.enable_x64(True):
-            part = tables.on_knots(part, knots, order)
+            part = tables.on_knots(part, knots, order, None if ours.get("tol", None) is None else ours.number("tol"))
         if not tables.covers(part, np.array(min_distance, model.dtype)):
             variables.fail(key, f"knots that cover distances from {min_distance}")
-        parts.append(tables.measured(part))
-    tolerance = ours.number("tol", max(map(tables.worst_error, parts)))
+        parts.append(table_checks.measured(part))
+    tolerance = ours.number("tol", max(map(table_checks.worst_error, parts)))
     return tables.with_tables(model, parts, min_distance, tolerance)

@@ -37,7 +37,7 @@ class ShortRange:
         r = r * jnp.where(r < self.start, jnp.nan, 1).astype(r.dtype)
         pairs = jnp.where(taken & ~(r >= settings.rcut), self._pair_energies(r, centres[:, None], slots.types()), 0)
         own = energies + fitting.inner_offsets()[centres]
-        share = jnp.where(jnp.asarray(fitting.silent)[centres], 0, self._share(r, taken))
+        share = jnp.where(jnp.asarray(fitting.atom_exclude_types)[centres], 0, self._share(r, taken))
         return energies + share * (pairs.sum(-1) / 2 - own)
 
     def _pair_energies(self, r: Array, centres: Array, neighbors: Array) -> Array:

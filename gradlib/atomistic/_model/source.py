@@ -1,8 +1,12 @@
-"""What a model remembers of its file beyond the numbers, so that it can be written back."""
+"""What a model remembers of its file beyond the numbers that it computes with, so that saving it loses nothing.
 
-import dataclasses
+This cannot be in the pytree's structure. That would keep models apart that differ only in a seed or a date, and make
+each compile anew. So the model has a small array as a key, which passes through `jit`, and the rest is kept here.
+"""
+
+import hashlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,32 +14,43 @@ import numpy as np
 from gradlib.atomistic.formats.dp.tree import Tree
 
 FORMAT_VERSION = 3
-"""Of the entries under a file's top-level key "gradlib". A file states the lowest that holds it.
+"""The version of the entries under a file's top-level key "gradlib". A file states the lowest version that holds it.
 
-2 adds the tables' `order`. 3 adds stored tables, parts without knots, the rules "pt-expt", and `only`.
+Version 2 adds the tables' `order`. Version 3 adds stored tables, parts without knots, the rules "pt-expt", and `only`.
 """
 
 
-@dataclasses.dataclass(frozen=True)
-class Source:
-    """A model's tree without its arrays, and with one network in place of each collection. It changes no value.
-
-    It does not survive `jit` or `tree.map`. As a part of the pytree's structure it would either keep models apart that
-    differ only in seeds or dates, or let JAX's caches hand one model's training input to another.
-    """
-
-    text: str = dataclasses.field(default="", repr=False)
+class Source(NamedTuple):
+    text: str = ""
+    """The model's tree as JSON, without its arrays, and with one network in place of each collection."""
+    float64_model: Any = None
+    """The model in NumPy arrays, if it was read as float32 only because `jax_enable_x64` was off."""
 
     @classmethod
-    def of(cls, tree: Tree) -> "Source":
+    def of(cls, tree: Tree, float64_model: Any = None) -> "Source":
         script = {"model_def_script": tree.get("model_def_script")}
-        return cls(json.dumps({**_skeleton(tree), **script}, default=_plain, skipkeys=True))
+        return cls(json.dumps({**_skeleton(tree), **script}, default=_plain, skipkeys=True), float64_model)
 
     def tree(self) -> Tree | None:
         return json.loads(self.text) if self.text else None
 
 
-jax.tree_util.register_pytree_node(Source, lambda source: ((), None), lambda *_: Source())
+_SOURCES: dict[tuple[float, ...], Source] = {}
+
+
+def remembered(source: Source) -> np.ndarray:
+    """The key of `source`: a hash of its contents, in four numbers that float32 holds exactly."""
+    digest = hashlib.sha256(source.text.encode())
+    for array in jax.tree.leaves(source.float64_model):
+        digest.update(array.tobytes())
+    key = np.frombuffer(digest.digest()[:8], "<u2").astype(np.float32)
+    _SOURCES[tuple(key.tolist())] = source
+    return key
+
+
+def recalled(key: Any) -> Source:
+    """The source with this key. It is empty if the key has been changed, as by averaging two models."""
+    return _SOURCES.get(tuple(np.asarray(key).tolist()), Source())
 
 
 def _skeleton(node: Any) -> Any:

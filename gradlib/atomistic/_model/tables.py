@@ -1,9 +1,7 @@
-"""Tables for a model's embedding networks: how they are built, and whether they still stand for the networks."""
+"""Builds the tables for a model's embedding networks."""
 
 import dataclasses
 import functools
-import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +12,12 @@ from jax import Array
 from jax.tree_util import Partial
 
 from gradlib._core.advice import offering
-from gradlib.atomistic._model import stored_tables
+from gradlib.atomistic._model import stored_tables, table_checks
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.model import M, Model, require_networks, without_tables
 from gradlib.atomistic._model.network import at_scalar
 from gradlib.atomistic._runtime.tracing import broadcasting
-from gradlib.tabulate import building, hermite, measuring
-from gradlib.tabulate.record import TableError, with_error
+from gradlib.tabulate import building, measuring
 from gradlib.tabulate.table import Table
 
 DEFAULT_MIN_DISTANCE = 0.1
@@ -30,8 +27,6 @@ DEFAULT_TOLERANCE = {"float64": 1e-7, "float32": 1e-5}
 _MOST_PAIR_CURVES = 128  # one network that is a curve for each pair of 118 types would take 20 GB as tables
 _EASY_TOLERANCE = 1e-8  # well above the floor that rounding sets
 _MARGIN = 1e-4  # of a range, at each end: keeps a padded slot inside the table whatever the rounding
-_HARMLESS_WEAR = {"float64": 1e-5, "float32": 1e-4}  # it shows in the curvature first, and far less in the slope
-_WORST_ERRORS: "weakref.WeakKeyDictionary[Descriptor, float]" = weakref.WeakKeyDictionary()
 
 
 def fitted(
@@ -55,15 +50,16 @@ def fitted(
             parts.append(part)
             continue
         on_host, members = jax.tree.map(lambda array: np.asarray(array, np.float64), part), []
-        for name, curve, *ends in zip(part_names, _functions(part), *on_host.table_ranges(min_distance, np)):
+        for name, curve, *ends in zip(
+            part_names, table_checks.curve_functions(part), *on_host.table_ranges(min_distance, np)
+        ):
             members.append(_fit_network(part, curve, name, tol, order, *ends))
             done += 1
             if progress is not None:
                 progress(done, sum(map(len, names)))
         # The rows are rounded up, so that models of one architecture often share a compilation.
         rows = -(-max(table.rows for table in members) // 32) * 32
-        table = jax.device_put(stored_tables.stacked(members, rows))
-        parts.append(dataclasses.replace(part, table=table, pair_table=pair_table(part)))
+        parts.append(with_table(part, jax.device_put(stored_tables.stacked(members, rows))))
     return with_tables(model, parts, min_distance, tol)
 
 
@@ -72,18 +68,19 @@ def takes_tables(part: Descriptor) -> bool:
     return part.embedding is None or len(part.curve_keys) <= max(part.embedding.count, _MOST_PAIR_CURVES)
 
 
-def pair_table(part: Descriptor) -> Array | None:
-    """A fresh one, for a kind that has any."""
-    return _pair_table(part) if part.settings.mixed else None
+def with_table(part: Descriptor, table: Table | None, knots_suit: Any = True) -> Descriptor:
+    """`part` with a `table` of its present networks, and with a table by pairs of types if its kind has one."""
+    by_pair = _type_pair_table(part) if part.settings.mixed else None
+    return table_checks.with_fingerprint(dataclasses.replace(part, table=table, type_pair_table=by_pair), knots_suit)
 
 
 @jax.jit
 @broadcasting
-def _pair_table(part: Descriptor) -> Array | None:
+def _type_pair_table(part: Descriptor) -> Array | None:
     return part.computed_by_pair()
 
 
-def reach(part: Descriptor) -> float:
+def min_covered_distance(part: Descriptor) -> float:
     """The shortest distance that stored tables cover, in NumPy arrays."""
     assert part.table is not None
     near, far, ends = 1e-3, part.settings.rcut, np.asarray(part.table.knots)[:, [0, -1]]
@@ -101,21 +98,19 @@ def with_tables(model: M, parts: Sequence[Descriptor], min_distance: float, tol:
 
 
 def reusing_knots(model: M, like: Model) -> M:
-    """`model` on tables with the knots of `like`. Pure."""
-    if not isinstance(like, Model) or like.min_distance is None or like.min_distance.ndim:
-        raise ValueError(f"like must be a single tabulated model, but was {like!r}")
+    """`model` on tables with the knots of `like`. Pure. If `like` has no `table_tolerance`, any knots are accepted."""
     if not model.has_networks and not like.has_networks:
         return model
     for each in model, like:
         require_networks(each, "tabulating on another model's knots")
     ours, theirs = ([(type(part), part.settings, part.options) for part in each.parts] for each in (model, like))
     if ours != theirs:
-        raise ValueError(f"like must have the same descriptors as {model!r}, but was {like!r}")
-    distance, tolerance = (
-        jnp.asarray(x, model.dtype) for x in jax.lax.stop_gradient((like.min_distance, like.table_tolerance))
+        raise ValueError("like must have the same descriptors as the model, but had others")
+    distance, tolerance = jax.tree.map(
+        lambda x: jax.lax.stop_gradient(x).astype(model.dtype), (like.min_distance, like.table_tolerance)
     )
     parts = tuple(
-        part if other.table is None else on_knots(part, other.table.knots, other.table.order)
+        part if other.table is None else on_knots(part, other.table.knots, other.table.order, tolerance)
         for part, other in zip(model.dense().parts, like.parts)
     )
     covered = jnp.stack([covers(part, distance) for part in parts]).all()
@@ -123,28 +118,32 @@ def reusing_knots(model: M, like: Model) -> M:
         raise ValueError("like must have knots that cover this model's inputs, but was made for other davg and dstd")
     # A traced model cannot be refused, so its tables are made to cover no distance.
     distance = jnp.where(covered, distance, jnp.inf)
-    return dataclasses.replace(model, parts=parts, min_distance=distance, table_tolerance=tolerance)
+    return dataclasses.replace(model, parts=parts, min_distance=distance, table_tolerance=tolerance, narrowing=None)
 
 
 def by_name(model: Model) -> dict[str, Table]:
-    return {
-        name: jax.device_put(stored_tables.member(part.table, index))
-        for part, names in zip(model.parts, _network_names(model))
-        if part.table is not None
-        for index, name in enumerate(names)
-    }
+    found: dict[str, Table] = {}
+    for part, names in zip(jax.device_get(model.parts), _network_names(model)):
+        if part.table is not None and not table_checks.is_up_to_date([part], np):
+            part = table_checks.measured(part)  # a stored error may be from other weights
+        found |= {name: stored_tables.member(part.table, i) for i, name in enumerate(names) if part.table is not None}
+    return {name: jax.device_put(table) for name, table in found.items()}
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def on_knots(part: Descriptor, knots: Array, order: int) -> Descriptor:
-    """`part` with tables of its present networks on `knots` [networks, rows + 1]. Pure and differentiable."""
+def on_knots(part: Descriptor, knots: Array, order: int, tolerance: Any = None) -> Descriptor:
+    """`part` with tables of its present networks on `knots` [networks, rows + 1]. Pure and differentiable.
+
+    Given the `tolerance` that the knots were placed for, it also checks whether they still suit the networks.
+    """
     curves, knots = jax.tree.map(lambda array: array.astype(float), (part.curves, knots))  # float64 if it is on
 
-    def rows(index: Array, knots: Array) -> Array:
-        return building.from_function(Partial(at_scalar, curves[index]), knots, order, is_padded=True)[1]
+    def build(index: Array, knots: Array) -> tuple[Array, Any]:
+        rows = building.from_function(Partial(at_scalar, curves[index]), knots, order, is_padded=True)[1]
+        return rows, tolerance is None or table_checks.knots_suit(curves[index], knots, rows, tolerance)
 
-    table = Table(knots.astype(part.dtype), jax.vmap(rows)(jnp.arange(len(knots)), knots).astype(part.dtype))
-    return dataclasses.replace(part, table=table, pair_table=pair_table(part))
+    rows, knots_suit = jax.vmap(build)(jnp.arange(len(knots)), knots)
+    return with_table(part, Table(knots.astype(part.dtype), rows.astype(part.dtype)), knots_suit.all())
 
 
 @jax.jit
@@ -156,47 +155,6 @@ def covers(part: Descriptor, min_distance: Array) -> Array:
     return ((part.table.knots[:, 0] <= lower) & (part.table.knots[:, -1] >= upper)).all() & jnp.isfinite(min_distance)
 
 
-def measured(part: Descriptor) -> Descriptor:
-    """`part` with the error of its tables measured against its networks."""
-    if part.table is None:
-        return part
-    if part.embedding is None:
-        raise ValueError("tables from a compressed TensorFlow graph have no networks to be measured against")
-    members = [stored_tables.member(part.table, i).measure(curve) for i, curve in enumerate(_functions(part))]
-    errors = TableError(*np.transpose([member.error or [np.nan] * 3 for member in members]))
-    return dataclasses.replace(part, table=with_error(part.table, errors))
-
-
-def is_worn(model: Model) -> bool:
-    """Whether the weights have moved so far from those that the knots were placed for that a table is far off."""
-    if model.table_tolerance is None:
-        return False
-    for part in model.parts:
-        if part not in _WORST_ERRORS:
-            _WORST_ERRORS[part] = worst_error(part)
-    bound = max(2 * float(model.table_tolerance), _HARMLESS_WEAR[model.dtype.name])  # no two measurements are alike
-    return any(_WORST_ERRORS[part] > bound for part in model.parts)
-
-
-def worst_error(part: Descriptor) -> float:
-    """Of the derivatives that its tables match. They are measured if they have changed since they last were."""
-    if part.table is None:
-        return 0.0
-    errors = part.table.error or measured(part).table.error  # type: ignore[union-attr]
-    return math.inf if errors is None else float(np.array(errors)[: part.table.order + 1].max())
-
-
-def third_order_error(table: Any) -> float:
-    """That of stored tables, relative to the largest entry. A quintic's is half of its jump at a knot."""
-    errors = [0.0]
-    for index in range(len(table.knots)):
-        own = stored_tables.member(table, index)
-        offsets = np.diff(own.knots.astype(np.float64))[:, None] * [0, 1]
-        ends = hermite.derivatives(own.coefficients[1:-1].astype(np.float64), offsets, 4)[:, :, 3]
-        errors += [np.abs(ends[1:, 0] - ends[:-1, 1]).max(initial=0) / 2 / np.abs(ends).max()] if ends.any() else []
-    return max(errors)
-
-
 def follows_networks(part: Descriptor) -> bool:
     """Whether the tables are, to rounding, those that `on_knots` makes of the networks."""
     if part.table is None:
@@ -206,7 +164,9 @@ def follows_networks(part: Descriptor) -> bool:
     with jax.enable_x64(True):
         fresh = jax.device_get(on_knots(part, part.table.knots, part.table.order))
     rebuilt, rounding = fresh.table, 128 * np.finfo(part.dtype).eps
-    if part.pair_table is not None and not np.allclose(part.pair_table, fresh.pair_table, rounding, rounding):
+    if part.type_pair_table is not None and not np.allclose(
+        part.type_pair_table, fresh.type_pair_table, rounding, rounding
+    ):
         return False
     for knots, *both in zip(rebuilt.knots, np.asarray(part.table.coefficients), rebuilt.coefficients):
         x = measuring.probe_points(knots, part.table.order)
@@ -240,9 +200,3 @@ def _fit_network(part: Descriptor, curve: Any, name: str, tol: float, order: int
         kinked = {layer.activation for layer in getattr(part.embedding, "layers", ())} & {"relu", "relu6"}
         cause = f", whose activation {kinked.pop()} is not smooth" if kinked else ""
         raise ValueError(f"cannot tabulate the network {name}{cause}: {error}") from None
-
-
-def _functions(part: Descriptor) -> list[Partial]:
-    """Each curve, in float64."""
-    curves = jax.tree.map(lambda weights: np.asarray(weights, np.float64), part.curves)
-    return [Partial(at_scalar, curves[index]) for index in range(curves.count)]

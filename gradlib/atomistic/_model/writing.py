@@ -1,24 +1,27 @@
 """From a `Model` to the tree of a DeePMD model file."""
 
+import dataclasses
 import datetime
 from typing import Any
 
 import jax
 import numpy as np
 
-from gradlib.atomistic._model import network_nodes, tables
+from gradlib.atomistic._model import network_nodes, reading, tables
 from gradlib.atomistic._model.fitting import Fitting
 from gradlib.atomistic._model.model import Model, without_tables
-from gradlib.atomistic._model.source import FORMAT_VERSION
+from gradlib.atomistic._model.source import FORMAT_VERSION, recalled
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
 
 
 def to_tree(model: Model) -> Tree:
     """DeePMD's top-level tree for `model`, with NumPy arrays in place."""
-    tree, model = model.source.tree(), jax.tree.map(np.asarray, model)
+    source, model = recalled(model.source_key), jax.tree.map(np.asarray, model)
     ours = _our_entries(model)
-    tree = tree or _new_tree(model)
+    if source.float64_model is not None and model.dtype == np.float32:
+        model = _with_unrounded_weights(model, source.float64_model)
+    tree = source.tree() or _new_tree(model)
     node: Tree = nodes.without_zbl(tree["model"]) | {"type": "standard"}
     types = len(model.type_map)
     for part, part_node in zip(model.parts, _part_nodes(node["descriptor"]), strict=True):
@@ -42,6 +45,21 @@ def to_tree(model: Model) -> Tree:
     if model.min_nbor_dist > 0:
         tree["@variables"] = {"min_nbor_dist": np.array(model.min_nbor_dist, np.float64)}
     return tree | {"backend": "gradlib", "time": str(datetime.datetime.now(datetime.UTC)), "gradlib": ours}
+
+
+def _with_unrounded_weights(model: Model, original: Model) -> Model:
+    """`model` in float64, with each array that has not changed since loading as its file had it."""
+    rounded, exact = (reading.cast(original, np.dtype(dtype)) for dtype in (np.float32, np.float64))
+    fields: dict[str, Any] = vars(without_tables(model) if model.has_networks else model) | {"source_key": None}
+    bare = Model(**fields)
+    model = jax.tree.map(
+        lambda now, old, wide: wide if np.array_equal(now, old) else now.astype(float), bare, rounded, exact
+    )
+    # The rounding error of the last layer's `b` was moved into the biases, and only one of the two may have changed.
+    biases: Any = np.array(model.fitting.biases)
+    before, after = (each.fitting.offset_terms(np).sum(0, dtype=float) for each in (bare, model))
+    biases[0, -1] += np.where(np.isclose(before, after, rtol=1e-14, atol=0), 0, before - after)
+    return dataclasses.replace(model, fitting=dataclasses.replace(model.fitting, biases=biases))
 
 
 def _our_entries(model: Model) -> Tree:
@@ -73,7 +91,7 @@ def _our_entries(model: Model) -> Tree:
 
 
 def _new_tree(model: Model) -> Tree:
-    """A tree to fill in, for a model that has forgotten its file."""
+    """A tree to fill in, for a model whose source is not known."""
     type_map, networks = list(model.type_map), model.fitting.networks
     parts, layers = [part.new_node(type_map) for part in model.parts], network_nodes.new_layers(networks)
     is_mixed = networks.count == 1 and (len(type_map) > 1 or any(part.settings.mixed for part in model.parts))
@@ -82,8 +100,8 @@ def _new_tree(model: Model) -> Tree:
         parts[0] if len(parts) == 1 else nodes.hybrid(parts),
         nodes.fitting({}, type_map, nets, _input_statistics(model.fitting)),
         np.zeros(0),
-        np.flatnonzero(model.fitting.silent).tolist(),
-        list(map(list, model.parts[0].settings.dropped)),
+        np.flatnonzero(model.fitting.atom_exclude_types).tolist(),
+        list(map(list, model.parts[0].settings.pair_exclude_types)),
     )
     return nodes.top_level(node, "gradlib", None)
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._neighbors import cell_list
-from gradlib.atomistic._neighbors.layout import Layout, Needs
-from gradlib.atomistic._neighbors.pairs import COINCIDENT, MAX_NEIGHBORS, is_plain
+from gradlib.atomistic._neighbors.layout import Layout, ListSpec
+from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, OVERLAP_DISTANCE, is_plain
 from gradlib.atomistic._neighbors.structure import Periodicity, Structure, padded
 from gradlib.atomistic._runtime.tracing import broadcasting
 from gradlib.atomistic._runtime.tuning import tuning
@@ -23,20 +23,20 @@ _MARGIN = 1 + 1e-9  # on the reach of the count, so that the search cannot find 
 class DeviceSearch:
     """Like `HostSearch`, on the structure padded to `length` atoms. It serves only if it `is_ordinary`."""
 
-    def __init__(self, structure: Structure, needs: Needs, depth: float, length: int) -> None:
-        self.structure, self.needs, self._depth = structure, needs, depth
-        n, type_count = len(structure.types), len(needs.type_map)
+    def __init__(self, structure: Structure, spec: ListSpec, depth: float, length: int) -> None:
+        self.structure, self.spec, self._depth = structure, spec, depth
+        n, type_count = len(structure.types), len(spec.type_map)
         groups = -(-length // tuning().searched_together)
         atoms = padded(np.arange(n, dtype=np.int32), groups * -(-length // groups), length).reshape(groups, -1)
         arrays = padded(structure.types, length, type_count), padded(structure.positions, length), structure.cell
         with _in_float64():
             self._atoms = jax.device_put(atoms)
-            self._grid = _binned(type_count, structure.pbc, max(needs.cutoffs) + depth, *arrays)
+            self._grid = _binned(type_count, structure.pbc, max(spec.cutoffs) + depth, *arrays)
         self._found: dict[float, tuple[Array, Array, Array]] = {}
 
     def is_ordinary(self) -> bool:
         """Otherwise the host must search, which copes with the structure or names its fault."""
-        return is_plain(self.structure, max(self.needs.cutoffs) + self._depth) and bool(self._census(self._depth)[2])
+        return is_plain(self.structure, max(self.spec.cutoffs) + self._depth) and bool(self._census(self._depth)[2])
 
     def counts(self, depth: float) -> np.ndarray:
         return np.asarray(self._census(depth)[0])[: len(self.structure.types)]
@@ -54,10 +54,10 @@ class DeviceSearch:
 
     def _census(self, depth: float) -> tuple[Array, Array, Array]:
         if depth not in self._found:
-            reaches = (np.array(self.needs.cutoffs) + depth) * _MARGIN
+            reaches = (np.array(self.spec.cutoffs) + depth) * _MARGIN
             with _in_float64():
                 self._found[depth] = _census(
-                    self._grid, self.structure.pbc, len(self.needs.type_map), reaches, self._atoms
+                    self._grid, self.structure.pbc, len(self.spec.type_map), reaches, self._atoms
                 )
         return self._found[depth]
 
@@ -80,7 +80,7 @@ def _binned(type_count: int, pbc: Periodicity, reach: Array, types: Array, *geom
 def _census(grid: cell_list.Grid, pbc: Periodicity, type_count: int, reaches: Array, atoms: Array) -> Any:
     counts, most, nearest = cell_list.census(grid, pbc, reaches, type_count, atoms)
     and_all = jnp.concatenate([counts, counts.sum(2, counts.dtype, keepdims=True)], axis=2)
-    return counts, and_all.max(0), (grid.visits > 0) & (most <= MAX_NEIGHBORS) & (nearest > 2 * COINCIDENT)
+    return counts, and_all.max(0), (grid.visits > 0) & (most <= MAX_NEIGHBORS) & (nearest > 2 * OVERLAP_DISTANCE)
 
 
 _fill = jax.jit(broadcasting(cell_list.fill), static_argnums=(1, 2, 3))

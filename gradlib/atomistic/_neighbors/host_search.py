@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gradlib.atomistic._neighbors.layout import Layout, Needs
+from gradlib.atomistic._neighbors.layout import Layout, ListSpec
 from gradlib.atomistic._neighbors.pairs import REACH, Pairs, find_pairs
+from gradlib.atomistic._neighbors.slots import TypePairs, pair_matrix
 from gradlib.atomistic._neighbors.structure import Structure
 from gradlib.atomistic._runtime.threads import in_parallel
 
@@ -17,18 +18,18 @@ _COLUMN_BITS = 13  # enough for MAX_NEIGHBORS
 class HostSearch:
     """The pairs up to `depth` beyond the cutoffs. It takes any structure, or names what is wrong with it."""
 
-    def __init__(self, structure: Structure, needs: Needs, depth: float, pairs: Pairs | None = None) -> None:
-        self.structure, self.needs = structure, needs
-        self._pairs = pairs = find_pairs(structure, max(needs.cutoffs) + depth) if pairs is None else pairs
-        self._groups = pairs.first * len(needs.type_map) + structure.types.take(pairs.second)
+    def __init__(self, structure: Structure, spec: ListSpec, depth: float, pairs: Pairs | None = None) -> None:
+        self.structure, self.spec = structure, spec
+        self._pairs = pairs = find_pairs(structure, max(spec.cutoffs) + depth) if pairs is None else pairs
+        self._groups = pairs.first * len(spec.type_map) + structure.types.take(pairs.second)
         self._farthest = pairs.distances.max(initial=0)
         self._counts: dict[float, np.ndarray] = {}
 
     def counts(self, depth: float) -> np.ndarray:
         """[n, parts, types]: the neighbours up to `depth` beyond each cutoff."""
         if depth not in self._counts:
-            shape = len(self.structure.types), len(self.needs.type_map)
-            inside = (self._groups[self._within(cutoff + depth)] for cutoff in self.needs.cutoffs)
+            shape = len(self.structure.types), len(self.spec.type_map)
+            inside = (self._groups[self._within(cutoff + depth)] for cutoff in self.spec.cutoffs)
             counted = [np.bincount(groups, minlength=math.prod(shape)).reshape(shape) for groups in inside]
             self._counts[depth] = np.stack(counted, axis=1)
         return self._counts[depth]
@@ -37,11 +38,14 @@ class HostSearch:
         """[parts, segments]: the slots that would just hold them."""
         return (self.counts(depth).sum(2, keepdims=True) if pooled else self.counts(depth)).max(0, initial=0)
 
-    def closest(self, ignored: np.ndarray) -> float:
-        """The shortest distance between atoms whose types are not `ignored` [types, types]."""
-        pairs, types = self._pairs, self.structure.types
-        seen = ~ignored[types[pairs.first], types[pairs.second]] if ignored.any() else True
-        return pairs.distances.min(initial=np.inf, where=seen)
+    def closest(self, ignored: TypePairs) -> np.ndarray:
+        """[n]: the distance to each atom's nearest neighbour, leaving out the `ignored` pairs of types."""
+        pairs, types, distances = self._pairs, self.structure.types, self._pairs.distances
+        if ignored:
+            is_ignored = pair_matrix(ignored, len(self.spec.type_map))[types[pairs.first], types[pairs.second]]
+            distances = np.where(is_ignored, np.inf, distances)
+        nearest = np.minimum.reduceat(np.append(distances, np.inf), pairs.bounds[:-1])
+        return np.where(np.diff(pairs.bounds) > 0, nearest, np.inf)
 
     def fill(self, layout: Layout, depth: float, atoms: np.ndarray, no_atom: int) -> tuple[Any, Any, Any]:
         """`Blocks.index` and `Blocks.shifts` for `Blocks.atoms`, and the list's `margins`.
@@ -80,7 +84,7 @@ class HostSearch:
         groups, distances = self._groups[own], self._pairs.distances[own]
         order = np.lexsort((distances, groups))
         first_left_out = np.searchsorted(groups[order], crowded) + np.array(widths)[crowded % len(widths)]
-        return distances[order][first_left_out].min() / REACH**2 - self.needs.cutoffs[part]
+        return distances[order][first_left_out].min() / REACH**2 - self.spec.cutoffs[part]
 
 
 def pairs_in_slots(types: np.ndarray, pairs: Pairs, segments: tuple[int, ...], atoms: np.ndarray) -> tuple[Any, Any]:

@@ -1,15 +1,13 @@
 """The shape of a neighbour list: its slots for each type of neighbour, and its blocks of atoms."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradlib.atomistic._neighbors.slots import Slots, spans
-from gradlib.atomistic._runtime.tuning import tuning
+from gradlib.atomistic._neighbors.slots import Slots, TypePairs, spans
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,26 +42,31 @@ class Layout:
         return Slots._make((*arrays, widths))
 
 
-class Needs(NamedTuple):
-    """What a model asks of its lists."""
+class ListSpec(NamedTuple):
+    """What a model asks of its neighbour lists, and of the structures that they are made for."""
 
     type_map: tuple[str, ...]
     cutoffs: tuple[float, ...]
     sel: tuple[tuple[int, ...], ...]
-    """For each part: the most neighbours that count, by type or in all."""
+    """For each part of the descriptor: the most neighbours that count, for each type or in total."""
     one_type_per_block: bool
-    bulk: int = 1
-    """Its blocks may be only the largest over this."""
+    scratch_factor: int = 1
+    """Memory per atom, relative to se_e2_a. Blocks shrink by this factor."""
+    pair_exclude_types: TypePairs = ()
+    """Pairs of types that are not neighbours for the model."""
+    unseen_pairs: TypePairs = ()
+    """Pairs of types whose distance reaches no table, so that `min_distance` does not apply to them."""
+    least_distance: float = 0.0
+    """Below this distance the model has no value."""
+
+    @property
+    def has_sel_by_type(self) -> bool:
+        return any(len(sel) > 1 for sel in self.sel)
 
     def layout(self, widths: Any) -> Layout:
         """The layout with `widths` [parts, segments] slots."""
         as_tuples = tuple(map(tuple, np.asarray(widths).tolist()))
         return Layout(self.type_map, self.cutoffs, as_tuples, self.one_type_per_block)
-
-    def block_shape(self, atoms: int) -> tuple[int, int]:
-        """The number and size of blocks that hold `atoms` atoms cheaply, whatever their types."""
-        groups = max(1, min(len(self.type_map) if self.one_type_per_block else 1, atoms))
-        return cheapest_blocks(lambda size: max(1, (atoms + groups * (size - 1)) // size), self.bulk)
 
 
 class Blocks(NamedTuple):
@@ -78,12 +81,12 @@ class Blocks(NamedTuple):
     shifts: Any
     """[blocks, size, slots, 3]: the neighbour is at `positions[index] + shifts @ cell`."""
 
-
-def cheapest_blocks(count_for: Callable[[int], int], bulk: int) -> tuple[int, int]:
-    """The number and size of blocks that cost least, if `count_for(size)` are needed of each size."""
-    sizes = *range(1, 16), *range(16, 1025, 8), *range(1280, 4097, 256)
-    shapes = [(count_for(size), size) for size in sizes if size <= max(1, tuning().largest_block // bulk)]
-    return min(shapes, key=lambda shape: shape[0] * (shape[1] + tuning().block_overhead))
+    def halved_until(self, most: int) -> "Blocks":
+        """The same atoms in blocks of half the size, as often as needed for at most `most` atoms in a block."""
+        count, size = self.atoms.shape
+        while size > most and size % 2 == 0:
+            count, size = 2 * count, size // 2
+        return Blocks(*(array.reshape(count, size, *array.shape[2:]) for array in self))
 
 
 def arrange(layout: Layout, types: np.ndarray, chosen: np.ndarray, size: int, count: int = 0) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from gradlib._core.arguments import is_traced
 from gradlib.atomistic._neighbors import sharding, staleness, updating
-from gradlib.atomistic._neighbors.layout import Needs
+from gradlib.atomistic._neighbors.layout import ListSpec
 from gradlib.atomistic._neighbors.record import ListRecord
 
 
@@ -80,17 +80,17 @@ def checked_geometry(neighbors: Neighbors, positions: Any, cell: Any) -> tuple[A
     return positions, cell if all(pbc) else jnp.where(np.array(pbc)[:, None], cell, 0)
 
 
-def require_fit(needs: Needs, neighbors: Neighbors) -> None:
-    """Raises unless `neighbors` is a list that a model with these `needs` can use."""
+def require_fit(spec: ListSpec, neighbors: Neighbors) -> None:
+    """Raises unless `neighbors` is a list that a model with this `spec` can use."""
     if not isinstance(neighbors, Neighbors):
         raise TypeError(f"neighbors must be the result of model.neighbors, but was a {type(neighbors).__name__}")
     theirs = neighbors.layout
-    if (theirs.type_map, theirs.cutoffs) != (needs.type_map, needs.cutoffs):
+    if (theirs.type_map, theirs.cutoffs) != (spec.type_map, spec.cutoffs):
         raise ValueError(
-            f"neighbors must be built for type_map {needs.type_map} and cutoffs {needs.cutoffs}, but were built by "
+            f"neighbors must be built for type_map {spec.type_map} and cutoffs {spec.cutoffs}, but were built by "
             f"another model, for {theirs.type_map} and {theirs.cutoffs}"
         )
-    if needs.one_type_per_block and not theirs.one_type_per_block:
+    if spec.one_type_per_block and not theirs.one_type_per_block:
         raise ValueError("neighbors must have their atoms sorted by type, but were built by another kind of model")
 
 

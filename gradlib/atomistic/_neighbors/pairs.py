@@ -10,7 +10,7 @@ from gradlib.atomistic._neighbors.structure import Structure
 MAX_NEIGHBORS = 5000
 """Neighbours of one atom, the skin included. Diamond has 1,300 within 12 Å."""
 
-COINCIDENT = 1e-6
+OVERLAP_DISTANCE = 1e-6
 """Atoms nearer than this, in Å, are taken to be a mistake."""
 
 REACH = 1 + 1e-12
@@ -36,7 +36,7 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
     """All pairs within `cutoff`, periodic images included."""
     import vesin
 
-    positions, _, cell, pbc = structure
+    positions, cell, pbc = structure.positions, structure.cell, structure.pbc
     if not len(positions):
         return Pairs(np.zeros(0, int), np.zeros(0, int), np.zeros((0, 3), np.int32), np.zeros(0), np.zeros(1, int))
     cutoff *= REACH
@@ -58,10 +58,10 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
     bounds = np.searchsorted(first, np.arange(len(positions) + 1))
     if len(first):
         nearest = distances.argmin()
-        if distances[nearest] < COINCIDENT:
+        if distances[nearest] < OVERLAP_DISTANCE:
             a, b = sorted((first[nearest], second[nearest]))
             image = ", counting periodic images" if shifts[nearest].any() else ""
-            raise ValueError(f"atoms {a} and {b} coincide: they are within {COINCIDENT:g} Å of each other{image}")
+            raise ValueError(f"atoms {a} and {b} coincide: they are within {OVERLAP_DISTANCE:g} Å of each other{image}")
         if (most := np.diff(bounds).max()) > MAX_NEIGHBORS:
             _refuse(most, cutoff)
     shifts = shifts if change is None else (shifts @ change).astype(np.int32)
@@ -77,8 +77,12 @@ def joined(structures: Sequence[Structure], found: Sequence[Pairs]) -> tuple[Str
     )
     first, second, shifts, distances = map(np.concatenate, zip(*moved))
     positions, types = (np.concatenate(arrays) for arrays in zip(*(structure[:2] for structure in structures)))
+    fparams, aparams = [each.fparam for each in structures], [each.aparam for each in structures]
+    fparam = None if fparams[0] is None else np.repeat(np.array(fparams), np.diff(starts), axis=0)
+    aparam = None if aparams[0] is None else np.concatenate(list(map(np.asarray, aparams)))
     bounds = np.searchsorted(first, np.arange(len(types) + 1))
-    return Structure(positions, types, np.eye(3), (True, True, True)), Pairs(first, second, shifts, distances, bounds)
+    whole = Structure(positions, types, np.eye(3), (True, True, True), fparam, aparam)
+    return whole, Pairs(first, second, shifts, distances, bounds)
 
 
 def is_plain(structure: Structure, cutoff: float) -> bool:
@@ -93,8 +97,10 @@ def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.nd
     if not pbc.all():
         box[~pbc] = np.linalg.svd(cell)[2][pbc.sum() :]  # unit vectors at right angles to the periodic ones
     lengths, heights = np.linalg.norm(box, axis=1), 1 / np.linalg.norm(np.linalg.inv(box), axis=0)
-    if lengths[pbc].min(initial=np.inf) < COINCIDENT:
-        raise ValueError(f"each atom coincides with its own image: a cell vector is shorter than {COINCIDENT:g} Å")
+    if lengths[pbc].min(initial=np.inf) < OVERLAP_DISTANCE:
+        raise ValueError(
+            f"each atom coincides with its own image: a cell vector is shorter than {OVERLAP_DISTANCE:g} Å"
+        )
     if (heights > np.minimum(lengths / 3, cutoff)).all():
         return box, None
     from ase.geometry import minkowski_reduce

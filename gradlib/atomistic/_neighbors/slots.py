@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+TypePairs = tuple[tuple[int, int], ...]
+
 
 class Slots(NamedTuple):
     """Those of some atoms."""
@@ -43,6 +45,14 @@ class Slots(NamedTuple):
 def squared_lengths(vectors: Any) -> Array:
     x, y, z = jnp.unstack(vectors, axis=-1)
     return x * x + y * y + z * z
+
+
+def pair_matrix(pairs: TypePairs, type_count: int) -> np.ndarray:
+    """[types, types]: true for each of `pairs`, in both orders."""
+    matrix = np.zeros((type_count, type_count), bool)
+    for a, b in pairs:
+        matrix[a, b] = matrix[b, a] = True
+    return matrix
 
 
 def spans(widths: Sequence[int]) -> list[slice]:

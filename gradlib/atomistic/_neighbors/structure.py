@@ -23,6 +23,10 @@ class Structure(NamedTuple):
     cell: np.ndarray
     """[3, 3], float64, with zeros for the vectors of open axes."""
     pbc: Periodicity
+    fparam: np.ndarray | None = None
+    """[fparams]. If several structures are packed into one, there is a row for each atom."""
+    aparam: np.ndarray | None = None
+    """[n, aparams]"""
 
 
 def checked_structure(type_map: Sequence[str], positions: Any, types: Any, cell: Any, pbc: Any) -> Structure:

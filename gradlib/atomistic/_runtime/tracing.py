@@ -47,13 +47,13 @@ def unless_needless(is_needed: Array, function: Callable[[T], T], state: T) -> T
     """`function(state)`, which must equal `state` unless it `is_needed`. Unlike `when`, it can be differentiated."""
     if jax.sharding.get_abstract_mesh().manual_axes:  # a device that skipped a sum would leave the others waiting
         return function(state)
-    return jax.lax.cond(_in_any_lane(is_needed), function, lambda state: state, state)
+    return jax.lax.cond(in_any_lane(is_needed), function, lambda state: state, state)
 
 
 @jax.custom_batching.custom_vmap
-def _in_any_lane(flag: Array) -> Array:
-    """One answer for all lanes of a `vmap`. A `cond` on several would copy all that it closes over for each."""
+def in_any_lane(flag: Array) -> Array:
+    """Whether `flag` is set in any lane of a `vmap`. With a flag for each lane, a `cond` would run both branches."""
     return flag
 
 
-_in_any_lane.def_vmap(lambda size, is_batched, flags: (_in_any_lane(flags.any()), False))
+in_any_lane.def_vmap(lambda size, is_batched, flags: (in_any_lane(flags.any()), False))

@@ -15,6 +15,8 @@ class Tuning:
     largest_block: int
     block_overhead: int
     """A block's own cost. On an accelerator it is the copy of its fitting net."""
+    list_block_factor: int
+    """Multiplies those two numbers for a list of over `one_step` atoms, where XLA shares each block among the cores."""
     shared_blocks: tuple[int, int, int]
     """The blocks of the host functions: for up to 32 atoms, for up to 512, and for more."""
     shared_block_on_networks: int
@@ -47,6 +49,7 @@ class Tuning:
 CPU = Tuning(
     largest_block=128,
     block_overhead=12,
+    list_block_factor=4,
     shared_blocks=(8, 64, 128),
     shared_block_on_networks=32,
     most_scratch=30 * 2**20,
@@ -67,6 +70,7 @@ CPU = Tuning(
 GPU = Tuning(
     largest_block=4096,
     block_overhead=64,
+    list_block_factor=1,
     shared_blocks=(32, 256, 4096),
     shared_block_on_networks=4096,
     most_scratch=math.inf,

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradlib.atomistic._api import arguments
-from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._engine import pure
+from gradlib.atomistic._api.potential import Potential, traceable
+from gradlib.atomistic._engine import traced
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._runtime.tracing import broadcasting
 
@@ -85,9 +85,8 @@ def _predict(batch: Batch, model: Potential) -> Labels:
 @broadcasting
 def predict_frame(frame: Batch, model: Potential, axis: str | None = None) -> Labels:
     """For a batch without its first axis. Along the mesh's `axis`, each device has other atoms in its list."""
-    inputs = arguments.geometry(model, frame.positions, frame.cell, frame.neighbors)
-    inputs = arguments.with_parameters(model, inputs, frame.fparam, frame.aparam)
-    share = pure.energy_forces_virial(model, inputs, frame.neighbors)
+    inputs = arguments.for_traced(model.core, frame.positions, frame.cell, frame.neighbors, frame.fparam, frame.aparam)
+    share = traced.energy_forces_virial(core := traceable(model), inputs, frame.neighbors)
     energy, forces, virial = share if axis is None else jax.lax.psum(share, axis)
-    offsets = (model.fitting.offset_terms() - frame.baseline).sum(0)
+    offsets = (core.offset_terms() - frame.baseline).sum(0)
     return Labels(energy + offsets.at[frame.neighbors.types].get(mode="fill", fill_value=0).sum(), forces, virial)

@@ -9,7 +9,6 @@ from gradlib._core.arguments import static_int
 from gradlib._core.averages import root_mean
 from gradlib.atomistic._api.frame import Frame, checked_frames
 from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._model.model import is_ensemble
 from gradlib.atomistic._training.batch import Batch, Labels, squared_errors
 from gradlib.atomistic._training.padding import Padding, Shape
 
@@ -32,9 +31,9 @@ class Batches:
     def __init__(self, model: Potential, frames: Iterable[Frame], size: int = 1, *, max_shapes: int = 4) -> None:
         frames = checked_frames(frames)
         self._size, max_shapes = static_int("size", size, minimum=1), static_int("max_shapes", max_shapes, minimum=1)
-        if is_ensemble(model):
+        if model.core.ensemble_shape:
             raise ValueError("model must be a single model, but was an ensemble; pass any one of its members")
-        self._padding = Padding(model, frames, model.fitting.offset_terms(np), max_shapes)
+        self._padding = Padding(model, frames, model.core.offset_terms(np), max_shapes)
 
     def __len__(self) -> int:
         """The number of batches in one pass over the frames."""
@@ -57,8 +56,9 @@ class Batches:
 
         def errors(batch: Batch, model: Potential) -> np.ndarray:
             found = np.array(squared_errors(batch, model), np.float64)
-            can_retry = model.is_tabulated and model.has_networks
-            return errors(batch, model.dense()) if can_retry and np.isnan(found).any() else found
+            if np.isnan(found).any():
+                return np.array(squared_errors(batch, Potential(model.core.host_variants(1)[-1].model)), np.float64)
+            return found
 
         totals, counts = np.sum([errors(batch, model) for batch in self], axis=0)
         return Labels(*root_mean(totals, counts).tolist())

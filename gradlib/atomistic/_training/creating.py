@@ -11,10 +11,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradlib._core.arguments import static
-from gradlib.atomistic._api.frame import Frame, checked_frames, parameters_of, structure_of
+from gradlib.atomistic._api.frame import Frame, checked_frames, structure_for, structure_of
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._api.offsets import fitted_energies
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._model.descriptors.base import Statistics
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs
 from gradlib.atomistic._neighbors.structure import blaming
@@ -73,10 +74,10 @@ def new_model(config: ModelConfig, frames: list[Frame], seed: list[int], dtype: 
     structures = (structure_of(frame, type_map) for frame in frames[:: -(-len(frames) // _SAMPLED_FRAMES)])
     sample = functools.partial(statistics.sampled_features, structures=list(structures))
     parts = tuple(part.calibrated(functools.partial(sample, part)) for part in model.parts)
-    return dataclasses.replace(model, parts=parts)
+    return Potential(dataclasses.replace(model, parts=parts))
 
 
-def draft_model(config: ModelConfig, type_map: Sequence[str], dtype: DTypeLike, rules: str = "") -> Potential:
+def draft_model(config: ModelConfig, type_map: Sequence[str], dtype: DTypeLike, rules: str = "") -> DeepModel:
     """A model that depends on `config` alone: it has a fixed seed, and placeholders for the statistics of the data.
 
     `rules` names the backend of DeePMD-kit that the model follows, as in a model file.
@@ -90,10 +91,10 @@ def draft_model(config: ModelConfig, type_map: Sequence[str], dtype: DTypeLike, 
     return _loaded(initial_tree(config, list(type_map), data, np.random.default_rng(0), rules), dtype)
 
 
-def _loaded(tree: Tree, dtype: DTypeLike) -> Potential:
+def _loaded(tree: Tree, dtype: DTypeLike) -> DeepModel:
     """The model in `tree`. Errors name the input's keys."""
     try:
-        return from_tree(tree, "it", dtype)
+        return deepmd("create", from_tree(tree, "it", dtype))
     except ValueError as error:
         message = str(error).removeprefix("cannot load it: ").replace("model.fitting.", "model.fitting_net.")
         raise ValueError(message) from None
@@ -109,7 +110,7 @@ def _given_sel(part: DescriptorConfig, types: int) -> list[int]:
     return [sum(sel)] if part.schema.mixed else sel
 
 
-def _from_frames(config: ModelConfig, draft: Potential, frames: list[Frame]) -> DataStatistics:
+def _from_frames(config: ModelConfig, draft: DeepModel, frames: list[Frame]) -> DataStatistics:
     types, floor = len(draft.type_map), config.model.number("data_stat_protect")
     fixed = {t: value for where in config.fixed_offsets for t, value in given_offsets(*where, types).items()}
     rcond = None if config.fitting.get("rcond", None) is None else config.fitting.number("rcond")
@@ -117,8 +118,8 @@ def _from_frames(config: ModelConfig, draft: Potential, frames: list[Frame]) -> 
     counts, parameters, closest = [], [], np.inf
     for frame in frames:
         with blaming(frame.origin):
-            structure = structure_of(frame, draft.type_map)
-            parameters.append(parameters_of(frame, draft))
+            structure = structure_for(frame, draft)
+            parameters.append((structure.fparam, structure.aparam))
             pairs = find_pairs(structure, draft.rcut)
         for each in sums:
             each.add(structure, pairs)
@@ -131,7 +132,7 @@ def _from_frames(config: ModelConfig, draft: Potential, frames: list[Frame]) -> 
     for part, each in zip(config.parts, sums):
         sel = _chosen_sel(part, each)
         slots.append(Statistics(sel, *each.mean_and_deviation(sum(sel))))
-    energetic = np.array(counts) * ~np.array(draft.fitting.silent)
+    energetic = np.array(counts) * ~np.array(draft.fitting.atom_exclude_types)
     offsets = fitted_energies(energetic, np.array([frame.energy for frame in frames]), fixed, rcond)
     scaling = {}
     for name, values in zip(("fparam", "aparam"), zip(*parameters)):

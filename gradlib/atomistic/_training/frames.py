@@ -114,7 +114,7 @@ def _checked(entry: dict[str, Any], type_map: tuple[str, ...], origin: str, syst
     shapes = {"energy": (), "forces": (n, 3), "virial": (3, 3), "fparam": (fparams,), "aparam": (n, aparams)}
     shapes["hessian"] = (3 * n, 3 * n)
     *labels, hessian = (None if entry.get(k) is None else _label(k, entry[k], shapes[k])[()] for k in shapes)
-    fields: list[Any] = [*structure, *labels, type_map, origin, system, hessian]
+    fields: list[Any] = [*structure[:4], *labels, type_map, origin, system, hessian]
     return Frame(*fields)
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gradlib.atomistic._api.frame import Frame, parameters_of, structure_of
+from gradlib.atomistic._api.frame import Frame, structure_for
 from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._engine import survey
+from gradlib.atomistic._engine import diagnostics
+from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.scanning import steps
-from gradlib.atomistic._model.model import needs_of
-from gradlib.atomistic._neighbors import building
+from gradlib.atomistic._neighbors import building, shapes
 from gradlib.atomistic._neighbors.host_search import HostSearch
-from gradlib.atomistic._neighbors.layout import Layout, cheapest_blocks
+from gradlib.atomistic._neighbors.layout import Layout
 from gradlib.atomistic._neighbors.record import LEAST_SKIN
 from gradlib.atomistic._neighbors.structure import Periodicity, blaming, padded
 from gradlib.atomistic._runtime.warning import warn
@@ -42,8 +42,8 @@ class Padding:
     """Checks the frames and sorts them into shapes. `baseline` holds the terms of the offsets to take from energies."""
 
     def __init__(self, model: Potential, frames: Sequence[Frame], baseline: Any, max_shapes: int = 4) -> None:
-        self._model, self.frames, self._baseline = model, frames, baseline
-        compositions, needed, self.closest = _survey(model, frames)
+        self._model, self.frames, self._baseline = model.core, frames, baseline
+        compositions, needed, self.closest = _census(model.core, frames)
         groups = _similar_sizes(compositions.sum(1), max_shapes)
         self.shapes = [self._shape(members, compositions[members], needed[members]) for members in groups]
         self._cache: dict[int, Batch] = {}
@@ -58,12 +58,12 @@ class Padding:
 
     def _shape(self, members: np.ndarray, compositions: np.ndarray, needed: np.ndarray) -> Shape:
         model, atoms = self._model, int(compositions.sum(1).max())
-        layout = needs_of(model).layout(-(-needed.max(0) // 4) * 4)
+        layout = model.list_spec.layout(shapes.exact_slots(needed.max(0)))
         groups = np.unique(compositions if layout.one_type_per_block else compositions.sum(1, keepdims=True), axis=0)
-        count, size = cheapest_blocks(lambda size: int((-(-groups // size)).sum(1).max()), needs_of(model).bulk)
+        count, size = shapes.cheapest_blocks(lambda size: int((-(-groups // size)).sum(1).max()), model.list_spec)
         by_type = tuple((-(-compositions // size)).max(0).tolist())
         is_worth_it = sum(by_type) <= _WORTH_FIXED_TYPES * count and steps(model, sum(by_type), size) == 1
-        if model.fitting.networks.count > 1 and is_worth_it:
+        if layout.one_type_per_block and is_worth_it:
             layout, count = dataclasses.replace(layout, blocks_by_type=by_type), sum(by_type)
         # A frame with an open axis fits a periodic list: it has no shifts along that axis.
         a, b, c = np.any([self.frames[i].pbc for i in members], axis=0).tolist()
@@ -81,8 +81,8 @@ class Padding:
     def _padded(self, shape: Shape, frame: Frame) -> Batch:
         """One frame, as a batch without its first axis."""
         model = self._model
-        structure = structure_of(frame, model.type_map)
-        n, (fparam, aparam) = len(structure.types), parameters_of(frame, model)
+        structure = structure_for(frame, model)
+        n, fparam, aparam = len(structure.types), structure.fparam, structure.aparam
 
         def cast(array: Any) -> Any:
             return None if array is None else np.asarray(array, model.dtype)
@@ -91,7 +91,7 @@ class Padding:
             return None if array is None else cast(padded(array, shape.atoms))
 
         positions, cell = by_atom(structure.positions), cast(structure.cell)
-        search, blocks = HostSearch(structure, needs_of(model), LEAST_SKIN), (shape.block_count, shape.block_size)
+        search, blocks = HostSearch(structure, model.list_spec, LEAST_SKIN), (shape.block_count, shape.block_size)
         neighbors = building.build(search, shape.layout, 0.0, LEAST_SKIN, *blocks, shape.atoms)
         neighbors = dataclasses.replace(neighbors, positions=positions, cell=cell, pbc=shape.pbc)
         energy = frame.energy - self._baseline.sum(0, dtype=np.float64)[structure.types].sum()
@@ -101,29 +101,29 @@ class Padding:
         return Batch(positions, cell, neighbors, cast(fparam), by_atom(aparam), labels, *masks, self._baseline)
 
 
-def _survey(model: Potential, frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, float]:
+def _census(model: LocalModel, frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, float]:
     """The compositions [frames, types], the slots needed [frames, parts, types], and the shortest distance."""
-    compositions, needed, crowded, close = [], [], {}, {}
+    compositions, needed, over_sel, close = [], [], {}, {}
     shortest = np.inf
     for frame in frames:
         with blaming(frame.origin):
-            structure = structure_of(frame, model.type_map)
-            parameters_of(frame, model)
-            search = HostSearch(structure, needs_of(model), 0.0)
+            structure = structure_for(frame, model)
+            search = HostSearch(structure, model.list_spec, 0.0)
         types = structure.types
         compositions.append(np.bincount(types, minlength=len(model.type_map)))
         needed.append(search.most(0.0))
-        sel, is_crowded = survey.crowding(model, search.counts(0.0), types)
-        if is_crowded:
-            crowded[frame] = sel
-        if survey.beyond_tables(model, closest := search.closest(survey.ignored_pairs(model)), np):
+        found = diagnostics.of_search(model, search)
+        closest = found.closest.min(initial=np.inf)
+        if found.exceeds_sel.any():
+            over_sel[frame] = found.needed.max(0)
+        if found.too_close.any():
             close[frame] = closest
         shortest = min(shortest, closest)
-    if crowded:
+    if over_sel:
         warn(
-            f"more neighbours than the model has slots for in {len(crowded)} of the frames, first in "
-            f"{next(iter(crowded)).origin}: sel is {list(model.sel)}, but "
-            f"{np.max(list(crowded.values()), axis=0).tolist()} is needed. The farthest are dropped"
+            f"more neighbours than the model has slots for in {len(over_sel)} of the frames, first in "
+            f"{next(iter(over_sel)).origin}: sel is {list(sum(model.list_spec.sel, ()))}, but "
+            f"{np.max(list(over_sel.values()), axis=0).tolist()} is needed. The farthest are dropped"
         )
     if close:
         warn(

@@ -35,7 +35,7 @@ class EnvironmentSums:
         most = by_type.sum(1).max() if settings.mixed else by_type.max(0)
         self.most_neighbors = np.maximum(self.most_neighbors, most)
 
-        used = ~settings.pair_matrix(settings.excluded + settings.dropped)[centres, neighbors]
+        used = ~settings.pair_matrix(settings.exclude_types + settings.pair_exclude_types)[centres, neighbors]
         s = used * switch(settings, r) / (r + settings.protection)
         self.atoms += np.bincount(types, minlength=count)
         self.radial += np.bincount(centres, s, count)
@@ -59,7 +59,7 @@ def sampled_features(part: Descriptor, structures: Sequence[Structure]) -> np.nd
     """[atoms, size], of some atoms from all over each structure. `part` must mix types."""
     around, centres = [], []
     for structure in structures:
-        (positions, types, cell, _), pairs = structure, find_pairs(structure, part.settings.rcut)
+        (positions, types, cell), pairs = structure[:3], find_pairs(structure, part.settings.rcut)
         for atom in range(0, len(types), 1 + len(types) * len(structures) // _SAMPLED_ATOMS):
             own = slice(pairs.bounds[atom], pairs.bounds[atom + 1])
             vectors = positions[pairs.second[own]] - positions[atom] + pairs.shifts[own] @ cell

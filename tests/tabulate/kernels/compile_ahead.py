@@ -27,7 +27,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradlib.atomistic import Potential
 from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._engine import fusing
+from gradlib.atomistic._model import fused_gradients
 from gradlib.atomistic._runtime.tuning import GPU, tuned
 from gradlib.tabulate import Table
 from gradlib.tabulate.kernels import dispatch
@@ -56,7 +56,7 @@ def as_on_an_h100():
     with (
         tuned(GPU),
         mock.patch.object(dispatch, "default_implementation", return_value="pallas_gpu"),
-        mock.patch.object(fusing, "kernels_work", return_value=True),
+        mock.patch.object(fused_gradients, "kernels_work", return_value=True),
     ):
         yield
 

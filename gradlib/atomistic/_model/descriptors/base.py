@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from gradlib import tabulate
-from gradlib.atomistic._model.environment import Environment, Settings, TypePairs
+from gradlib.atomistic._model.environment import Environment, Settings
 from gradlib.atomistic._model.network import Curves, Trainable, at_scalar
-from gradlib.atomistic._neighbors.slots import Slots
+from gradlib.atomistic._neighbors.slots import Slots, TypePairs
 from gradlib.atomistic._runtime.tracing import STATIC
 from gradlib.atomistic.formats.dp import schemas
 from gradlib.atomistic.formats.dp.schemas import Schema
@@ -28,7 +28,7 @@ class Context(NamedTuple):
     """What a descriptor takes from the rest of its file."""
 
     types: int
-    dropped: TypePairs = ()
+    pair_exclude_types: TypePairs = ()
     rules: str = ""
     """The backend to follow, if it is "tensorflow" or "pt-expt", which compute otherwise than the others."""
 
@@ -57,8 +57,10 @@ class Descriptor:
     """The weights behind `curves`. None in a compressed graph, whose table is all that is left of them."""
     table: Table | None = None
     """Stacked like `curves`, which it stands in for."""
-    pair_table: Array | None = None
+    type_pair_table: Array | None = None
     """Stands in for `computed_by_pair` in the same way."""
+    fingerprint: Array | None = None
+    """The fingerprint of the weights that those two tables were built from."""
     settings: Settings = dataclasses.field(metadata=STATIC)
 
     # From slots to features
@@ -101,8 +103,8 @@ class Descriptor:
         return False
 
     @property
-    def bulk(self) -> int:
-        """The scratch memory of an atom, in units of se_e2_a's. Blocks and steps are smaller by that much."""
+    def scratch_factor(self) -> int:
+        """Memory per atom, relative to se_e2_a. Blocks shrink by this factor."""
         return 1
 
     @property
@@ -131,7 +133,7 @@ class Descriptor:
         return None
 
     def by_pair(self) -> Any:
-        return self.computed_by_pair() if self.pair_table is None else self.pair_table
+        return self.computed_by_pair() if self.type_pair_table is None else self.type_pair_table
 
     @property
     def width(self) -> int:

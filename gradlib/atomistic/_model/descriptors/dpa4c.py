@@ -203,7 +203,7 @@ class Dpa4c(Descriptor):
             deviation=arrays["stddev"],
             channels=options["channels"],
             lmax=options["lmax"],
-            settings=Settings(context.types, rcut, 0.0, (MAX_NEIGHBORS,), 0, 0.0, excluded, context.dropped),
+            settings=Settings(context.types, rcut, 0.0, (MAX_NEIGHBORS,), 0, 0.0, excluded, context.pair_exclude_types),
         )
 
     @classmethod
@@ -228,7 +228,7 @@ class Dpa4c(Descriptor):
 
     def new_node(self, type_map: list[str]) -> Tree:
         radial, modes = self.embedding[0], self.embedding.outputs - self.channels
-        options = self.options | {"rcut": self.settings.rcut, "exclude_types": self.settings.excluded}
+        options = self.options | {"rcut": self.settings.rcut, "exclude_types": self.settings.exclude_types}
         options["basis_type"] = "bessel" if radial.gaussian_width is None else "gaussian"
         arrays = vars(self.readout) | {
             "mean": self.mean,

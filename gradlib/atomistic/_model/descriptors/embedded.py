@@ -51,7 +51,7 @@ class Embedded(Descriptor):
     def input_ranges(self, peak: Any, xp: Any) -> tuple[Any, Any]:
         """The least and greatest input [types] around each type of centre, while `switch / r` is at most `peak`."""
         lower, upper = -self.mean / self.deviation[:, 0], (peak - self.mean) / self.deviation[:, 0]
-        return (xp.minimum(lower, 0), xp.maximum(upper, 0)) if self.settings.excluded else (lower, upper)
+        return (xp.minimum(lower, 0), xp.maximum(upper, 0)) if self.settings.exclude_types else (lower, upper)
 
     def table_ranges(self, min_distance: Any, xp: Any) -> tuple[Any, Any]:
         peak = switch(self.settings, xp.asarray(min_distance)) / (min_distance + self.settings.protection)
@@ -107,7 +107,7 @@ class Embedded(Descriptor):
             "rcut_smth": settings.rcut_smth,
             "sel": (settings.slot_count,) if settings.mixed else settings.sel,
             "env_protection": settings.protection,
-            "exclude_types": settings.excluded,
+            "exclude_types": settings.exclude_types,
             "set_davg_zero": not self.mean.any(),
             "type_one_side": settings.key_types == 1,
         }
@@ -173,7 +173,7 @@ def _read_settings(node: Node, schema: Schema, context: Context) -> Settings:
         key_types,
         protection,
         excluded,
-        context.dropped,
+        context.pair_exclude_types,
         is_graph and (schema.mixed or context.types > 1 or bool(excluded)),
     )
 

@@ -54,7 +54,7 @@ def excluded_padding_counts(part: Embedded, by_centre: np.ndarray) -> bool:
     settings = part.settings
     return any(
         by_centre[centre] and settings.sel[b] and not _is_zero(part.embedding, network_of(settings, centre, b))
-        for centre, b in np.argwhere(settings.pair_matrix(settings.excluded)).tolist()
+        for centre, b in np.argwhere(settings.pair_matrix(settings.exclude_types)).tolist()
     )
 
 

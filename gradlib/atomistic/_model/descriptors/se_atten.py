@@ -210,13 +210,13 @@ class SeAtten(Gated):
         return self.attention is None
 
     @property
-    def bulk(self) -> int:
+    def scratch_factor(self) -> int:
         return 1 if self.attention is None else 32
 
     @property
     def is_isotropic(self) -> bool:
         """In a smooth graph an excluded neighbour has a fixed direction."""
-        is_fixed = self.graph_switch is not None and self.settings.excluded and np.any(self.mean)
+        is_fixed = self.graph_switch is not None and self.settings.exclude_types and np.any(self.mean)
         return super().is_isotropic and not is_fixed
 
     @property
@@ -280,7 +280,7 @@ class SeAtten(Gated):
             return cause
         if settings.unpadded and (self.mean.any() or (self.smooth and has_attention)):
             return "it was trained by DeePMD-kit's pt-expt backend, which alone leaves out padded slots"
-        if self.graph_switch is not None and (self.is_stripped or has_attention or settings.excluded):
+        if self.graph_switch is not None and (self.is_stripped or has_attention or settings.exclude_types):
             return "it follows a smooth TensorFlow graph, which has a switch of its own"
         if self.mean.any() and not (self.smooth and self.is_stripped):
             return "it follows a TensorFlow graph, whose padded slots have a type of their own"

@@ -37,8 +37,8 @@ class SeR(Embedded):
         for segment in slots.segments:
             which = radial.network_of(settings, centres[0], segment.type)
             total += self.contract(which, segment.s, segment.taken[..., None].astype(total.dtype))[:, 0]
-        if settings.tensorflow_rules and settings.excluded and settings.key_types == 1:  # the block holds zeros
-            counts = jnp.asarray(settings.pair_matrix(settings.excluded) * settings.sel, total.dtype)[centres]
+        if settings.tensorflow_rules and settings.exclude_types and settings.key_types == 1:  # the block holds zeros
+            counts = jnp.asarray(settings.pair_matrix(settings.exclude_types) * settings.sel, total.dtype)[centres]
             total += radial.over_blocks(self, jnp.zeros_like(self.mean), counts, centres)
         return total[:, None] / (5 * settings.slot_count)
 

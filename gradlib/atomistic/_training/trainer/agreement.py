@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._model import writing
 from gradlib.atomistic._training.config import checked_config, given_offsets, preset_out_bias
 from gradlib.atomistic._training.creating import draft_model
@@ -24,7 +24,7 @@ _SE_ATTEN_V2 = {"type": "se_atten", "tebd_input_mode": "strip", "smooth_type_emb
 _PAIR_TABLE = ("use_srtab", *nodes.ZBL_OPTIONS)
 
 
-def require_agreement(section: Section, model: Potential, types: list[int]) -> None:
+def require_agreement(section: Section, model: DeepModel, types: list[int]) -> None:
     """`types` are the model's numbers for the types that the section numbers 0, 1, and so on."""
     tree = writing.to_tree(model.dense())
     own = _renumbered(standardised(nodes.training_input(tree["model"])), "", types)
@@ -103,7 +103,7 @@ def _is_rounded(value: Any, own_value: Any) -> bool:
     )
 
 
-def _check_pair_table(section: Section, model: Potential, types: list[int]) -> None:
+def _check_pair_table(section: Section, model: DeepModel, types: list[int]) -> None:
     if (own := model.short_range) is None:
         if section.has("use_srtab"):
             _refuse(section, "use_srtab", None)
@@ -121,10 +121,10 @@ def _check_pair_table(section: Section, model: Potential, types: list[int]) -> N
             section.refuse("use_srtab", "the model has another pair table; leave the key out to keep that table")
 
 
-def _check_given_offsets(section: Section, model: Potential, types: list[int]) -> None:
+def _check_given_offsets(section: Section, model: DeepModel, types: list[int]) -> None:
     """`atom_ener` may have other numbers than the model's, but only for the types that have one in the model."""
     fitting, own = section.child("fitting_net", {}), model.fitting
-    own_energies = np.where(own.has_atom_ener, own.offsets(np.float64, np), None)[types].tolist()
+    own_energies = np.where(own.has_atom_ener, model.offsets(), None)[types].tolist()
     with_energy = {i for i, energy in enumerate(own_energies) if energy is not None}
     if fitting.has("atom_ener") and given_offsets(fitting, "atom_ener", len(types)).keys() != with_energy:
         _refuse(fitting, "atom_ener", own_energies)

@@ -11,7 +11,7 @@ import numpy as np
 from gradlib.atomistic import formats
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._model import writing
+from gradlib.atomistic._api.loading import to_tree
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
@@ -51,7 +51,7 @@ def write(prefix: Path, checkpoint: Checkpoint, keep: int) -> Path:
     ours = {"format_version": FORMAT_VERSION, "step": checkpoint.step, "origin": json.dumps(checkpoint.origin)}
     ours["@variables"] = arrays | {"baseline": checkpoint.baseline}
     path = prefix.with_name(f"{prefix.name}-{checkpoint.step}.dp")
-    tree = writing.to_tree(checkpoint.model)
+    tree = to_tree(checkpoint.model)
     tree["gradlib"]["training"] = ours
     formats.write_model(path, tree)
     for old in existing(prefix)[:-keep]:

@@ -15,8 +15,8 @@ from tqdm import tqdm
 
 from gradlib.atomistic._api.frame import Frame
 from gradlib.atomistic._api.loading import load
-from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._model.model import is_ensemble, require_networks
+from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._model.model import require_networks
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic._training import config
@@ -74,7 +74,7 @@ def run(
 
         if resumed is None:
             zeros = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), model.parameters)
-            first = Checkpoint(0, model, (zeros, zeros), model.fitting.offset_terms(np), record)
+            first = Checkpoint(0, model, (zeros, zeros), model.core.offset_terms(np), record)
         else:
             _check_restart(recipe, record, resumed, path[0], training, steps)
             first = resumed._replace(origin=record | {"finetune": resumed.origin["finetune"]})
@@ -101,9 +101,10 @@ def run(
 def _pretrained(finetune: Any) -> Potential | None:
     if finetune is None:
         return None
-    if is_ensemble(model := finetune if isinstance(finetune, Potential) else load(finetune)):
+    model = finetune if isinstance(finetune, Potential) else load(finetune)
+    if model.core.ensemble_shape:
         raise ValueError("finetune must be a single model, but was an ensemble")
-    require_networks(model, "fine-tuning")
+    require_networks(deepmd("fine-tuning", model), "fine-tuning")
     return model
 
 
@@ -143,7 +144,7 @@ def _check_restart(
         origin.refuse_restart(path, f"it is past the input's last step, which is {steps}")
     if "data" not in resumed.origin and resumed.origin["finetune"] is None:
         # Format version 1 has no checksum of the data, but a new model's offsets come from the data's energies.
-        fresh = Start(recipe, None).model(training.frames, 0).fitting.offset_terms(np)
+        fresh = Start(recipe, None).model(training.frames, 0).core.offset_terms(np)
         if not np.allclose(fresh[:-1].sum(0), resumed.baseline[:-1].sum(0), rtol=1e-6):
             origin.refuse_restart(path, "the training data has changed since it was written")
     if changed := origin.changed_settings(record, resumed.origin, path, resumed.step == steps):

@@ -1,8 +1,10 @@
 """Tables whose knots follow the weights."""
 
+import dataclasses
+
 import numpy as np
 
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.potential import Potential, deepmd
 from gradlib.atomistic._model.tables import DEFAULT_MIN_DISTANCE
 from gradlib.atomistic._runtime.warning import warn
 
@@ -26,6 +28,11 @@ def refreshed(model: Potential) -> Potential:
     bound = _WEAR * (tolerance := _TOLERANCE[model.dtype.name])
     errors = [table.error or [np.inf] * 3 for table in model.measured().tables.values()]
     return model if (np.array(errors) <= bound).all() else _tabulated(model, tolerance, None)
+
+
+def unchecked(model: Potential) -> Potential:
+    """The model for the steps, which does not check its knots at each one. `refreshed` does that, and can mend them."""
+    return Potential(dataclasses.replace(deepmd("training", model), table_tolerance=None))
 
 
 def for_use(model: Potential) -> Potential:

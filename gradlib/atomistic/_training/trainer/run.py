@@ -46,7 +46,7 @@ class Run:
         state = optax.tree_utils.tree_set(state, count=np.int32(start.step), mu=mu, nu=nu)
         # Copies, since each step writes over them.
         self._parameters, self._state = gradients.placed(jax.tree.map(np.array, (start.model.parameters, state)))
-        self._placed_model = gradients.placed(start.model)
+        self._placed_model = gradients.placed(knots.unchecked(start.model))
         self._update = jax.jit(functools.partial(_update, recipe.optimizer, trainable), donate_argnums=(0, 1))
 
     def until(
@@ -62,7 +62,7 @@ class Run:
             prefactors = self._recipe.loss.prefactors(rate / schedule.start)
             if step > first and step % knots.STEPS_BETWEEN_CHECKS == 0:
                 self._model = knots.refreshed(self._present_model())
-                self._placed_model = self._gradients.placed(self._model)
+                self._placed_model = self._gradients.placed(knots.unchecked(self._model))
             if step == first:
                 self._save(step)
             tally, gradient = self._tally(step, prefactors, frames)

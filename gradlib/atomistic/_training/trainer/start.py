@@ -7,9 +7,8 @@ import numpy as np
 
 from gradlib.atomistic._api import offsets
 from gradlib.atomistic._api.frame import Frame, spelled_like
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._model import writing
+from gradlib.atomistic._api.loading import from_tree, to_tree
+from gradlib.atomistic._api.potential import Potential, deepmd
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._training import config
 from gradlib.atomistic._training.creating import new_model
@@ -46,7 +45,7 @@ class Start:
             with blaming("model.type_map does not fit the model to fine-tune"):
                 names = spelled_like(existing.type_map, list(self.input_types))
             self.readable_types, self._types = existing.type_map, list(map(existing.type_map.index, names))
-            require_agreement(Section(self._entries, "model"), existing, self._types)
+            require_agreement(Section(self._entries, "model"), deepmd("fine-tuning", existing), self._types)
 
     def model(self, frames: list[Frame], seed: int) -> Potential:
         """The first model of the run, without tables."""
@@ -56,11 +55,10 @@ class Start:
         model = self._existing.dense()
         precision = config.widest_precision([self._fitting, *config.descriptor_sections(self._descriptor)])
         if precision not in (None, model.dtype.name):
-            model = from_tree(writing.to_tree(model), dtype=precision)
+            model = from_tree(to_tree(model), dtype=precision)
         refitted = self.with_refitted_offsets(model, frames)
-        if any(model.fitting.has_atom_ener) and not self._fitting.has("atom_ener"):
-            free = offsets.refitted(model, frames)
-            change = free.fitting.offsets(np.float64, np) - refitted.fitting.offsets(np.float64, np)
+        if any((core := deepmd("fine-tuning", model)).fitting.has_atom_ener) and not self._fitting.has("atom_ener"):
+            change = offsets.refitted(core, frames).offsets() - refitted.core.offsets()
             if max(abs(change[frame.types].mean()) for frame in frames) > _LARGEST_ERROR_OF_ATOM_ENER:
                 raise ValueError(
                     "the model to fine-tune fixes the energies of isolated atoms with atom_ener, but the labels have "
@@ -70,15 +68,14 @@ class Start:
 
     def with_refitted_offsets(self, model: Potential, frames: list[Frame]) -> Potential:
         """Fits the energy offsets to `frames`, except those that `atom_ener` or `preset_out_bias` fixes."""
-        types, present = self._types, model.fitting.offsets(np.float64, np)
+        types, core, present = self._types, deepmd("training", model), model.core.offsets()
         atom_ener = config.given_offsets(self._fitting, "atom_ener", len(types))
         preset = config.given_offsets(config.preset_out_bias(self._section), "energy", len(types))
-        changes = dict.fromkeys(np.flatnonzero(model.fitting.has_atom_ener).tolist(), 0.0)
+        changes = dict.fromkeys(np.flatnonzero(core.fitting.has_atom_ener).tolist(), 0.0)
         changes |= {types[t]: value - present[types[t]] for t, value in atom_ener.items()}
         changes |= {types[t]: 0.0 for t in preset}
-        return offsets.refitted(
-            model, frames, changes, self._fitting.number("rcond") if self._fitting.has("rcond") else None
-        )
+        rcond = self._fitting.number("rcond") if self._fitting.has("rcond") else None
+        return Potential(offsets.refitted(core, frames, changes, rcond))
 
     def trainable(self, model: Potential) -> Any:
         """True or false for each array in `model.parameters`."""

@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradlib.atomistic._engine.sites import Sites, blended, site_gradients
+from gradlib.atomistic._engine.protocol import Sites
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.environment import taken_slots
 from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.site_energy import with_short_range
 from gradlib.atomistic._neighbors.layout import Layout
 from gradlib.atomistic._neighbors.slots import Slots, spans
 
@@ -22,15 +23,8 @@ Expansion = Callable[[Array], tuple[Array, Array | float]]
 """From a part's displacements [atoms, slots, 3] to a change in the first layer's product, and a term of the energy."""
 
 
-def curvature(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], Array]:
-    """For one block: the linear map from displacements of its vectors [size, slots, 3] to the change in the slopes."""
-    if model.fitting.networks.layers[0].skip:  # the features then go past the first layer too
-
-        def slopes(vectors: Array) -> Array:
-            return site_gradients(model, layout, sites._replace(vectors=vectors[None]))[1][0]
-
-        return jax.linearize(slopes, sites.vectors[0])[1]
-
+def site_hessian(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], Array]:
+    """As in `LocalModel`. Third derivatives differentiate this function, so it must hold no `stop_gradient`."""
     vectors, filled, types, centres = jax.tree.map(lambda array: array[0], sites[:4])
     fparam, aparam = sites.fparam, None if sites.aparam is None else sites.aparam[0]
     every = [layout.slots_of(i, Slots(vectors, filled, types, layout.segments)) for i in range(len(model.parts))]
@@ -38,7 +32,7 @@ def curvature(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], A
 
     def energy(features: Array, first_change: Any = None, vectors: Array = vectors) -> Array:
         fitted = model.fitting(features, centres, fparam, aparam, first_change)
-        return blended(model, layout, fitted, (vectors, filled, types), centres).sum()
+        return with_short_range(model, layout, fitted, (vectors, filled, types), centres).sum()
 
     by_feature = jax.grad(energy)(features)
     w = model.fitting.networks[centres[0]].layers[0].w
@@ -58,7 +52,7 @@ def curvature(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], A
 
 
 def _plain(part: Callable[[Slots, Array], Array], slots: Slots, centres: Array, w: Array) -> Expansion:
-    at_rest = part(slots, centres)  # a stop_gradient in its place would spoil the derivatives of the curvature
+    at_rest = part(slots, centres)
 
     def expand(displacements: Array) -> tuple[Array, float]:
         features = part(slots._replace(vectors=slots.vectors + displacements), centres)
@@ -69,9 +63,9 @@ def _plain(part: Callable[[Slots, Array], Array], slots: Slots, centres: Array, 
 
 def _by_moments(part: Descriptor, slots: Slots, centres: Array, w: Array, by_feature: Array) -> Expansion:
     moments = part.moments(part.environment(slots, centres), centres)
-    features, pull = jax.vjp(part.invariants, moments)
+    features, backward = jax.vjp(part.invariants, moments)
     w, by_feature = w[: features.shape[1]], by_feature[:, : features.shape[1]]  # any others are constant
-    jacobian, own = _slot_derivatives(part, slots, centres, pull(by_feature)[0])
+    jacobian, own = _slot_derivatives(part, slots, centres, backward(by_feature)[0])
 
     def into_layer(moments: Array) -> Array:
         return jax.vmap(jax.vjp(lambda a: part.invariants(a[None])[0], moments)[1], 1)(w)[0].reshape(w.shape[1], -1)
@@ -108,11 +102,11 @@ def _slot_derivatives(part: Descriptor, slots: Slots, centres: Array, by_moment:
         return jnp.concatenate(found, axis=1)
 
     def along(axis: Array) -> tuple[Array, Array]:
-        def with_slopes(vectors: Array) -> tuple[Array, Array]:
-            values, pull = jax.vjp(terms, vectors)
-            return values, pull(jnp.broadcast_to(by_moment[:, None], values.shape))[0]
+        def with_gradients(vectors: Array) -> tuple[Array, Array]:
+            values, backward = jax.vjp(terms, vectors)
+            return values, backward(jnp.broadcast_to(by_moment[:, None], values.shape))[0]
 
-        return jax.jvp(with_slopes, (slots.vectors,), (jnp.broadcast_to(axis, slots.vectors.shape),))[1]
+        return jax.jvp(with_gradients, (slots.vectors,), (jnp.broadcast_to(axis, slots.vectors.shape),))[1]
 
     jacobian, own = jax.vmap(along, out_axes=2)(jnp.eye(3, dtype=slots.vectors.dtype))
     return jacobian.reshape(atoms, -1, by_moment[0].size), own

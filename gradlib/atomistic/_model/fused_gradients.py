@@ -1,6 +1,6 @@
-"""`site_gradients` as a primitive, which on a GPU runs fused descriptors. They serve forces alone.
+"""`pair_gradients` as a primitive, which on a GPU runs fused descriptors. They serve forces alone.
 
-Its rules for derivatives and for `vmap` go the long way, so every higher order is that of `site_gradients`.
+Its rules for derivatives and for `vmap` go the long way, so every higher order is that of `pair_gradients`.
 """
 
 import dataclasses
@@ -16,10 +16,11 @@ from jax.interpreters import mlir
 
 from gradlib._core.rules import vary_alike
 from gradlib._core.tangents import stand_for
-from gradlib.atomistic._engine.fused_check import kernels_work
-from gradlib.atomistic._engine.sites import Sites, site_gradients
+from gradlib.atomistic._engine.protocol import Sites
+from gradlib.atomistic._model.fused_check import kernels_work
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._model.site_energy import pair_gradients
 from gradlib.atomistic._neighbors.layout import Layout
 from gradlib.atomistic._neighbors.slots import spans
 from gradlib.atomistic._runtime.tracing import broadcasting
@@ -27,10 +28,10 @@ from gradlib.atomistic._runtime.tuning import tuning
 from gradlib.tabulate.kernels import dispatch
 
 
-def gradients(model: Model, layout: Layout, sites: Sites) -> Sequence[Array]:
-    """`site_gradients`, by the fastest way that the device has."""
+def on_best_kernels(model: Model, layout: Layout, sites: Sites) -> Sequence[Array]:
+    """`pair_gradients`, by the fastest way that the device has."""
     if not tuning().fuses_descriptors or not fusable(model, layout):
-        return site_gradients(model, layout, sites)
+        return pair_gradients(model, layout, sites)
     leaves, structure = jax.tree.flatten(vary_alike((model, sites)))
     return _gradients_p.bind(*leaves, structure=structure, layout=layout)
 
@@ -44,7 +45,7 @@ def fusable(model: Model, layout: Layout) -> list[int]:
 
 @broadcasting
 def fused_gradients(model: Model, layout: Layout, sites: Sites, fused: Sequence[int]) -> Sequence[Array]:
-    """`site_gradients`, with the parts numbered in `fused` on their kernels."""
+    """`pair_gradients`, with the parts numbered in `fused` on their kernels."""
     first, *others = model.fitting.networks.layers
     order = np.arange(first.w.shape[1], dtype=np.int32)
     for i, span in enumerate(spans([part.size for part in model.parts])):
@@ -52,7 +53,7 @@ def fused_gradients(model: Model, layout: Layout, sites: Sites, fused: Sequence[
             order[span] = order[span][model.parts[i].fused_order]
     first = dataclasses.replace(first, w=first.w[:, order]) if fused else first
     fitting = dataclasses.replace(model.fitting, networks=Networks((first, *others)))
-    return site_gradients(dataclasses.replace(model, fitting=fitting), layout, sites, fused)
+    return pair_gradients(dataclasses.replace(model, fitting=fitting), layout, sites, fused)
 
 
 def _of_leaves(*leaves: Any, structure: Any, layout: Layout, fused: Sequence[int] = ()) -> list[Array]:
@@ -73,7 +74,7 @@ def _lower(platform: str, ctx: Any, *values: Any, structure: Any, layout: Layout
     return dispatch.lower_plainly(body, ctx, values)
 
 
-_gradients_p = Primitive("site_gradients")
+_gradients_p = Primitive("pair_gradients")
 stand_for(_gradients_p, _of_leaves)
 _gradients_p.def_abstract_eval(_types)
 mlir.register_lowering(_gradients_p, functools.partial(_lower, "other"))

@@ -1,0 +1,154 @@
+"""Energies and forces on the host. They are summed in float64, whatever the model's precision."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from gradlib.atomistic._engine import diagnostics
+from gradlib.atomistic._engine.protocol import LocalModel
+from gradlib.atomistic._engine.runner import Run, Runner, block_jit, require_finite
+from gradlib.atomistic._engine.sites import Inputs, gather
+from gradlib.atomistic._engine.sources import GivenPairs, ListSource, PairSource
+from gradlib.atomistic._engine.sums import Sums, add_blocks
+from gradlib.atomistic._neighbors import building, staleness
+from gradlib.atomistic._neighbors.building import Search
+from gradlib.atomistic._neighbors.layout import Blocks, Layout
+from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
+from gradlib.atomistic._neighbors.record import ListRecord
+from gradlib.atomistic._neighbors.structure import Structure
+from gradlib.atomistic._runtime.tracing import broadcasting
+
+Virial = Literal["total", "by centre", "by neighbor"] | None
+"""Whether the virial is wanted, and if it is wanted for each atom, which atom of a pair gets the pair's term."""
+
+_add_block = block_jit(add_blocks, donate_argnums=4)
+_add_all = jax.jit(broadcasting(add_blocks), static_argnums=0)
+
+
+class Evaluation(NamedTuple):
+    """The result of `Potential.evaluate`, in float64 NumPy values.
+
+    Attributes:
+        energy: in eV.
+        atomic_energy: [n], in eV.
+        forces: [n, 3], in eV/Å.
+        virial: [3, 3], in eV. ASE's stress is `-virial / volume`.
+    """
+
+    energy: float
+    atomic_energy: np.ndarray
+    forces: np.ndarray
+    virial: np.ndarray
+
+
+class Evaluator:
+    """Evaluates one structure after another, and keeps its neighbour list for as long as that is valid."""
+
+    def __init__(self, model: LocalModel, skin: float = 0.0) -> None:
+        self._model, self._skin, self._runner = model, skin, Runner(model)
+        self._neighbors: ListRecord | None = None
+
+    def __call__(self, structure: Structure) -> Evaluation:
+        return evaluation(*self.totals(structure, "total"))
+
+    def with_atomic_virials(self, structure: Structure) -> tuple[Evaluation, np.ndarray]:
+        energies, gradient, virials = self.totals(structure, "by neighbor")
+        return evaluation(energies, gradient, virials.sum(0)), virials
+
+    def totals(self, structure: Structure, virial: Virial, search: Search | None = None) -> tuple[Any, Any, Any]:
+        """The atomic values, the gradient of their sum in the positions, and the virial."""
+        model, n = self._model, len(structure.types)
+        searched = functools.cache(lambda: search or building.search_for_host(structure, model.list_spec, self._skin))
+        parts: list[Sums] = []
+
+        def compute(run: Run[ListSource], atoms: np.ndarray) -> np.ndarray:
+            source, start = run.source, functools.partial(no_sums, model, len(run.source.inputs.positions), virial)
+            if isinstance(source.blocks.index, np.ndarray) or len(atoms) < n:
+                parts.append(run.fold(_add_block, atoms, start))
+            else:  # the list is on a GPU, which takes all blocks in one call
+                with jax.enable_x64(True):
+                    parts.append(
+                        jax.device_get(_add_all(source.layout, run.model, source.inputs, source.blocks, start()))
+                    )
+            return parts[-1].diagnostics
+
+        self._runner.with_retries(n, lambda pooled: self._source(structure, searched, pooled), compute)
+        sums = functools.reduce(functools.partial(jax.tree.map, np.add), parts or [no_sums(model, 0, virial)])
+        values, gradient = sums.values[:n] + model.offsets()[structure.types], sums.by_position[:n]
+        require_finite(model, values, gradient)
+        return values, gradient, sums.atomic_virials[:n] if virial == "by neighbor" else sums.virial
+
+    def _source(self, structure: Structure, searched: Callable[[], Search], pooled: bool) -> ListSource:
+        kept, spec = self._neighbors, self._model.list_spec
+        if kept is None or (kept.layout.is_pooled and not pooled) or not staleness.serves(kept, structure):
+            if pooled and spec.has_sel_by_type:  # or the first run would compile for slots that cannot be used
+                pooled = not diagnostics.compare_with_sel(spec, searched().counts(0.0), structure.types, np)[1].any()
+            kept = self._neighbors = building.for_host(searched(), self._skin, pooled=pooled)
+        return ListSource(structure, kept)
+
+
+class PairEvaluator:
+    """Evaluates the pairs that another program has found, step after step. `aparam` is the same for every atom."""
+
+    def __init__(self, model: LocalModel, fparam: Any, aparam: Any, threads: int) -> None:
+        self._model, self._runner = model, Runner(model, threads=threads)
+        self._inputs = PairSource.made_up_inputs(len(model.type_map), fparam, aparam)
+        self._slots: dict[bool, np.ndarray] = {}
+
+    def __call__(self, given: GivenPairs) -> tuple[np.ndarray, np.ndarray]:
+        """The atomic energies [n], and the gradient of their sum in each pair's vector."""
+        if (most := given.counts.max()) > MAX_NEIGHBORS:
+            raise ValueError(f"an atom has {most} neighbours, and the limit is {MAX_NEIGHBORS}; check the units")
+        n, spec = len(given.types), self._model.list_spec
+        energies, columns = np.empty(n), np.empty((n, diagnostics.column_count(spec)))
+        gradients = np.zeros((len(given.vectors) + 1, 3))  # the last row takes the empty slots
+
+        def source(pooled: bool) -> PairSource:
+            found = PairSource(given, spec, self._inputs, self._slots.get(pooled), pooled=pooled)
+            self._slots[pooled] = np.array(found.layout.widths)
+            return found
+
+        def compute(run: Run[PairSource], atoms: np.ndarray) -> np.ndarray:
+            for entries, pairs, (own_energies, own_gradients, own_columns) in run.map(_pair_gradients, atoms):
+                energies[atoms[entries]], columns[atoms[entries]] = (
+                    own_energies[: len(entries)],
+                    own_columns[: len(entries)],
+                )
+                _as_records(gradients)[pairs.ravel()] = _as_records(own_gradients)
+            return columns
+
+        self._runner.with_retries(n, source, compute)
+        energies += self._model.offsets()[given.types]
+        require_finite(self._model, energies, gradients.sum())
+        return energies, gradients[:-1]
+
+
+@block_jit
+def _pair_gradients(layout: Layout, model: LocalModel, inputs: Inputs, block: Blocks) -> tuple[Any, Any, Any]:
+    sites = gather(inputs, block, model.dtype)
+    energies, gradients = model.pair_gradients(layout, sites)
+    return energies[0], gradients.reshape(-1, 3).astype(float), diagnostics.of_sites(model, layout, sites)[0]
+
+
+def _as_records(vectors: np.ndarray) -> np.ndarray:
+    """Each row as one item, which NumPy moves several times as fast as three floats."""
+    return vectors.view(f"V{3 * vectors.itemsize}")[:, 0]
+
+
+def no_sums(model: LocalModel, atoms: int, virial: Virial) -> Sums:
+    sums = Sums(np.zeros((atoms, *model.value_shape)), np.zeros((atoms, 3, *model.value_shape)))
+    sums = sums._replace(diagnostics=np.zeros((atoms, diagnostics.column_count(model.list_spec))))
+    zeros = None if virial is None else np.zeros((3, 3) if virial == "total" else (atoms, 3, 3))
+    return sums._replace(atomic_virials=zeros) if virial == "by neighbor" else sums._replace(virial=zeros)
+
+
+def evaluation(energies: np.ndarray, gradient: np.ndarray, virial: np.ndarray) -> Evaluation:
+    return Evaluation(energies.sum(), energies, -gradient, (virial + virial.T) / 2)
+
+
+def heat_flux(energies: np.ndarray, virials: np.ndarray, velocities: np.ndarray, masses: np.ndarray) -> np.ndarray:
+    carried = (energies + masses * (velocities**2).sum(1) / 2) @ velocities
+    return carried + np.einsum("ja,jab->b", velocities, virials)

@@ -1,0 +1,152 @@
+"""All that the engine asks of a model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from gradlib.atomistic._neighbors.layout import Layout, ListSpec
+from gradlib.atomistic._neighbors.slots import Slots
+
+
+class Sites(NamedTuple):
+    """Some blocks of atoms with their neighbours. An atom's value depends on nothing else, apart from the model."""
+
+    vectors: Array
+    """[blocks, size, slots, 3], from each atom to its neighbours, in the model's dtype. Some are beyond the cutoff."""
+    filled: Array
+    """[blocks, size, slots], false for an empty slot."""
+    pooled_types: Array | None
+    types: Array
+    fparam: Array | None
+    aparam: Array | None
+
+    def slots(self, layout: Layout) -> Slots:
+        return Slots(*self[:3], layout.segments)
+
+
+class Variant(NamedTuple):
+    """One way to evaluate a model on the host."""
+
+    model: "LocalModel"
+    by_type: Sequence["LocalModel"] = ()
+    """Optional: for each type, a faster model that is right for blocks of that type."""
+
+
+class LocalModel:
+    """A pytree that gives each atom a value from the vectors to its neighbours.
+
+    A subclass must define `type_map`, `dtype`, `list_spec` and `atomic_values`. The other members have defaults.
+    """
+
+    type_map: tuple[str, ...]
+
+    @property
+    def dtype(self) -> np.dtype:
+        raise NotImplementedError
+
+    @property
+    def list_spec(self) -> ListSpec:
+        raise NotImplementedError
+
+    def atomic_values(self, layout: Layout, sites: Sites) -> Array:
+        """[blocks, size, *value_shape], without the offsets."""
+        raise NotImplementedError
+
+    value_shape: tuple[int, ...] = ()
+    """The shape of one atom's value. Virials and second derivatives need a scalar, which is an energy."""
+
+    def offset_terms(self, xp: Any = jnp) -> Any:
+        """[terms, types, *value_shape]. Their sum is added to each atom's value, in float64 where that is possible."""
+        return xp.zeros((1, len(self.type_map), *self.value_shape), self.dtype)
+
+    def offsets(self, dtype: Any = np.float64, xp: Any = np) -> Any:
+        return self.offset_terms(xp).astype(dtype).sum(0)
+
+    def features(self, layout: Layout, sites: Sites) -> Array:
+        """The descriptor: [blocks, size, features]."""
+        raise NotImplementedError
+
+    @property
+    def feature_count(self) -> int:
+        """Zero if the model has no descriptor."""
+        return 0
+
+    # Derivatives. A model overrides these only for speed.
+
+    def pair_gradients(self, layout: Layout, sites: Sites) -> Sequence[Array]:
+        """`atomic_values`, and the gradient of each in its atom's vectors: [blocks, size, slots, 3, *value_shape]."""
+        values, backward = jax.vjp(lambda d: self.atomic_values(layout, sites._replace(vectors=d)), sites.vectors)
+        basis = np.eye(int(np.prod(self.value_shape)), dtype=values.dtype).reshape(-1, *self.value_shape)
+        gradients = [backward(jnp.zeros_like(values) + unit)[0] for unit in basis]
+        return values, jnp.stack(gradients, axis=-1).reshape(*sites.vectors.shape, *self.value_shape)
+
+    def site_hessian(self, layout: Layout, sites: Sites) -> Callable[[Array], Array]:
+        """For one block: the linear map from a change of its vectors [size, slots, 3] to that of `pair_gradients`."""
+        return jax.linearize(
+            lambda d: self.pair_gradients(layout, sites._replace(vectors=d[None]))[1][0], sites.vectors[0]
+        )[1]
+
+    # Variants: other ways to compute the same values, each for a range of distances.
+
+    min_distance: Array | None = None
+    """The shortest distance that the model covers, or None if it covers all."""
+    extrapolation_warning = ""
+    """If this is set, the model is also used below `min_distance`, and the host functions give this warning."""
+
+    def host_variants(self, order: int) -> Sequence[Variant]:
+        """The variants for derivatives up to `order`, fastest first. The last one must take any structure."""
+        return [Variant(self)]
+
+    def traced_variants(self, order: int) -> Sequence[Self]:
+        """The same for compiled code, where the result is NaN if the last one does not cover the atoms."""
+        return [self]
+
+    def prepared(self, order: int) -> Self:
+        """The model with whatever its `traced_variants` need and only the host can compute."""
+        return self
+
+    def is_consistent(self) -> Any:
+        """False if arrays that the model has derived from its weights no longer match those weights."""
+        return True
+
+    @property
+    def runs_on_tables(self) -> bool:
+        """If not, an atom takes much more memory, and blocks are smaller."""
+        return False
+
+    @property
+    def takes_pooled_slots(self) -> bool:
+        """Whether neighbours of all types may share one segment of slots."""
+        return False
+
+    @property
+    def is_isotropic(self) -> bool:
+        """Whether rotations and reflections leave the values unchanged. If so, symmetry saves work at third order."""
+        return False
+
+    # What the public `Potential` passes on.
+
+    @property
+    def ensemble_shape(self) -> tuple[int, ...]:
+        """The leading axes that `stack` has added to every array."""
+        return ()
+
+    @property
+    def parameters(self) -> Any:
+        return None
+
+    def with_parameters(self, parameters: Any) -> Self:
+        return self
+
+    @property
+    def input_counts(self) -> dict[str, int]:
+        """The number of "fparam" and of "aparam" that the model takes."""
+        return {"fparam": 0, "aparam": 0}
+
+    @property
+    def default_fparam(self) -> Array | None:
+        return None

@@ -1,0 +1,135 @@
+"""Where the runner gets its blocks of atoms: from a neighbour list, or from pairs that another program has found."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from gradlib.atomistic._engine.sites import Inputs
+from gradlib.atomistic._neighbors import shapes
+from gradlib.atomistic._neighbors.host_search import pairs_in_slots
+from gradlib.atomistic._neighbors.layout import Blocks, Layout, ListSpec
+from gradlib.atomistic._neighbors.pairs import REACH, Pairs
+from gradlib.atomistic._neighbors.record import ListRecord
+from gradlib.atomistic._neighbors.structure import Structure, padded
+from gradlib.atomistic._runtime.tuning import tuning
+
+
+class BlockSource(Protocol):
+    layout: Layout
+    inputs: Inputs
+    types: np.ndarray
+
+    def block(self, atoms: np.ndarray, size: int) -> tuple[Blocks, np.ndarray]:
+        """One block with `atoms`, padded to `size`, and the number of the atom or pair in each of its slots."""
+
+    def block_sizes(self, atoms: int) -> tuple[int, int]:
+        """The usual size of a block for so many atoms, and a size for the atoms that are left over."""
+
+
+class ListSource:
+    """A structure and its neighbour list, which may be padded."""
+
+    def __init__(self, structure: Structure, neighbors: ListRecord) -> None:
+        self.layout, self.types, self.blocks = neighbors.layout, structure.types, neighbors.blocks
+        length = len(neighbors.types)
+        positions, fparam, aparam = (
+            padded(x, length) if x is not None and x.ndim > 1 else x
+            for x in (structure.positions, structure.fparam, structure.aparam)
+        )
+        types = neighbors.types if self.layout.is_pooled else None
+        with jax.enable_x64(True):
+            self.inputs = jax.device_put(Inputs(positions, structure.cell, fparam, aparam, types))
+        self._no_atom, self._rows = length, np.zeros(length + 1, np.intp)
+        self._rows[self.blocks.atoms.ravel()] = np.arange(self.blocks.atoms.size)
+
+    def block(self, atoms: np.ndarray, size: int) -> tuple[Blocks, np.ndarray]:
+        centres, is_atom = padded(atoms, size, atoms[0]), np.arange(size) < len(atoms)
+        index, shifts = (self._rows_of(array, centres) for array in (self.blocks.index, self.blocks.shifts))
+        index = np.where(is_atom[:, None], index, np.int32(self._no_atom))
+        own = np.where(is_atom, centres, self._no_atom).astype(np.int32)
+        return Blocks(own[None], self.types[centres][None], index[None], shifts[None]), index
+
+    def block_sizes(self, atoms: int) -> tuple[int, int]:
+        return shapes.host_block(atoms), shapes.host_block(atoms)
+
+    def coupled_atoms(self, among: np.ndarray) -> np.ndarray:
+        """[n, slots + 1]: for each atom, the atoms `among` that its energy depends on, each once, and then -1."""
+        centres = np.arange(len(self.types), dtype=np.int32)
+        coupled = np.column_stack([self._rows_of(self.blocks.index, centres), centres])
+        coupled = np.sort(np.where(np.isin(coupled, among), coupled, -1), axis=1)
+        coupled[:, 1:][coupled[:, 1:] == coupled[:, :-1]] = -1  # periodic images move with their atom
+        return np.sort(coupled, axis=1)[:, ::-1]
+
+    def _rows_of(self, array: Any, atoms: np.ndarray) -> np.ndarray:
+        return np.asarray(array[np.divmod(self._rows[atoms], array.shape[1])])
+
+
+class GivenPairs(NamedTuple):
+    """Every neighbour within the cutoff, atom after atom."""
+
+    types: np.ndarray
+    """[n]"""
+    counts: np.ndarray
+    """[n], the number of pairs of each atom."""
+    other_types: np.ndarray
+    """[pairs]"""
+    vectors: np.ndarray
+    """[pairs, 3], from the atom to its neighbour."""
+
+
+class PairSource:
+    """Given pairs, whose numbers change from step to step.
+
+    So that no shape depends on those numbers, its blocks refer to a made-up structure, which has one atom of each type
+    at the origin and the unit matrix as its cell. The shift of a neighbour is then its vector.
+    """
+
+    def __init__(self, given: GivenPairs, spec: ListSpec, inputs: Inputs, present_slots: Any, *, pooled: bool) -> None:
+        self._given, self.types, self.inputs = (
+            given,
+            given.types,
+            inputs if pooled else inputs._replace(pooled_types=None),
+        )
+        self._bounds = np.append(0, np.cumsum(given.counts))
+        self._segment_of = np.arange(len(spec.type_map)) * (not pooled)
+        self._distances, segments = None, self._segment_of[-1] + 1
+        needed = np.full((len(spec.cutoffs), segments), given.counts.max())
+        # With one segment and one cutoff, the pairs need no sorting.
+        if (segments > 1 or len(set(spec.cutoffs)) > 1) and (count := self._bounds[-1]):
+            self._distances = np.sqrt(np.einsum("ij,ij->i", given.vectors[:count], given.vectors[:count]))
+            groups = np.repeat(np.arange(len(given.counts)), given.counts) * segments
+            groups += self._segment_of[given.other_types[:count]]
+            for i, cutoff in enumerate(spec.cutoffs):
+                counts = np.bincount(groups[self._distances <= cutoff * REACH], minlength=len(given.counts) * segments)
+                needed[i] = counts.reshape(-1, segments).max(0)
+        self.layout = spec.layout(shapes.growing_slots(needed, present_slots))
+
+    @staticmethod
+    def made_up_inputs(type_count: int, fparam: Any, aparam: Any) -> Inputs:
+        """`aparam` is the same for every atom."""
+        aparam = None if aparam is None else np.repeat(aparam, type_count, axis=0)
+        with jax.enable_x64(True):
+            types = np.arange(type_count, dtype=np.int32)
+            return jax.device_put(Inputs(np.zeros((type_count, 3)), np.eye(3), fparam, aparam, types))
+
+    def block(self, atoms: np.ndarray, size: int) -> tuple[Blocks, np.ndarray]:
+        given, centres, slots = self._given, padded(atoms, size, atoms[0]), np.arange(sum(self.layout.segments))
+        if self._distances is None:
+            pairs, filled = self._bounds[centres, None] + slots, slots < given.counts[centres, None]
+        else:
+            found: Any = None, given.other_types, None, self._distances, self._bounds
+            pairs, filled = pairs_in_slots(self._segment_of, Pairs(*found), self.layout.segments, centres)
+        filled[len(atoms) :] = False
+        pairs = np.where(filled, pairs, -1)
+        if len(given.vectors):
+            vectors, others = given.vectors.take(pairs, axis=0), given.other_types.take(pairs)
+        else:
+            vectors, others = np.zeros((*pairs.shape, 3)), pairs
+        types = given.types[centres][None].astype(np.int32)
+        index = np.where(filled, others, len(self.layout.type_map)).astype(np.int32, copy=False)
+        return Blocks(types, types, index[None], vectors[None]), pairs
+
+    def block_sizes(self, atoms: int) -> tuple[int, int]:
+        """A rank may have only a few large blocks, so it matters how full the last one is."""
+        return tuning().shared_blocks[-1], max(1, tuning().shared_blocks[-1] // 4)

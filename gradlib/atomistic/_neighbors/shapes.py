@@ -1,0 +1,111 @@
+"""The rules for padded shapes. Padding wastes work, but each new shape costs a compilation.
+
+There is one rule for each user of a list: compiled code, the host functions, the same on a GPU, LAMMPS, and training.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from gradlib.atomistic._neighbors.layout import ListSpec
+from gradlib.atomistic._runtime.tuning import tuning
+
+_ROOM = 1.15  # for the number of neighbours in a liquid to fluctuate
+_BLOCK_SIZES = *range(1, 16), *range(16, 1025, 8), *range(1280, 4097, 256)
+_HOST_SLOTS = 16, 32, 48, 64, 96, 112, 128, 160, 192, 256, 320, 384, 512
+
+
+# 1. A user's list for compiled code. Its shape depends only on the number of atoms and on the capacity.
+
+
+def exact_slots(needed: np.ndarray) -> np.ndarray:
+    return -(-needed // 4) * 4
+
+
+def slots_for_moving_atoms(needed: np.ndarray, nearly_needed: np.ndarray, is_present: np.ndarray) -> np.ndarray:
+    """With room for a liquid to fluctuate, for a crystal's next shell to come in, and for distant molecules to meet."""
+    roomy = np.maximum(np.ceil(_ROOM * needed).astype(int), nearly_needed).clip(4) + 4
+    return exact_slots(np.where(is_present, roomy, 0))
+
+
+def list_blocks(spec: ListSpec, atoms: int) -> tuple[int, int]:
+    """The number and size of blocks that hold `atoms` atoms cheaply, whatever their types."""
+    groups = max(1, min(len(spec.type_map) if spec.one_type_per_block else 1, atoms))
+
+    def count_for(size: int) -> int:
+        return max(1, (atoms + groups * (size - 1)) // size)
+
+    if atoms <= tuning().one_step or spec.scratch_factor > 1 or (factor := tuning().list_block_factor) == 1:
+        return cheapest_blocks(count_for, spec)
+    largest, overhead = factor * tuning().largest_block, factor * tuning().block_overhead
+    sizes = [size for size in _BLOCK_SIZES if size <= largest]
+    if groups == 1:
+        return _cheapest(count_for, sizes, overhead)
+    # Empty blocks are skipped, so what counts is the expected cost. On average, each type leaves half a block unused.
+    powers_of_two = (size for size in sizes if size.bit_count() == 1)
+    size = min(powers_of_two, key=lambda size: (atoms / size + groups / 2) * (size + overhead))
+    return count_for(size), size
+
+
+# 2. The host functions. Blocks are evaluated one by one, so their number is free and padding the atoms is cheap.
+
+
+def host_length(atoms: int) -> int:
+    length = (32, 512, 4096)[_tier(atoms)]
+    while length < atoms:
+        length *= 8
+    return length
+
+
+def host_block(atoms: int) -> int:
+    return tuning().shared_blocks[_tier(atoms)]
+
+
+def host_slots(spec: ListSpec, needed: np.ndarray, atoms: int, *, pooled: bool) -> list[list[int]]:
+    steps = _HOST_SLOTS if _tier(atoms) else (64 if pooled else 32, 128, 512)
+
+    def width(count: int, sel: int) -> int:
+        if not count and needed.shape[1] > 3:  # of many elements, most are absent
+            return 0
+        return min(step for step in (*steps, sel, -(-max(count, 513) // 256) * 256) if step >= count)
+
+    limits = ([sum(sel)] if pooled else np.broadcast_to(sel, needed.shape[1]).tolist() for sel in spec.sel)
+    return [list(map(width, *pair)) for pair in zip(needed.tolist(), limits)]
+
+
+def _tier(atoms: int) -> int:
+    return (atoms > 32) + (atoms > 512)
+
+
+# 3. The host functions on a GPU, where one call takes all atoms.
+
+
+def device_length(atoms: int) -> int:
+    """`atoms` rounded up to one of two sizes for each doubling, or one of 16 for a very large structure."""
+    step = 2 ** max(0, (atoms - 1).bit_length() - (2 if atoms <= 2**14 else 5))
+    return -(-atoms // step) * step
+
+
+# 4. LAMMPS, where the numbers of atoms and of neighbours change from step to step.
+
+
+def growing_slots(needed: np.ndarray, present: Any) -> np.ndarray:
+    """The `present` slots if they suffice, and else more, with room to spare. They never shrink."""
+    if present is not None and (needed <= present).all():
+        return present
+    roomy = np.ceil((_ROOM * needed + 4) / 8).astype(int) * 8 * ((needed > 0) | (needed.shape[1] <= 3))
+    return roomy if present is None else np.maximum(present, roomy)
+
+
+# 5. Training, where all frames are known in advance. It uses `exact_slots` too.
+
+
+def cheapest_blocks(count_for: Callable[[int], int], spec: ListSpec) -> tuple[int, int]:
+    """The number and size of blocks that cost least, if `count_for(size)` blocks are needed of each size."""
+    largest = max(1, tuning().largest_block // spec.scratch_factor)
+    return _cheapest(count_for, (size for size in _BLOCK_SIZES if size <= largest), tuning().block_overhead)
+
+
+def _cheapest(count_for: Callable[[int], int], sizes: Iterable[int], overhead: int) -> tuple[int, int]:
+    return min(((count_for(size), size) for size in sizes), key=lambda shape: shape[0] * (shape[1] + overhead))
