@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.systems import Structure
 from gradlib.atomistic import Potential, formats
-from gradlib.atomistic._model import writing
+from gradlib.atomistic._api.loading import to_tree
 
 Results = tuple[Any, Any, Any]
 """Energy, forces and virial."""
@@ -24,7 +24,7 @@ def compressed(model: Potential, stem: Path) -> str | None:
         return None
     saved, dense, path = f"{stem}.dp", frozen(stem), f"{stem}_compressed.pth"
     if not Path(path).exists():
-        tree = writing.to_tree(model.dense())
+        tree = to_tree(model.dense())
         tree["@variables"] = {"min_nbor_dist": np.array(float(model.min_nbor_dist) or 1.5)}
         formats.write_model(saved, tree)
         for command in ["convert-backend", saved, dense], ["--pt", "compress", "-i", dense, "-o", path]:

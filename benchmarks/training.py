@@ -13,7 +13,7 @@ import optax
 
 from benchmarks import harness, systems
 from gradlib import atomistic
-from gradlib.atomistic._model import writing
+from gradlib.atomistic._api.loading import to_tree
 
 CONFIG = {
     "type_map": ["O", "H"],
@@ -87,7 +87,7 @@ def deepmd_step(model: atomistic.Potential, frames: list[atomistic.Frame]) -> Ca
         from deepmd.pt.model.model import BaseModel
     except (ImportError, RuntimeError):
         return None
-    peer = BaseModel.deserialize(writing.to_tree(model)["model"])
+    peer = BaseModel.deserialize(to_tree(model)["model"])
     positions, types, cell, energy, forces = (
         torch.tensor(np.array([getattr(frame, name) for frame in frames]))
         for name in ("positions", "types", "cell", "energy", "forces")

@@ -32,7 +32,7 @@ LAYERS = {
     "compat": 3,
     "cli": 4,
 }
-ATOMISTIC_LAYERS = {"_runtime": 0, "formats": 0, "_neighbors": 1, "_model": 2, "_engine": 3, "_api": 4}
+ATOMISTIC_LAYERS = {"_runtime": 0, "formats": 0, "_neighbors": 1, "_engine": 2, "_model": 3, "_api": 4}
 ATOMISTIC_LAYERS |= {"_training": 5, "_adaptors": 5}
 
 

@@ -20,7 +20,9 @@ def quick_compilation():
 def tune():
     """Changes entries of a tuning record for the rest of the test, so that a few atoms go the way of many."""
     with contextlib.ExitStack() as stack:
-        yield lambda record=CPU, **changes: stack.enter_context(tuned(dataclasses.replace(record, **changes)))
+        yield lambda record=CPU, **changes: stack.enter_context(
+            tuned(dataclasses.replace(record, **{"list_block_factor": 1} | changes))
+        )
 
 
 @pytest.fixture

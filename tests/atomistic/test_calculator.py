@@ -121,17 +121,6 @@ def test_no_sequence_of_changes_leaves_an_old_answer(model, changes, seed):
         np.testing.assert_allclose(atoms.get_potential_energies(), expected_energies(atoms), rtol=1e-13)
 
 
-def test_other_numbers_of_atoms_and_neighbours_compile_nothing(model, caplog):
-    calculator = atomistic.Calculator(model)
-    sample(calculator).get_forces()
-    with jax.log_compiles():
-        for count in range(3, 20):
-            sample(calculator, count, edge=5.0).get_forces()
-        assert "Compiling" not in caplog.text
-        jax.jit(lambda x: x + 1)(1)
-        assert "Compiling" in caplog.text
-
-
 def test_frame_and_atom_parameters(model, tmp_path):
     tree = model_tree(sel=[32, 32], neuron=[2], fitting={"neuron": [3], "numb_fparam": 2, "numb_aparam": 1})
     atoms, fparam, aparam = sample(atomistic.Calculator(from_tree(tree))), np.array([0.3, 0.5]), np.arange(7.0)[:, None]

@@ -59,7 +59,7 @@ def test_what_needs_the_networks_is_refused(model, action):
 def test_tables_of_deepmds_usual_step_give_third_order_constants():
     tree = formats.read_model(MODELS / "v3_two_side.pb.gz")
     dense, inputs = from_tree(tree), references(NAME)["roomy"][0]
-    curves, knots = dense.parts[0].curves, np.arange(-1, 12, 0.01)
+    curves, knots = dense.core.parts[0].curves, np.arange(-1, 12, 0.01)
     rows = [Table.from_function(lambda x, i=i: curves[i](x[None]), knots).coefficients[1:-1] for i in range(4)]
     tree["model"]["descriptor"]["stored_tables"] = nodes.stored_tables([(knots, np.asarray(each)) for each in rows])
     ours, theirs = (each.force_constants(**inputs, atoms=[0], order=3) for each in (from_tree(tree), dense))

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._model.writing import to_tree
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic import oracle
 from tests.atomistic.formats.model_files import MODELS, assert_model_gives_reference, assert_tree_gives_reference
 from tests.atomistic.trees import model_tree

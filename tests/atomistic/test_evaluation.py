@@ -59,16 +59,6 @@ def test_a_supercell_in_many_blocks_repeats_its_cell_and_sizes_share_compilation
     assert len(counts) == 1
 
 
-def test_other_weights_and_other_atoms_do_not_compile_again(model, compilations):
-    model.evaluate(*random_structure())
-    other = from_tree(model_tree(seed=5, sel=[32, 32], fitting={"numb_fparam": 1, "default_fparam": [0.4]}))
-    other = model.with_parameters(other.parameters).measured()
-    compilations.clear()
-    assert len({other.evaluate(*random_structure(atoms, edge=5)).energy for atoms in (1, 4, 20, 31)}) == 4
-    assert not compilations
-    assert other.evaluate(*random_structure()).energy != model.evaluate(*random_structure()).energy
-
-
 def test_no_atoms_and_a_lone_atom(model):
     nothing = model.evaluate(np.zeros((0, 3)), [], np.eye(3))
     assert (nothing.energy, nothing.forces.shape, nothing.virial.any()) == (0, (0, 3), False)

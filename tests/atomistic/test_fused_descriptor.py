@@ -67,16 +67,16 @@ def test_the_kernels_give_the_oracles_energies_and_forces(name):
     model = from_tree(tree := OPTIONS[name]).tabulated(min_distance=0.8)
     neighbors = model.neighbors(*STRUCTURE, skin=0.5)
     layout, blocks = neighbors.layout, neighbors.blocks
-    fused = fused_gradients.fusable(model, layout)
-    assert sum(layout.segments) > 32 and fused == [len(model.parts) - 1]
+    fused = fused_gradients.fusable(model.core, layout)
+    assert sum(layout.segments) > 32 and fused == [len(model.core.parts) - 1]
 
     def run(model, positions):
         sites = gather(Inputs(positions, jnp.asarray(CELL)), blocks, model.dtype)
-        return fused_gradients.fused_gradients(model, layout, sites, fused)
+        return fused_gradients.fused_gradients(model.core, layout, sites, fused)
 
     with in_an_emulated_warp():
         energies, slopes = jax.device_get(jax.jit(run)(model, POSITIONS))
-    want = oracle.atomic_energies(tree, *STRUCTURE) - model.fitting.offsets(float, np)[TYPES]
+    want = oracle.atomic_energies(tree, *STRUCTURE) - model.core.offsets()[TYPES]
     is_atom = np.asarray(blocks.atoms) < len(TYPES)
     np.testing.assert_allclose(energies[is_atom], want[blocks.atoms[is_atom]], rtol=0, atol=1e-8)
     direction = np.random.default_rng(0).normal(size=(len(TYPES) + 1, 3))
@@ -85,7 +85,7 @@ def test_the_kernels_give_the_oracles_energies_and_forces(name):
 
 
 def part_of(model, width, axes, dtype):
-    part = model.parts[0]
+    part = model.core.parts[0]
     table = gradlib.Table(part.table.knots, jnp.zeros((2, 1, 4 + 2 * (width % 4), width)))
     return jax.tree.map(lambda array: array.astype(dtype), dataclasses.replace(part, table=table, axis_neuron=axes))
 
@@ -106,7 +106,7 @@ def test_any_width_and_number_of_axes_pass_the_self_check(model):
 
 def test_the_self_check_notices_wrong_numbers(model):
     with in_an_emulated_warp(error=1e-9), pytest.raises(ArithmeticError, match="a feature differs"):
-        fused_check.compare(model.parts[0], atoms=3)
+        fused_check.compare(model.core.parts[0], atoms=3)
 
 
 @pytest.fixture
@@ -129,8 +129,8 @@ def test_forces_alone_are_fused_unless_they_are_exported(model, on_a_card, monke
 
     assert kernels_in(lowered_for("cuda", forces, POSITIONS)) == {"describe_se_e2_a", "pull_se_e2_a"}
     assert not kernels_in(jax.export.export(jax.jit(forces), platforms=["cuda"])(POSITIONS).mlir_module())
-    assert "site_gradients" in str(jax.make_jaxpr(forces)(POSITIONS))
-    assert "site_gradients" not in str(jax.make_jaxpr(lambda x: jax.jvp(forces, [x], [x]))(POSITIONS))
+    assert "pair_gradients" in str(jax.make_jaxpr(forces)(POSITIONS))
+    assert "pair_gradients" not in str(jax.make_jaxpr(lambda x: jax.jvp(forces, [x], [x]))(POSITIONS))
 
 
 def test_kernels_that_fail_the_self_check_warn_once_and_are_not_used(model, on_a_card):
@@ -139,7 +139,7 @@ def test_kernels_that_fail_the_self_check_warn_once_and_are_not_used(model, on_a
     with jax.default_device(jax.devices("cpu")[0]), pytest.warns(UserWarning, match="fused se_e2_a kernels") as caught:
         found = kernels_in(lowered_for("cuda", jax.grad(Potential.energy, 1), *arguments))
         assert found == {"table_contract", "table_expand", "table_lookup"}
-        assert not fused_check.kernels_work(model.parts[0])
+        assert not fused_check.kernels_work(model.core.parts[0])
     assert len(caught) == 1
 
 

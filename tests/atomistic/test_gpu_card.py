@@ -53,7 +53,7 @@ def test_a_list_from_the_card_gives_forces_before_and_after_an_update():
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("width", "axes"), [(4, 2), (100, 16), (255, 31)])
 def test_the_fused_descriptor_passes_its_self_check(dtype, width, axes):
-    fused_check.compare(from_tree(model_tree(neuron=[width], axis_neuron=axes), dtype=dtype).tabulated().parts[0])
+    fused_check.compare(from_tree(model_tree(neuron=[width], axis_neuron=axes), dtype=dtype).tabulated().core.parts[0])
 
 
 def test_an_update_finds_what_vesin_finds():

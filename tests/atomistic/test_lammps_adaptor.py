@@ -16,41 +16,13 @@ from gradlib.atomistic._adaptors import lammps, lammps_units, ranks
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.cli import main
 from tests.atomistic import oracle
+from tests.atomistic.mliap import Rank, computed
 from tests.atomistic.trees import model_tree, random_structure
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TREE = model_tree(type_one_side=True, sel=[30, 30], fitting={"numb_fparam": 1, "numb_aparam": 2})
 INPUTS = {"fparam": [0.4], "aparam": [0.3, -0.2]}
-
-
-class Rank:
-    """The first `count` atoms and their pairs, as ML-IAP shows them."""
-
-    def __init__(self, cutoff, positions, types, cell, count=None):
-        found = oracle.pairs_within(positions, cell, None, cutoff)[:count]
-        pairs = [(i, j, shift) for i, own in enumerate(found) for j, shift in reversed(list(zip(*own)))]
-        self.nlistatoms, self.npairs = len(found), len(pairs)
-        self.forces, self.virial = np.zeros_like(positions), np.zeros((3, 3))
-        if found:  # LAMMPS's views of nothing raise
-            self.ielems, self.numneighs = np.int32(types[:count]), np.int32([len(own[0]) for own in found])
-        if pairs:
-            self.first, self.second, shifts = map(np.array, zip(*pairs))
-            self.jelems = np.int32(types[self.second])
-            self.rij = positions[self.second] - positions[self.first] + (0 if cell is None else shifts @ cell)
-
-    def update_pair_forces(self, slopes):
-        assert slopes.dtype == np.float64 and slopes.flags.carray and slopes.shape == self.rij.shape
-        np.add.at(self.forces, self.first, slopes)
-        np.add.at(self.forces, self.second, -slopes)
-        self.virial -= self.rij.T @ slopes
-
-
-def computed(unified, *structure, **options):
-    data = Rank(2 * unified.rcutfac, *structure, **options)
-    for compute in unified.compute_descriptors, unified.compute_gradients, unified.compute_forces:
-        compute(data)
-    return data
 
 
 def assert_like_evaluate(model, structure, tolerance=1e-11):
@@ -113,6 +85,10 @@ def test_refusals(unified, tmp_path):
         unified.compute_forces(data)
     data.jelems[3], data.numneighs[0] = 0, 6000
     with pytest.raises(ValueError, match="6000 neighbours"):
+        unified.compute_forces(data)
+    data = Rank(3.0, *random_structure())
+    data.rij[0] = 0
+    with pytest.raises(ValueError, match="atom 0 coincides with another"):
         unified.compute_forces(data)
     with pytest.raises(ValueError, match="needs fparam"):
         atomistic.to_lammps(unified.model)
@@ -201,15 +177,3 @@ def test_a_rank_keeps_to_its_cores(monkeypatch, bound_to, variables, cores):
 def test_other_layouts_of_slots(tree, is_tabulated):
     model = from_tree(tree)
     assert_like_evaluate(model.tabulated() if is_tabulated else model, random_structure(9))
-
-
-@pytest.mark.slow
-def test_atoms_closer_than_the_tables_go_through_the_networks_and_coincident_ones_are_refused():
-    model = from_tree(model_tree("se_r", types=1)).tabulated(min_distance=0.8)
-    positions, types, cell = random_structure(types=1)
-    positions[1] = positions[0] + 0.2
-    assert_like_evaluate(model, (positions, types, cell))
-    data = Rank(3.0, positions, types, cell)
-    data.rij[0] = 0
-    with pytest.raises(ValueError, match="an atom coincides with another"):
-        atomistic.to_lammps(model).compute_forces(data)

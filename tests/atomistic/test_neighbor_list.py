@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._neighbors.layout import Needs
+from gradlib.atomistic._neighbors.layout import ListSpec
+from gradlib.atomistic._neighbors.shapes import list_blocks
 from gradlib.atomistic._neighbors.slots import spans
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
@@ -110,7 +111,7 @@ def test_each_part_of_a_hybrid_reads_its_own_neighbours_from_the_start_of_a_segm
 
 @given(st.lists(st.integers(0, 400), min_size=1, max_size=5))
 def test_blocks_hold_any_composition(counts):
-    blocks, size = Needs(tuple("OHCNS"[: len(counts)]), (3.0,), ((8,),), True).block_shape(sum(counts))
+    blocks, size = list_blocks(ListSpec(tuple("OHCNS"[: len(counts)]), (3.0,), ((8,),), True), sum(counts))
     assert sum(-(-count // size) for count in counts) <= blocks
 
 

@@ -12,10 +12,9 @@ from scipy.special import eval_legendre
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from gradlib.atomistic._model import tables
 from gradlib.atomistic._model.harmonics import coupling, solid_harmonics
-from gradlib.atomistic._model.writing import to_tree
 from tests.atomistic.formats.model_files import BEYOND_ORACLE, MODELS, assert_model_gives_reference, references
 from tests.atomistic.test_reference_values import assert_close
 from tests.quick import slow_unless
@@ -123,9 +122,9 @@ def test_a_network_that_is_a_curve_for_too_many_pairs_stays_a_network(monkeypatc
 
 def test_a_table_of_pairs_of_types_that_left_its_networks_is_not_saved():
     model = atomistic.load(MODELS / "expt_dpa4c.pt").tabulated()
-    torn = dataclasses.replace(model.parts[0], pair_table=1.001 * model.parts[0].pair_table)
+    torn = dataclasses.replace(part := model.core.parts[0], type_pair_table=1.001 * part.type_pair_table)
     with pytest.raises(ValueError, match="tables are not those of its networks"):
-        to_tree(dataclasses.replace(model, parts=(torn,)))
+        to_tree(atomistic.Potential(dataclasses.replace(model.core, parts=(torn,))))
 
 
 def test_atoms_closer_than_a_pair_table_reaches_give_no_number():

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._model.writing import to_tree
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic.trees import model_tree
 
 LAYER = "model.descriptor.embeddings.networks.0.layers.1"
@@ -113,7 +112,7 @@ def test_damage_anywhere_gives_a_model_or_a_value_error_that_names_the_file(plac
     except ValueError as error:
         assert str(error).startswith("cannot load my.dp: ")
     else:
-        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((model.parts, model.fitting)))
+        assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((model.core.parts, model.core.fitting)))
         assert from_tree(to_tree(model)).sel == model.sel
 
 

@@ -13,8 +13,7 @@ import pytest
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._model.writing import to_tree
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic import oracle
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]

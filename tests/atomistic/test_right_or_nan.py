@@ -139,28 +139,8 @@ def test_jax_mds_conventions_are_not_guessed(model):
     assert quick_jit(energy_fn)(dimer, neighbor_fn.allocate(dimer)) == exact(dimer, CELL, [0, 1])
 
 
-def test_default_tables_cover_a_collision(model):
-    positions, fast = PAIR[0] / 4, model.tabulated()
-    value, slopes = jax.value_and_grad(fast.energy)(positions, None, fast.neighbors(positions, PAIR[1]))
-    direction = np.eye(3)
-    assert value == pytest.approx(oracle.atomic_energies(TREE, positions, np.array(PAIR[1])).sum(), abs=1e-8)
-    assert np.vdot(slopes, direction) == pytest.approx(
-        oracle.slope(TREE, positions, PAIR[1], None, direction), rel=1e-6
-    )
-
-
-def test_beyond_the_tables_host_functions_use_the_networks(model, narrow):
-    assert narrow.evaluate(*PAIR).energy == exact(PAIR[0], None, PAIR[1])
-    np.testing.assert_array_equal(narrow.evaluate(*PAIR).forces, model.evaluate(*PAIR).forces)
+def test_beyond_the_tables_hessians_use_the_networks(model, narrow):
     np.testing.assert_array_equal(narrow.hessian(*PAIR), model.hessian(*PAIR))
-
-
-def test_host_functions_use_the_networks_once_the_knots_no_longer_suit_the_weights(narrow):
-    worn = narrow.with_parameters(jax.tree.map(lambda w: 12 * np.asarray(w), narrow.parameters))
-    assert max(max(table.error) for table in worn.measured().tables.values()) > 1e-4
-    structure = POSITIONS, TYPES, CELL
-    np.testing.assert_array_equal(worn.evaluate(*structure).forces, worn.dense().evaluate(*structure).forces)
-    assert not np.array_equal(narrow.evaluate(*structure).forces, narrow.dense().evaluate(*structure).forces)
 
 
 def test_too_small_a_sel_warns_once_for_a_run():

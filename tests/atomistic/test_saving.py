@@ -1,5 +1,6 @@
 """What `save` writes means the same to the oracle, to `load` and to DeePMD-kit."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 
@@ -9,8 +10,7 @@ import pytest
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._model.writing import to_tree
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic import oracle
 from tests.atomistic.test_descriptors import MODELS
 from tests.atomistic.test_reading import edited, places
@@ -26,6 +26,10 @@ def assert_same_leaves(a, b, tolerance=0):
     assert jax.tree.structure(a) == jax.tree.structure(b)
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b)):
         np.testing.assert_allclose(x, y, rtol=0, atol=tolerance)
+
+
+def numbers_of(model):
+    return dataclasses.replace(model.core, source_key=None)
 
 
 @pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
@@ -45,7 +49,7 @@ def test_new_weights_are_what_is_saved(tmp_path, name):
     model = from_tree(model_tree("se_atten_v2"))
     model = model.with_parameters(jax.tree.map(lambda w: np.asarray(w) + 0.25, model.parameters))
     model.save(tmp_path / name)
-    assert_same_leaves(atomistic.load(tmp_path / name), model)
+    assert_same_leaves(numbers_of(atomistic.load(tmp_path / name)), numbers_of(model))
 
 
 def test_float32_keeps_the_offsets_exact_and_says_its_precision():
@@ -54,10 +58,32 @@ def test_float32_keeps_the_offsets_exact_and_says_its_precision():
         network["layers"][-1]["@variables"]["b"] += -1234.56789
     with jax.enable_x64(False):
         written = to_tree(from_tree(tree, dtype="float32"))
-    offsets = [from_tree(t, dtype="float64").fitting.offsets(np.float64, np) for t in (tree, written)]
+    offsets = [from_tree(t, dtype="float64").core.offsets() for t in (tree, written)]
     np.testing.assert_allclose(*offsets, rtol=1e-15)
     assert written["model"]["descriptor"]["embeddings"]["networks"][0]["layers"][0]["precision"] == "float32"
     assert written["model_def_script"]["fitting_net"]["precision"] == "float32"
+
+
+def test_float64_weights_that_were_read_with_x64_off_are_saved_unrounded(tmp_path):
+    tree = model_tree("se_r", neuron=[2])
+    for network in tree["model"]["fitting"]["nets"]["networks"]:
+        network["layers"][-1]["@variables"]["b"] += -1234.56789
+    with jax.enable_x64(False), pytest.warns(UserWarning, match="read as float32"):
+        model = jax.jit(lambda model: model)(from_tree(tree))
+    with jax.enable_x64(False):
+        model.tabulated().save(tmp_path / "same.dp")
+        parameters = jax.tree.map(np.array, model.parameters)
+        parameters["fitting"][-1]["b"] += 1
+        model.with_parameters(parameters).save(tmp_path / "changed.dp")
+    same, changed, exact = (
+        atomistic.load(tmp_path / "same.dp"),
+        atomistic.load(tmp_path / "changed.dp"),
+        from_tree(tree),
+    )
+    assert same.is_tabulated
+    assert_same_leaves(numbers_of(same.dense()), numbers_of(exact))
+    assert_same_leaves(changed.parameters["descriptor"], exact.parameters["descriptor"])
+    np.testing.assert_allclose(changed.core.offsets(), exact.core.offsets() + 1, rtol=1e-14)
 
 
 def test_tables_of_order_3_are_saved_as_version_2_and_give_the_networks_third_derivatives(tmp_path):
@@ -117,6 +143,7 @@ def test_saving_warns_where_a_converted_graph_would_differ(tmp_path):
     with warnings.catch_warnings(action="error"):
         from_tree(model_tree()).save(tmp_path / "plain.dp")
         atomistic.load(tmp_path / "plain.dp")
+        from_tree(model_tree("se_e3_tebd", fitting={"neuron": [3, 6]})).save(tmp_path / "no_graph_has_this.dp")
 
 
 def test_a_frozen_graph_keeps_its_rules_and_is_marked_where_deepmd_lacks_them(tmp_path):
@@ -131,7 +158,7 @@ def test_a_frozen_graph_keeps_its_rules_and_is_marked_where_deepmd_lacks_them(tm
     for network in two_sided["model"]["descriptor"]["embeddings"]["networks"]:
         network["layers"][0]["resnet"] = False
     written = to_tree(from_tree(two_sided))
-    assert from_tree(written).parts[0].settings.tensorflow_rules
+    assert from_tree(written).core.parts[0].settings.tensorflow_rules
     del written["gradlib"]
     np.testing.assert_array_equal(*(oracle.atomic_energies(t, *random_structure()) for t in (two_sided, written)))
 
@@ -148,22 +175,22 @@ def test_a_diverged_model_does_not_overwrite_a_good_file(tmp_path):
 
 
 @pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
-def test_a_model_that_has_been_through_jit_saves_the_same_numbers(options):
+def test_a_model_whose_source_is_not_known_saves_the_same_numbers(options):
     tree = model_tree(**options)
-    written = to_tree(jax.tree.map(lambda array: array, from_tree(tree)))
+    written = to_tree(atomistic.Potential(dataclasses.replace(from_tree(tree).core, source_key=np.zeros(4))))
     inputs = {"fparam": [0.1, 0.2], "aparam": np.ones((7, 1))} if tree["model"]["fitting"]["numb_aparam"] else {}
     np.testing.assert_array_equal(*(oracle.atomic_energies(t, *random_structure(), **inputs) for t in (tree, written)))
-    assert_same_leaves(from_tree(written), from_tree(tree))
+    assert_same_leaves(*(numbers_of(from_tree(each)) for each in (written, tree)))
 
 
-def test_after_jit_a_model_saves_its_own_atom_ener_and_no_other_models_input():
+def test_after_jit_a_model_saves_its_own_atom_ener_and_training_input():
     step, models = jax.jit(lambda model: model), []
     for energies, seed in ([-1.0, -2.0], 111), ([-3.0, -4.0], 222):
         script = {"descriptor": {}, "fitting_net": {"seed": seed, "atom_ener": energies}}
         models.append(from_tree(model_tree(fitting={"atom_ener": energies}) | {"model_def_script": script}))
     tree = to_tree([step(model) for model in models][1])
     script = tree["model_def_script"]["fitting_net"]
-    assert tree["model"]["fitting"]["atom_ener"] == script["atom_ener"] == [-3, -4] and script.get("seed") != 111
+    assert tree["model"]["fitting"]["atom_ener"] == script["atom_ener"] == [-3, -4] and script["seed"] == 222
     assert to_tree(models[1].tabulated(1e-3))["model_def_script"]["fitting_net"]["seed"] == 222
 
 

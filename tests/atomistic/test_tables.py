@@ -49,11 +49,26 @@ def test_parameters_are_the_weights_and_nothing_else():
 
 def test_new_weights_rebuild_the_tables_whose_error_can_be_measured_and_refitted(fast):
     moved = fast.with_parameters(jax.tree.map(lambda w: 3 * np.asarray(w), fast.parameters))
-    np.testing.assert_array_equal(moved.parts[0].table.knots, fast.parts[0].table.knots)
+    np.testing.assert_array_equal(moved.core.parts[0].table.knots, fast.core.parts[0].table.knots)
     assert [table.error for table in moved.tables.values()] == [None] * 4
     assert jax.tree.structure(moved) == jax.tree.structure(fast)
     assert 1e-6 < max(max(table.error) for table in moved.measured().tables.values()) < 1e-2
     assert max(max(table.error) for table in moved.tabulated().tables.values()) <= 1e-7
+
+
+def test_a_model_keeps_its_weights_when_the_arrays_that_it_was_given_change(fast):
+    def aligned(leaf):
+        """JAX shares the memory of such arrays."""
+        room = np.empty(leaf.size + 8)
+        view = room[-room.ctypes.data % 64 // 8 :][: leaf.size].reshape(leaf.shape)
+        view[...] = leaf
+        return view
+
+    weights = jax.tree.map(aligned, fast.parameters)
+    model = fast.dense().with_parameters(weights)
+    for leaf in jax.tree.leaves(weights):
+        leaf *= 2
+    assert all(jax.tree.leaves(jax.tree.map(np.array_equal, model.parameters, fast.parameters)))
 
 
 def test_knots_that_do_not_cover_the_model_are_refused_or_flagged(fast):

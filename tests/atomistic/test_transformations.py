@@ -10,8 +10,7 @@ import pytest
 
 import gradlib
 from gradlib import atomistic
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._model.writing import to_tree
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 
@@ -116,7 +115,7 @@ def test_a_loss_on_forces_has_the_oracles_gradient_through_tables(in_steps):
 def test_an_ensemble_pads_its_tables_and_maps(model):
     trees = [TREE, model_tree(seed=1, exclude_types=[[0, 0]]) | {"model_def_script": {"descriptor": {"seed": 1}}}]
     members = [model, from_tree(trees[1]).tabulated(1e-8, 0.05)]
-    assert members[0].parts[0].table.rows != members[1].parts[0].table.rows
+    assert members[0].core.parts[0].table.rows != members[1].core.parts[0].table.rows
     ensemble = atomistic.stack(members)
     neighbors = ensemble.neighbors(*STRUCTURE)
     energies = jax.vmap(lambda member: member.energy(POSITIONS, CELL, neighbors))(ensemble)
@@ -198,7 +197,9 @@ def test_tabulated_models_hold_no_array_of_atoms_by_slots_by_width(kind):
         return max([0, *sizes, *inner])
 
     table = gradlib.Table(np.array([[-9.0, 99.0]]), np.zeros((1, 3, 6, 37)))
-    fast = dataclasses.replace(dense, parts=(dataclasses.replace(dense.parts[0], table=table),))
+    fast = atomistic.Potential(
+        dataclasses.replace(dense.core, parts=(dataclasses.replace(dense.core.parts[0], table=table),))
+    )
     sizes = [largest(jax.make_jaxpr(jax.grad(m.energy))(POSITIONS, CELL, neighbors).jaxpr) for m in (dense, fast)]
     assert sizes[0] >= 7 * 40 * 37 > 4 * sizes[1]
 

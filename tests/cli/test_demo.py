@@ -15,7 +15,7 @@ from ase.units import _e, _hplanck
 
 from gradlib import atomistic, tabulate
 from gradlib.atomistic import formats
-from gradlib.atomistic._model import writing
+from gradlib.atomistic._api.loading import to_tree
 from gradlib.cli import demo
 from tests.atomistic import oracle
 
@@ -78,6 +78,6 @@ def test_the_training_script_describes_the_model_that_ships():
     script = runpy.run_path(str(ROOT / "scripts" / "train_demo_model.py"))
     frames = atomistic.read_frames(script["structures"](8, np.random.default_rng(0)), ["Cu"])
     assert [len(frame.types) for frame in frames] == [16, 16, 16, 15, 16, 16, 16, 16]
-    new = writing.to_tree(atomistic.create(script["CONFIG"], frames, key=jax.random.key(0)))["model_def_script"]
+    new = to_tree(atomistic.create(script["CONFIG"], frames, key=jax.random.key(0)))["model_def_script"]
     shipped = formats.read_model(MODEL)["model_def_script"]
     assert new | {"descriptor": new["descriptor"] | {"sel": shipped["descriptor"]["sel"]}} == shipped

@@ -14,7 +14,6 @@ from gradlib.atomistic._model.fitting import split_exactly
 from gradlib.atomistic._neighbors.structure import blaming
 
 
-
 def refitted(
     model: DeepModel, frames: Iterable[Frame], fixed_changes: Mapping[int, float] = {}, rcond: float | None = None
 ) -> DeepModel:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gradlib import atomistic
-from gradlib.atomistic._model import writing
+from gradlib.atomistic._api.loading import to_tree
 from gradlib.atomistic._training import padding
 from tests.atomistic import oracle
 from tests.atomistic.training.data import CONFIG, SMALL, TYPE_MAP, labelled
@@ -44,7 +44,7 @@ def batches(model, frames):
 
 def exact_energy(model, frame, positions=None, cell=None):
     positions, cell = (frame.positions, frame.cell) if positions is None else (positions, cell)
-    tree = writing.to_tree(model)
+    tree = to_tree(model)
     return oracle.atomic_energies(tree, positions, frame.types, cell, frame.pbc, frame.fparam, frame.aparam).sum()
 
 

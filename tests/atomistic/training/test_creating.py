@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._model import writing
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic import oracle
 from tests.atomistic.training.data import CONFIG, OFFSETS, SMALL, TYPE_MAP, labelled
 
@@ -46,7 +45,7 @@ def surroundings(frames, rcut):
 
 
 def offsets(model):
-    return writing.to_tree(model)["model"]["@variables"]["out_bias"].ravel()
+    return to_tree(model)["model"]["@variables"]["out_bias"].ravel()
 
 
 @pytest.mark.parametrize("protection", [0.0, 0.3])
@@ -61,7 +60,7 @@ def test_statistics_are_those_of_the_padded_environment_matrix(frames, protectio
         )
         rows = rows[types + centre > 0]
         matrices[centre] += [rows, np.zeros((45 - len(rows), 4))]
-    stored = writing.to_tree(model)["model"]["descriptor"]["@variables"]
+    stored = to_tree(model)["model"]["descriptor"]["@variables"]
     for t, rows in enumerate(map(np.vstack, matrices)):
         np.testing.assert_allclose(stored["davg"][t, 0], [rows[:, 0].mean(), 0, 0, 0], rtol=1e-10)
         np.testing.assert_allclose(stored["dstd"][t, 0], [rows[:, 0].std(), *[np.mean(rows[:, 1:] ** 2) ** 0.5] * 3])
@@ -100,16 +99,14 @@ def test_frames_are_matched_to_the_config_by_symbol(frames):
     model = create(frames)
     assert other.sel == (model.sel[1], 0, model.sel[0])
     np.testing.assert_allclose(offsets(other), [OFFSETS[1], 0, OFFSETS[0]], atol=1e-9)
-    np.testing.assert_allclose(np.asarray(other.parts[0].deviation)[[2, 0]], model.parts[0].deviation)
+    np.testing.assert_allclose(np.asarray(other.core.parts[0].deviation)[[2, 0]], model.core.parts[0].deviation)
     with pytest.raises(ValueError, match="frame 0: the element 'H' is not in type_map"):
         create(frames, type_map=["O"])
 
 
 def test_fparam_and_aparam_are_standardised(frames):
     frames = [dataclasses.replace(frame, aparam=frame.positions[:, :1]) for frame in frames]
-    stored = writing.to_tree(create(frames, fitting={"numb_fparam": 2, "numb_aparam": 1}))["model"]["fitting"][
-        "@variables"
-    ]
+    stored = to_tree(create(frames, fitting={"numb_fparam": 2, "numb_aparam": 1}))["model"]["fitting"]["@variables"]
     x = np.concatenate([frame.positions[:, 0] for frame in frames])
     np.testing.assert_allclose(
         [stored["fparam_avg"], stored["fparam_inv_std"]], [[4, 1], [1 / np.std([4, 5, 7, 0]), 100]]
@@ -154,12 +151,12 @@ def test_every_descriptor_is_created_and_saved(frames, tmp_path):
         "se_atten",
         "se_e3_tebd",
     ]
-    assert [bool(np.any(part.mean)) for part in model.parts] == [True, True, True, False, True, False]
+    assert [bool(np.any(part.mean)) for part in model.core.parts] == [True, True, True, False, True, False]
     model.save(tmp_path / "model.dp")
     tree = atomistic.formats.read_model(tmp_path / "model.dp")
     assert all(jax.tree.leaves(jax.tree.map(np.array_equal, from_tree(tree), model)))
     features = oracle.features(tree, frame.positions, frame.types, frame.cell)
-    assert np.shape(features) == (4, model.fitting.networks.inputs)
+    assert np.shape(features) == (4, model.core.fitting.networks.inputs)
     assert tree["model_def_script"]["descriptor"]["list"][0]["sel"] == list(model.sel[:2])
 
 
@@ -169,12 +166,12 @@ def test_se_e2_r_has_a_network_for_each_pair_of_types_by_default(frames, tmp_pat
     model.save(tmp_path / "model.dp")
     saved = atomistic.load(tmp_path / "model.dp")
     assert len(model.parameters["descriptor"][0]["embedding"][0]["w"]) == 4
-    assert all(jax.tree.leaves(jax.tree.map(np.array_equal, saved.parts, model.parts)))
+    assert all(jax.tree.leaves(jax.tree.map(np.array_equal, saved.core.parts, model.core.parts)))
 
 
 def test_data_stat_protect_bounds_the_deviation_of_parameters_and_not_dstd(frames):
     plain, protected = (
-        writing.to_tree(create(frames, None, {"numb_fparam": 2}, **options))["model"]
+        to_tree(create(frames, None, {"numb_fparam": 2}, **options))["model"]
         for options in ({}, {"data_stat_protect": 0.5})
     )
     np.testing.assert_array_equal(*(tree["descriptor"]["@variables"]["dstd"] for tree in (plain, protected)))

@@ -7,7 +7,7 @@ from ase import Atoms
 
 from gradlib import atomistic
 from gradlib.atomistic import formats
-from gradlib.atomistic._model.writing import to_tree
+from gradlib.atomistic._api.loading import to_tree
 from gradlib.atomistic.formats.short_range_table import read_short_range_table
 from tests.atomistic.formats.model_files import MODELS, references
 
@@ -35,7 +35,7 @@ def test_a_new_model_has_the_weights_that_deepmd_makes_of_the_same_input(frames,
     assert jax.tree.map(np.shape, ours.parameters["descriptor"]) == jax.tree.map(
         np.shape, theirs.parameters["descriptor"]
     )
-    assert [part.options for part in ours.parts] == [part.options for part in theirs.parts]
+    assert [part.options for part in ours.core.parts] == [part.options for part in theirs.core.parts]
     assert to_tree(ours)["model_def_script"]["descriptor"] == config_of(name)["descriptor"]
 
 
@@ -57,7 +57,7 @@ def test_a_pair_table_becomes_deepmds_spline(frames, tmp_path):
         path := tmp_path / "table.txt", TABLE, newline="\r\n", delimiter="\t", encoding="utf-8-sig", header="ZBL"
     )
     model = atomistic.create(config_of("zbl.pth") | {"use_srtab": str(path)}, frames, key=jax.random.key(0))
-    ours, theirs = model.short_range, atomistic.load(MODELS / "zbl.pth").short_range
+    ours, theirs = model.core.short_range, atomistic.load(MODELS / "zbl.pth").core.short_range
     np.testing.assert_allclose(ours.rows, theirs.rows, atol=1e-13)
     assert vars(ours) | {"rows": 0} == pytest.approx(vars(theirs) | {"rows": 0})
 

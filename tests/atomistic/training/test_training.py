@@ -9,7 +9,7 @@ from ase.calculators.emt import EMT
 from jax.flatten_util import ravel_pytree
 
 from gradlib import atomistic
-from gradlib.atomistic._model import writing
+from gradlib.atomistic._api.loading import to_tree
 from tests.atomistic import oracle
 from tests.quick import quick_jit
 
@@ -102,8 +102,8 @@ def test_training_lowers_the_error_on_other_frames_and_moves_only_weights(start,
     before, after = (loss_and_gradient(model.parameters, start, list(batches)[4])[0] for model in (start, trained))
     assert after < 0.1 * before
     for name in "mean", "deviation":
-        np.testing.assert_array_equal(getattr(trained.parts[0], name), getattr(start.parts[0], name))
-    np.testing.assert_array_equal(trained.parts[0].table.knots, start.parts[0].table.knots)
+        np.testing.assert_array_equal(getattr(trained.core.parts[0], name), getattr(start.core.parts[0], name))
+    np.testing.assert_array_equal(trained.core.parts[0].table.knots, start.core.parts[0].table.knots)
 
 
 def test_a_trained_model_is_invariant_under_rotation(trained, frames):
@@ -112,7 +112,7 @@ def test_a_trained_model_is_invariant_under_rotation(trained, frames):
     turned = trained.evaluate(frame.positions @ rotation, frame.types, frame.cell @ rotation)
     np.testing.assert_allclose(turned.atomic_energy, plain.atomic_energy, rtol=0, atol=1e-12)
     np.testing.assert_allclose(turned.forces, plain.forces @ rotation, rtol=0, atol=1e-11)
-    exact = oracle.atomic_energies(writing.to_tree(trained), frame.positions, frame.types, frame.cell)
+    exact = oracle.atomic_energies(to_tree(trained), frame.positions, frame.types, frame.cell)
     np.testing.assert_allclose(plain.atomic_energy, exact, rtol=0, atol=1e-7)
 
 

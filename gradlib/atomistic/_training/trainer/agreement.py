@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import jax
 import numpy as np
 
-from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._model import writing
+from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._training.config import checked_config, given_offsets, preset_out_bias
 from gradlib.atomistic._training.creating import draft_model
 from gradlib.atomistic._training.section import Section

@@ -9,9 +9,8 @@ import jax
 import numpy as np
 
 from gradlib.atomistic import formats
-from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from gradlib.atomistic._api.potential import Potential
-from gradlib.atomistic._api.loading import to_tree
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 

@@ -1,4 +1,4 @@
-"""What the host functions do for speed changes no number: narrow tables, pooled slots and packed structures."""
+"""What is done for speed changes no number: prepared models, pooled slots and packed structures."""
 
 import ase
 import jax
@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import gradlib
 from gradlib import atomistic
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._model.narrowing import narrowed
-from gradlib.atomistic._model.writing import to_tree
+from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
 
@@ -19,6 +18,7 @@ pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwa
 WIDE = {"neuron": [3, 48]}
 PARTS = [("se_e2_a", WIDE), ("se_r", WIDE), ("se_e3", {"rcut": 2.0, **WIDE}), ("se_atten_v2", WIDE)]
 TREE = model_tree("se_r", sel=[12, 12], neuron=[2], fitting={"neuron": [3], "numb_fparam": 1, "numb_aparam": 1})
+ONE_TYPE, FEW = model_tree(types=1, sel=[30], fitting={"neuron": [3]}, **WIDE), random_structure(3, types=1)
 
 
 @pytest.fixture(scope="module")
@@ -35,11 +35,15 @@ def assert_like_oracle(result, tree, positions, types, cell, tolerance=1e-8, **o
     assert slope == pytest.approx(want, abs=100 * tolerance)
 
 
-@pytest.mark.slow
 def test_narrow_tables_give_the_oracles_values_for_the_present_weights():
     tree = model_tree(PARTS, types=1, fitting={"numb_fparam": 1, "default_fparam": [0.4]})
     fast, structure = from_tree(tree).tabulated(), random_structure(4, types=1)
-    assert [part.width < 48 for part in narrowed(fast).parts] == [True, True, True, False]
+    assert [table is not None and table.width < 48 for table in fast.prepared().core.narrowing.tables] == [
+        True,
+        True,
+        True,
+        False,
+    ]
     assert_like_oracle(fast.evaluate(*structure), tree, *structure)
     assert {table.width for table in fast.tables.values()} == {48}
 
@@ -49,14 +53,57 @@ def test_narrow_tables_give_the_oracles_values_for_the_present_weights():
     assert_like_oracle(moved.evaluate(*structure), to_tree(moved), *structure)
 
 
-@pytest.mark.slow
-def test_atoms_too_close_for_narrow_tables_get_the_whole_ones():
-    tree = model_tree(type_one_side=True, **WIDE)
-    fast, pair = from_tree(tree).tabulated(), (np.array([[0, 0, 0], [0.2, 0, 0]]), np.arange(2), None)
-    assert fast.min_distance < 0.2 < narrowed(fast).min_distance
-    found = fast.evaluate(*pair)
-    assert_like_oracle(found, tree, *pair, 1e-6)
-    np.testing.assert_allclose(found.forces, -jax.grad(fast.energy)(pair[0], None, fast.neighbors(*pair)), rtol=1e-11)
+@pytest.fixture(scope="module")
+def wide():
+    return from_tree(ONE_TYPE).tabulated()
+
+
+def test_a_prepared_model_has_the_same_second_derivatives_descriptor_and_file(wide, tmp_path):
+    prepared, (positions, _, cell), neighbors = wide.prepared(), FEW, wide.neighbors(*FEW)
+    first, second = np.random.default_rng(0).normal(size=(2, 3, 3))
+
+    @jax.jit
+    def run(model):
+        product = gradlib.hvp(lambda x: model.energy(x, cell, neighbors), positions, first)
+        return product, model.descriptor(positions, cell, neighbors), model.atomic_energies(positions, cell, neighbors)
+
+    product, features, energies = run(prepared)
+    assert np.vdot(product, second) == pytest.approx(oracle.curvature(ONE_TYPE, *FEW, first, second), rel=1e-5)
+    np.testing.assert_allclose(features, oracle.features(ONE_TYPE, *FEW), rtol=0, atol=1e-9)
+    np.testing.assert_allclose(energies, oracle.atomic_energies(ONE_TYPE, *FEW), rtol=0, atol=1e-8)
+    prepared.save(tmp_path / "model.dp")
+    assert [table.width for table in atomistic.load(tmp_path / "model.dp").tables.values()] == [48]
+
+
+def test_a_prepared_model_runs_on_tables_only_up_to_their_order(wide):
+    assert [wide.prepared(order).is_tabulated for order in (1, 2, 3)] == [True, True, False]
+    assert not wide.dense().prepared().is_tabulated and repr(wide.prepared()).endswith("tabulated, prepared)")
+    with pytest.raises(TypeError, match="the model must be a static"):
+        jax.eval_shape(lambda model: model.prepared(), wide)
+
+
+def test_a_prepared_model_refuses_to_be_trained(wide):
+    prepared, arguments = wide.prepared(), (FEW[0], FEW[2], wide.neighbors(*FEW))
+    for attempt in (
+        lambda: prepared.with_parameters(prepared.parameters),
+        lambda: jax.grad(atomistic.Potential.energy)(prepared, *arguments),
+        lambda: jax.jit(jax.grad(lambda model: jax.jit(atomistic.Potential.energy)(model, *arguments)))(prepared),
+    ):
+        with pytest.raises(ValueError, match="prepared model cannot be trained"):
+            attempt()
+
+
+def test_prepared_models_stack_even_if_their_narrow_tables_differ_in_width(wide):
+    trees = ONE_TYPE, model_tree(types=1, sel=[30], fitting={"neuron": [3]}, seed=1, **WIDE)
+    members = wide.prepared(), from_tree(trees[1]).tabulated(1e-3).prepared()
+    assert len({member.core.narrowing.tables[0].width for member in members}) == 2
+    ensemble = atomistic.stack(members)
+    neighbors = ensemble.neighbors(*FEW)
+    energies = jax.vmap(lambda member: member.energy(FEW[0], FEW[2], neighbors))(ensemble)
+    for energy, tree, tolerance in zip(energies, trees, (1e-8, 1e-4), strict=True):
+        assert energy == pytest.approx(oracle.atomic_energies(tree, *FEW).sum(), abs=tolerance)
+    with pytest.raises(ValueError, match="being prepared"):
+        atomistic.stack([wide, wide.prepared()])
 
 
 def as_atoms(positions, types, cell, **options):
@@ -100,16 +147,6 @@ def test_evaluate_many_gives_each_structure_its_own_results(model, tune):
             assert found.energy == found.atomic_energy.sum()
 
     check()
-
-
-@pytest.mark.slow
-def test_evaluate_many_takes_tuples_no_atoms_and_atoms_beyond_the_tables():
-    tree = model_tree("se_r", neuron=[2])
-    pair, crystal = (np.array([[0, 0, 0], [0.3, 0, 0]]), np.arange(2)), random_structure()
-    found = from_tree(tree).tabulated(min_distance=0.5).evaluate_many([pair, ase.Atoms(), crystal])
-    assert_like_oracle(found[0], tree, *pair, None)
-    assert (found[1].energy, found[1].forces.shape) == (0, (0, 3))
-    assert_like_oracle(found[2], tree, *crystal)
 
 
 def test_evaluate_many_names_the_structure_that_it_refuses(model):
