@@ -22,6 +22,7 @@ from gradlib.atomistic._training.trainer.recipe import Recipe
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.start import Start
 from gradlib.atomistic._training.trainer.systems import checked_data, read_systems
+from gradlib.atomistic.formats.dp import yaml_text
 from tests.atomistic.training.jobs import INPUT, VERSION_0, changed, write_system
 
 CLEAN = {key: value for key, value in INPUT.items() if key != "_comment"}
@@ -65,6 +66,13 @@ def test_yaml_has_no_octal_numbers_and_no_false_element():
     assert read("a: &x {b: 1}\nc: {<<: *x, d: 2}", "yaml")["c"] == {"b": 1, "d": 2}
 
 
+@hypothesis.given(st.text("-+−0123456789._:eEdDxNno", min_size=1, max_size=5))
+@hypothesis.example("1D3")
+@hypothesis.example("1e-3")
+def test_text_that_looks_like_a_number_stays_text_in_a_saved_model(text):
+    assert yaml_text.decode(yaml_text.encode({"name": text})) == {"name": text}
+
+
 def test_paths_and_names_of_types_keep_their_case():
     entries = {"type_map": ["OW", "HO"], "systems": ["Data/A"], "disp_file": "Curve.OUT"}
     assert read(json.dumps(entries), "json") == entries
@@ -78,7 +86,7 @@ def test_paths_and_names_of_types_keep_their_case():
         ('{"a": True}', "json", "True.*in lower case"),
         ('{"a": 1, "a": 2}', "json", "'a' is given twice"),
         ('{"a": 1, "A": 2}', "json", "'a' is given twice"),
-        ("a: 1\na: 2", "yaml", "'a' is given twice"),
+        ("a: 1\na: 2", "yaml", "has the key 'a' twice"),
         ("a:\n\tb: 1", "yaml", "line 2 .*indented with a tab"),
         ("a:\xa01\nb: 2", "yaml", "Line 1 has a no-break space"),
         ("a: [1", "yaml", "not valid YAML"),

@@ -1,8 +1,7 @@
-"""A training input as people save it, as JSON or YAML, in one spelling."""
+"""Reading a training input from JSON or YAML, and bringing its spelling into one form."""
 
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,11 @@ from typing import Any
 import numpy as np
 import yaml
 
-from gradlib.atomistic.formats.structures.text import is_number, respelled
+from gradlib.atomistic.formats.dp import yaml_text
 
-# Their values are words of DeePMD-kit's, unlike paths and names.
+# The values of these keys are DeePMD-kit's own words, whose case does not matter. Paths and names keep their case.
 _WORDS = """type opt_type sel precision activation_function tebd_input_mode batch_size auto_prob auto_prob_style
     loss_func decay_type"""
-# YAML 1.1 would read 010 as 8, 1e-3 as text, and nobelium as false.
-_CONSTANTS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "null": None, "~": None}
 
 
 def read_input(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -29,15 +26,15 @@ def read_input(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError("it is empty")
     try:
         if Path(path).suffix.lower() in (".yaml", ".yml"):
-            entries = yaml.load("\n".join(lines), _Loader)
+            entries = yaml_text.parse("\n".join(lines).encode())
         else:
-            entries = json.loads("\n".join(lines), object_pairs_hook=_without_twins, strict=False)
+            entries = json.loads("\n".join(lines), object_pairs_hook=_unique_keys, strict=False)
     except json.JSONDecodeError as error:
         raise ValueError(_syntax_error("JSON", error.msg, lines, error.lineno)) from None
     except yaml.MarkedYAMLError as error:
-        line = min((error.problem_mark.line if error.problem_mark else 0) + 1, len(lines))
-        cause = "it is indented with a tab; use spaces" if re.match(r"[ -]*\t", lines[line - 1]) else error.problem
-        raise ValueError(_syntax_error("YAML", cause, lines, line)) from None
+        raise ValueError(
+            _syntax_error("YAML", error.problem, lines, min(yaml_text.line_of(error), len(lines)))
+        ) from None
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"it is damaged: {error}") from None
     if not isinstance(entries, dict):
@@ -48,7 +45,7 @@ def read_input(path: str | os.PathLike[str]) -> dict[str, Any]:
 def standardised(value: Any, key: str = "") -> Any:
     """Without comments, with keys and DeePMD-kit's words in lower case, and with whole numbers as integers."""
     if isinstance(value, Mapping):
-        kept = _without_twins((str(name).strip().lower(), each) for name, each in value.items())
+        kept = _unique_keys((str(name).strip().lower(), each) for name, each in value.items())
         return {name: standardised(each, name) for name, each in kept.items() if not name.startswith("_")}
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -61,7 +58,7 @@ def standardised(value: Any, key: str = "") -> Any:
     return value.strip().lower() if isinstance(value, str) and key in _WORDS.split() else value
 
 
-def _without_twins(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     entries: dict[str, Any] = {}
     for key, value in pairs:
         if key in entries and not key.startswith("_"):
@@ -80,22 +77,3 @@ def _syntax_error(language: str, cause: str | None, lines: list[str], number: in
             "true, false and null in lower case, and numbers such as 0.5 or 1e-3"
         )
     return f"line {number} is not valid {language} ({cause}): {line[:80]!r}{advice}"
-
-
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
-        is_plain = kind is yaml.ScalarNode and implicit[0] and value != "<<"
-        return "!plain" if is_plain else super().resolve(kind, value, implicit)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        _without_twins((key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-        return super().construct_mapping(node, deep)
-
-    def plain(self, node: yaml.ScalarNode) -> Any:
-        number = respelled(re.sub(r"(?<=\d)_(?=\d{3})", "", node.value))
-        if is_number(number):
-            return int(number) if number.lstrip("+-").isdigit() else float(number)
-        return node.value if node.value == "No" else _CONSTANTS.get(node.value.lower() or "null", node.value)
-
-
-_Loader.add_constructor("!plain", _Loader.plain)

@@ -1,4 +1,4 @@
-"""DeePMD's YAML format: the tree itself, with arrays as nested lists."""
+"""YAML, for training inputs and for models. A model's file holds its tree, with the arrays as nested lists."""
 
 import collections
 import re
@@ -11,13 +11,29 @@ from gradlib.atomistic.formats import limits
 from gradlib.atomistic.formats.dp.tree import Tree, map_variables, too_deep
 
 _DTYPES = ("float16", "float32", "float64", "bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
+_NUMBER = re.compile(r"[-+−]?(\d+(_\d{3})*(\.\d*)?|\.\d+)([eEdD][-+−]?\d+)?$")
+_AS_IN_PYTHON = str.maketrans("dD−", "ee-")
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """PyYAML alone would read 1e-3 as text, 010 as 8, 1:30 as 90, nobelium as false, and a date as a `datetime`."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return super().resolve(kind, value, implicit)
+        if _NUMBER.match(value):
+            return "!number"
+        is_text = value == "No" or re.match(r"[-+]?\d", value)
+        return self.DEFAULT_SCALAR_TAG if is_text else super().resolve(kind, value, implicit)
+
+    def construct_number(self, node: yaml.ScalarNode) -> int | float:
+        text = node.value.translate(_AS_IN_PYTHON)
+        return int(text) if text.lstrip("+-").replace("_", "").isdigit() else float(text)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         counts = collections.Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
         for key, count in counts.items():
-            if count > 1:
+            if count > 1 and not key.startswith("_"):  # such keys are DeePMD-kit's comments
                 raise ValueError(f"the mapping at line {node.start_mark.line + 1} has the key {key!r} twice")
         return super().construct_mapping(node, deep)
 
@@ -26,12 +42,8 @@ class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[mi
     pass
 
 
-# Other tools write 1e-05 and unquoted dates, which PyYAML would read as a string and a datetime.
-for _class in (_Loader, _Dumper):
-    _class.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-    )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("!number", _Loader.construct_number)
+_Dumper.add_implicit_resolver("!number", _NUMBER, list("-+−.0123456789"))  # so that it quotes the text "1e-3"
 
 
 def _check_limits(text: bytes) -> None:
@@ -60,13 +72,20 @@ def _check_limits(text: bytes) -> None:
             raise ValueError(f"its number of YAML values is past the limit of {limits.MAX_YAML_VALUES}")
 
 
-def _describe(error: yaml.YAMLError, text: bytes) -> str:
-    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
-        return "it is damaged, or is none of HDF5 (.dp), YAML, PyTorch (.pth, .pt) and TensorFlow (.pb)"
-    line = error.problem_mark.line
-    if any(re.match(rb"[ -]*\t", content) for content in text.splitlines()[line : line + 1]):
-        return f"line {line + 1} is indented with a tab, which YAML forbids: use spaces"
-    return f"it is damaged YAML, or no model (line {line + 1}: {error.problem})"
+def parse(data: bytes) -> Any:
+    """The document of a model or of a training input. Most faults of syntax raise a `yaml.YAMLError`."""
+    text = re.sub(rb"(?m)^[ \t]+(?=\r?$)", b"", data)  # YAML refuses a tab even on a blank line
+    try:
+        _check_limits(text)
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        if re.match(rb"[ -]*\t", b"".join(text.splitlines()[(line := line_of(error)) - 1 : line])):
+            raise ValueError(f"line {line} is indented with a tab, which YAML forbids: use spaces") from error
+        raise
+
+
+def line_of(error: yaml.MarkedYAMLError) -> int:
+    return error.problem_mark.line + 1 if error.problem_mark else 1
 
 
 def _array(node: Any) -> np.ndarray:
@@ -85,13 +104,14 @@ def _array(node: Any) -> np.ndarray:
 
 
 def decode(data: bytes) -> Tree:
-    text = re.sub(rb"(?m)^[ \t]+(?=\r?$)", b"", data)  # YAML refuses a tab even on a blank line
     try:
-        _check_limits(text)
-        document = yaml.load(text, _Loader)
+        return map_variables(_array, parse(data))
+    except yaml.MarkedYAMLError as error:
+        raise ValueError(f"it is damaged YAML, or no model (line {line_of(error)}: {error.problem})") from error
     except yaml.YAMLError as error:
-        raise ValueError(_describe(error, text)) from error
-    return map_variables(_array, document)
+        raise ValueError(
+            "it is damaged, or is none of HDF5 (.dp), YAML, PyTorch (.pth, .pt) and TensorFlow (.pb)"
+        ) from error
 
 
 def encode(tree: Tree) -> bytes:
