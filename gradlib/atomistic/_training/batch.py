@@ -69,12 +69,16 @@ class Batch:
 @jax.jit
 def squared_errors(batch: Batch, model: Potential) -> tuple[Labels, Labels]:
     """The sums behind `mean_squared_errors`, and the number of terms in each."""
-    errors = jax.tree.map(jnp.subtract, batch.predict(model), batch.labels)
-    atoms = batch.is_atom.sum(1)
-    share = 1 / jnp.maximum(atoms, 1).astype(errors.energy.dtype)
-    virial = errors.virial * jnp.where(batch.has_virial, share, 0)[:, None, None]
-    totals = Labels(((errors.energy * share) ** 2).sum(), (errors.forces**2).sum(), (virial**2).sum())
+    errors, atoms = jax.vmap(frame_errors)(batch, batch.predict(model)), batch.is_atom.sum(1)
+    totals = Labels(*((error**2).sum() for error in errors))
     return totals, Labels((atoms > 0).sum(), 3 * atoms.sum(), 9 * batch.has_virial.sum())
+
+
+def frame_errors(frame: Batch, predicted: Labels) -> Labels:
+    """The errors of one frame. Energy and virial are per atom, and a frame without a virial has no error in it."""
+    energy, forces, virial = map(jnp.subtract, predicted, frame.labels)
+    atoms = jnp.maximum(frame.is_atom.sum(), 1).astype(energy.dtype)
+    return Labels(energy / atoms, forces, jnp.where(frame.has_virial, virial / atoms, 0))
 
 
 @jax.jit

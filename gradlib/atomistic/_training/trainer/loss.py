@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from gradlib._core.averages import root_mean
-from gradlib.atomistic._training.batch import Batch, Labels
+from gradlib.atomistic._training.batch import Batch, Labels, frame_errors
 from gradlib.atomistic._training.section import Section
 
 TERMS = "efhv"
@@ -51,8 +51,8 @@ class Loss:
     def of_frame(self, prefactors: Array, frame: Batch, found: Labels, hessian: tuple[Array, Array] | None) -> Tally:
         """`hessian` has the mean squared error of some rows, and whether the frame has that label."""
         is_real, atoms = frame.is_atom.any(), jnp.maximum(frame.is_atom.sum(), 1).astype(prefactors.dtype)
-        energy, forces, virial = map(jnp.subtract, found, frame.labels)
-        errors = [energy / atoms, forces, jnp.zeros_like(energy), jnp.where(frame.has_virial, virial / atoms, 0)]
+        energy, forces, virial = frame_errors(frame, found)
+        errors = [energy, forces, jnp.zeros_like(energy), virial]
         sizes: list[Any] = [1, 3 * atoms, 1, 9]
         squares = jnp.stack([(error**2).sum() / size for error, size in zip(errors, sizes)])
         if hessian is not None:
