@@ -16,14 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="INPUT", help="DeePMD-kit's input.json, or the same as .yaml")
     parser.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write: .dp or .yaml")
     add_model(parser, "--finetune", "a model to start from, after refitting its energy offsets")
-    parser.add_argument("--restart", action="store_true", help="go on from the last checkpoint, if there is one")
+    parser.add_argument("--restart", action="store_true", help="continue from the last checkpoint, if there is one")
     add_keys(parser)
     parser.add_argument(
         "--hessian-atoms",
         metavar="N",
         type=positive_integer,
         default=2,
-        help="how many atoms' rows of a Hessian label each step takes (default: 2)",
+        help="the number of atoms whose rows of a Hessian label each step uses (default: 2)",
     )
 
 

@@ -11,9 +11,9 @@ from gradlib import atomistic
 from gradlib.atomistic import formats
 from gradlib.atomistic._training.section import Section
 from gradlib.atomistic._training.trainer.input_file import standardised
-from gradlib.atomistic._training.trainer.recipe import Recipe
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.systems import checked_data, read_systems
+from gradlib.atomistic._training.trainer.training_input import TrainingInput
 from gradlib.cli import main
 from tests.atomistic.conftest import quick_compilation  # noqa: F401
 from tests.atomistic.training.jobs import VERSION_0, changed, write_system
@@ -82,7 +82,9 @@ def test_an_input_for_version_0_means_what_deepmd_kit_converts_it_to(decay_steps
 
     write_system("data")
     flat = VERSION_0 | {"decay_steps": decay_steps}
-    ours, theirs = (Recipe(standardised(each)) for each in (flat, update_deepmd_input(copy.deepcopy(flat), False)))
+    ours, theirs = (
+        TrainingInput(standardised(each)) for each in (flat, update_deepmd_input(copy.deepcopy(flat), False))
+    )
     assert ours.model.entries["descriptor"] == theirs.model.entries["descriptor"] | {"type": "se_e2_a"}
     assert ours.model.entries["fitting_net"].items() >= theirs.model.entries["fitting_net"].items()
     assert ours.settings == pytest.approx(theirs.settings) and ours.seed == theirs.seed

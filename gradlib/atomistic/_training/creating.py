@@ -101,7 +101,7 @@ def _loaded(tree: Tree, dtype: DTypeLike) -> DeepModel:
 
 
 def _given_sel(part: DescriptorConfig, types: int) -> list[int]:
-    """The input's `sel`, or a stand-in for "auto"."""
+    """The input's `sel`, or a placeholder for "auto"."""
     if part.sel_ratio is not None or not part.schema.is_embedded:
         return [1] * types
     sel = [part.options.get("sel")] if is_integer(part.options.get("sel")) else part.options.items("sel")
@@ -111,11 +111,11 @@ def _given_sel(part: DescriptorConfig, types: int) -> list[int]:
 
 
 def _from_frames(config: ModelConfig, draft: DeepModel, frames: list[Frame]) -> DataStatistics:
-    types, floor = len(draft.type_map), config.model.number("data_stat_protect")
+    types, least_deviation = len(draft.type_map), config.model.number("data_stat_protect")
     fixed = {t: value for where in config.fixed_offsets for t, value in given_offsets(*where, types).items()}
     rcond = None if config.fitting.get("rcond", None) is None else config.fitting.number("rcond")
     sums = [statistics.EnvironmentSums(part.settings) for part in draft.parts]
-    counts, parameters, closest = [], [], np.inf
+    counts, parameters, min_distance = [], [], np.inf
     for frame in frames:
         with blaming(frame.origin):
             structure = structure_for(frame, draft)
@@ -124,21 +124,21 @@ def _from_frames(config: ModelConfig, draft: DeepModel, frames: list[Frame]) -> 
         for each in sums:
             each.add(structure, pairs)
         counts.append(np.bincount(structure.types, minlength=types))
-        closest = pairs.distances.min(initial=closest)
+        min_distance = pairs.distances.min(initial=min_distance)
     if absent := [name for name, count in zip(draft.type_map, np.sum(counts, 0)) if not count]:
         warn(f"the frames hold no {' or '.join(absent)}, so the model cannot learn anything about such atoms")
 
-    slots = []
+    neighbors = []
     for part, each in zip(config.parts, sums):
         sel = _chosen_sel(part, each)
-        slots.append(Statistics(sel, *each.mean_and_deviation(sum(sel))))
-    energetic = np.array(counts) * ~np.array(draft.fitting.atom_exclude_types)
-    offsets = fitted_energies(energetic, np.array([frame.energy for frame in frames]), fixed, rcond)
+        neighbors.append(Statistics(sel, *each.mean_and_deviation(sum(sel))))
+    counts_with_energy = np.array(counts) * ~np.array(draft.fitting.atom_exclude_types)
+    offsets = fitted_energies(counts_with_energy, np.array([frame.energy for frame in frames]), fixed, rcond)
     scaling = {}
     for name, values in zip(("fparam", "aparam"), zip(*parameters)):
         if values[0] is not None:
-            scaling[f"{name}_avg"], scaling[f"{name}_inv_std"] = statistics.parameter_scaling(values, floor)
-    return DataStatistics(slots, offsets, scaling, closest)
+            scaling[f"{name}_avg"], scaling[f"{name}_inv_std"] = statistics.parameter_scaling(values, least_deviation)
+    return DataStatistics(neighbors, offsets, scaling, min_distance)
 
 
 def _chosen_sel(part: DescriptorConfig, sums: statistics.EnvironmentSums) -> list[int]:

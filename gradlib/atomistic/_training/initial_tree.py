@@ -14,12 +14,12 @@ from gradlib.atomistic.formats.short_range_table import read_short_range_table
 
 
 class DataStatistics(NamedTuple):
-    """All that a model takes from the data."""
+    """Everything that a new model takes from the data."""
 
-    slots: list[Statistics]
+    neighbors: list[Statistics]
     offsets: np.ndarray
     scaling: dict[str, np.ndarray]
-    """`fparam_avg`, `fparam_inv_std` and the same of aparam, for those that the model takes."""
+    """`fparam_avg`, `fparam_inv_std` and the same for aparam, if the model has such inputs."""
     min_distance: float | None
 
 
@@ -29,7 +29,7 @@ def initial_tree(
     types = len(type_map)
     parts = [
         class_of(part.schema).random_node(part.schema, part.options, type_map, own, rng)
-        for part, own in zip(config.parts, data.slots)
+        for part, own in zip(config.parts, data.neighbors)
     ]
     read = [
         read_descriptor(Node(node, part.options.path), Context(types, rules=rules))

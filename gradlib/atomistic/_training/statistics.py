@@ -12,18 +12,18 @@ from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._neighbors.structure import Structure
 from gradlib.atomistic._runtime.tracing import broadcasting
 
-_UNSEEN_DEVIATION = 0.1  # DeePMD-kit's, for a type that the data lacks
-_LEAST_DEVIATION = 0.01  # DeePMD-kit's too, whatever data_stat_protect is
+_UNSEEN_DEVIATION = 0.1  # DeePMD-kit's value for a type that the data lacks
+_LEAST_DEVIATION = 0.01  # DeePMD-kit's value, which does not depend on data_stat_protect
 _SAMPLED_ATOMS = 1024
 
 
 class EnvironmentSums:
-    """Sums over one descriptor's environment matrices, by the type of the centre. `settings.sel` plays no part."""
+    """Sums over one descriptor's environment matrices, by the type of the central atom. They do not depend on `sel`."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.most_neighbors = np.zeros(1 if settings.mixed else settings.type_count, int)
-        """Laid out like `sel`."""
+        """The most neighbours that any atom has, counted as `sel` counts them."""
         self.atoms, self.radial, self.radial_squares, self.angular_squares = np.zeros((4, settings.type_count))
 
     def add(self, structure: Structure, pairs: Pairs) -> None:
@@ -43,11 +43,11 @@ class EnvironmentSums:
         self.angular_squares += np.bincount(centres, (s * r / (r + settings.protection)) ** 2 / 3, count)
 
     def automatic_sel(self, ratio: float) -> list[int]:
-        """Room for `ratio` times the most neighbours, in multiples of 4."""
+        """`ratio` times the most neighbours, rounded up to multiples of 4."""
         return [-(-int(most * ratio) // 4) * 4 for most in self.most_neighbors]
 
     def mean_and_deviation(self, slots: int) -> tuple[np.ndarray, np.ndarray]:
-        """`davg` and `dstd` [types, 4] over `slots` slots an atom, of which the padded ones hold zeros."""
+        """`davg` and `dstd` [types, 4] if each atom has so many `slots`. Padded slots count as zeros."""
         count = np.maximum(self.atoms * slots, 1)
         mean = np.stack([self.radial / count, *np.zeros((3, len(count)))], axis=1)
         squares = np.stack([self.radial_squares, *[self.angular_squares] * 3], axis=1) / count[:, None]
@@ -56,7 +56,7 @@ class EnvironmentSums:
 
 
 def sampled_features(part: Descriptor, structures: Sequence[Structure]) -> np.ndarray:
-    """[atoms, size], of some atoms from all over each structure. `part` must mix types."""
+    """The features [atoms, size] of a sample of atoms from each structure. `part` must be one that mixes types."""
     around, centres = [], []
     for structure in structures:
         (positions, types, cell), pairs = structure[:3], find_pairs(structure, part.settings.rcut)
@@ -72,7 +72,7 @@ def sampled_features(part: Descriptor, structures: Sequence[Structure]) -> np.nd
     return np.asarray(describe(part, slots, np.array(centres, np.int32)), np.float64)
 
 
-def parameter_scaling(values: Sequence[np.ndarray], floor: float) -> tuple[np.ndarray, np.ndarray]:
+def parameter_scaling(values: Sequence[np.ndarray], least_deviation: float) -> tuple[np.ndarray, np.ndarray]:
     """The mean of each column of some fparam or aparam, and the inverse of its deviation."""
     rows = np.vstack(values)
-    return rows.mean(0), 1 / np.maximum(rows.std(0), floor)
+    return rows.mean(0), 1 / np.maximum(rows.std(0), least_deviation)

@@ -1,6 +1,5 @@
-"""The public `train`. It imports the rest when it is called, since that loads optax, ASE and PyYAML."""
+"""The public `train`. It imports the trainer only when it is called, because that loads optax, ASE and PyYAML."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,9 +7,8 @@ import jax
 
 from gradlib._core.advice import offering
 from gradlib._core.arguments import static_int
+from gradlib._core.files import FilePath
 from gradlib.atomistic._api.potential import Potential
-
-FilePath = str | os.PathLike[str]
 
 
 @offering("keys", "finetune", "restart")
@@ -26,7 +24,7 @@ def train(
     progress: Callable[[int, int], None] | None = None,
     report: Callable[[dict[str, float]], None] | None = None,
 ) -> Potential:
-    """Trains a model as a DeePMD input says, through tables, and gives it tabulated. `gradlib train` calls this.
+    """Trains a model as a DeePMD input says, and returns it tabulated. `gradlib train` calls this function.
 
     It writes the learning curve, its picture and checkpoints where the input says, by default in the working folder.
     The model has the input's precision, whatever `jax_enable_x64` is.
@@ -35,12 +33,12 @@ def train(
         input: a JSON or YAML file, or its entries.
         output: where to save the model, once it is trained: a .dp or .yaml file.
         finetune: a model to start from. Its energy offsets are first refitted to the training data.
-        restart: go on from the last checkpoint, if there is one. The result is that of an unbroken run.
+        restart: continue from the last checkpoint, if there is one. The result is that of an uninterrupted run.
         keys: the names of labels that have unusual ones, as for `read_frames`.
-        hessian_atoms: how many atoms' rows of a frame's Hessian a step takes, drawn anew each time.
-        devices: those that share each batch. The default is all of this process.
+        hessian_atoms: the number of randomly chosen atoms whose rows of a frame's Hessian each step uses.
+        devices: the devices that share each batch. The default is all devices of this process.
         progress: called with the number of steps done and their total.
-        report: called with each row of the learning curve, by the names of its columns.
+        report: called with each row of the learning curve, as a dict by the names of the columns.
 
     Raises:
         ValueError: before any work, if a key is unknown or not supported, if another run uses the same files, or if

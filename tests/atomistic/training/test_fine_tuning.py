@@ -15,8 +15,8 @@ from gradlib import atomistic
 from gradlib.atomistic import formats
 from gradlib.atomistic._training.trainer import job
 from gradlib.atomistic._training.trainer.input_file import standardised
-from gradlib.atomistic._training.trainer.recipe import Recipe
-from gradlib.atomistic._training.trainer.start import Start
+from gradlib.atomistic._training.trainer.model_section import ModelSection
+from gradlib.atomistic._training.trainer.training_input import TrainingInput
 from gradlib.cli import main
 from tests.atomistic.formats.model_files import MODELS
 from tests.atomistic.training.jobs import changed, write_system
@@ -50,7 +50,7 @@ def pretrained(frames):
 
 
 def start(section, pretrained, **changes):
-    return Start(Recipe(standardised(changed(changed(model=section), **changes))), pretrained)
+    return ModelSection(TrainingInput(standardised(changed(changed(model=section), **changes))), pretrained)
 
 
 def alone(model, symbol):
@@ -119,19 +119,19 @@ def test_a_pair_table_must_be_the_models_own(frames):
 def test_precision_and_atom_ener_are_honoured_and_numbered_types_follow_the_input(pretrained):
     write_system("numbered", type_map="", shifts=(-100, 0))  # its type 0 has -140 eV, and its type 1 has -7 eV
     section = changed(section_for("HO"), fitting_net__atom_ener=[None, -7.5], fitting_net__precision="float32")
-    recipe = Recipe(standardised(changed(model=section, training__training_data__systems="numbered", loss={})))
-    first = Start(recipe, pretrained)
-    model = first.model(job._data(recipe, first, None)[0].frames, 0)
+    options = TrainingInput(standardised(changed(model=section, training__training_data__systems="numbered", loss={})))
+    first = ModelSection(options, pretrained)
+    model = first.first_model(job._data(options, first, None)[0].frames, 0)
     assert model.dtype == np.float32 and model.type_map == pretrained.type_map
     assert [alone(model, "O"), alone(model, "C")] == pytest.approx([-7.5, -3], abs=1e-5)
     assert alone(model, "H") == pytest.approx(-140, abs=2)
 
 
 def test_the_models_atom_ener_stays_unless_the_labels_have_another_zero(pretrained, frames):
-    assert alone(start({}, pretrained).model(frames, 0), "O") == pytest.approx(-40, abs=1e-9)
+    assert alone(start({}, pretrained).first_model(frames, 0), "O") == pytest.approx(-40, abs=1e-9)
     write_system("oxygen", type_map="", shifts=(-100, -100))
     with pytest.raises(ValueError, match=r"another zero of energy.* model\.fitting_net\.atom_ener"):
-        start({}, pretrained).model(atomistic.read_frames("oxygen", ["O"], elements=["O", "O"]), 0)
+        start({}, pretrained).first_model(atomistic.read_frames("oxygen", ["O"], elements=["O", "O"]), 0)
 
 
 @pytest.mark.slow

@@ -18,10 +18,10 @@ import yaml
 from gradlib import atomistic
 from gradlib.atomistic._training.section import Section
 from gradlib.atomistic._training.trainer.input_file import read_input, standardised
-from gradlib.atomistic._training.trainer.recipe import Recipe
+from gradlib.atomistic._training.trainer.model_section import ModelSection
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
-from gradlib.atomistic._training.trainer.start import Start
 from gradlib.atomistic._training.trainer.systems import checked_data, read_systems
+from gradlib.atomistic._training.trainer.training_input import TrainingInput
 from gradlib.atomistic.formats.dp import yaml_text
 from tests.atomistic.training.jobs import INPUT, VERSION_0, changed, write_system
 
@@ -74,7 +74,7 @@ def test_text_that_looks_like_a_number_stays_text_in_a_saved_model(text):
 
 
 def test_paths_and_names_of_types_keep_their_case():
-    entries = {"type_map": ["OW", "HO"], "systems": ["Data/A"], "disp_file": "Curve.OUT"}
+    entries = {"type_map": ["OW", "HO"], "systems": ["Data/A"], "disp_file": "LearningCurve.OUT"}
     assert read(json.dumps(entries), "json") == entries
 
 
@@ -178,22 +178,22 @@ def test_an_input_for_deepmd_kit_1():
     write_system("data")
     training = {"systems": "data", "set_prefix": "set", "batch_size": 1, "stop_batch": 50, "numb_test": 4}
     training |= {"warmup_steps": 5, "tensorboard": False, "load_ckpt": "model.ckpt", "opt_type": "adamw"}
-    recipe = Recipe({"training": training, "with_distrib": False})
-    assert recipe.training_data.get("systems") == ["data"] and recipe.steps(None) == 50
-    assert checked_schedule(recipe.learning_rate, 50).rate(1) == pytest.approx(2e-4)
-    assert (recipe.settings["optimizer.type"], recipe.settings["optimizer.weight_decay"]) == ("adamw", 0)
+    options = TrainingInput({"training": training, "with_distrib": False})
+    assert options.training_data.get("systems") == ["data"] and options.steps(None) == 50
+    assert checked_schedule(options.learning_rate, 50).rate(1) == pytest.approx(2e-4)
+    assert (options.settings["optimizer.type"], options.settings["optimizer.weight_decay"]) == ("adamw", 0)
 
 
 def test_an_input_for_deepmd_kit_0():
     write_system("data")
-    recipe = Recipe(standardised(VERSION_0))
+    options = TrainingInput(standardised(VERSION_0))
     descriptor = {"type": "se_e2_a", "sel": [8, 9], "rcut": 2.5, "rcut_smth": 0.5, "neuron": [2, 4], "axis_neuron": 2}
-    assert recipe.model.entries["descriptor"] == descriptor | {"resnet_dt": False, "seed": 4}
-    start = Start(recipe, None)
-    model = start.model(atomistic.read_frames("data", start.input_types), 0)
+    assert options.model.entries["descriptor"] == descriptor | {"resnet_dt": False, "seed": 4}
+    start = ModelSection(options, None)
+    model = start.first_model(atomistic.read_frames("data", start.input_types), 0)
     assert model.type_map == ("O", "H") and [len(layer) for layer in model.parameters["fitting"]] == [2, 3, 2]
-    assert (recipe.seed, recipe.steps(None), recipe.loss.limit) == (4, 40, (2, 1, 0, 0))
-    assert checked_schedule(recipe.learning_rate, 40).rate(25) == pytest.approx(0.004 * 0.5**2)
+    assert (options.seed, options.steps(None), options.loss.limit) == (4, 40, (2, 1, 0, 0))
+    assert checked_schedule(options.learning_rate, 40).rate(25) == pytest.approx(0.004 * 0.5**2)
     with pytest.raises(ValueError, match=r"use_smooth = False .* loc_frame"):
         atomistic.train(VERSION_0 | {"use_smooth": False})
     Path("data/type_map.raw").unlink()
@@ -207,9 +207,9 @@ def test_an_input_for_deepmd_kit_0():
 )
 def test_a_type_becomes_an_element_only_if_the_input_or_the_data_spells_it_so(in_input, in_data, in_model):
     write_system("data", type_map=in_data)
-    start = Start(Recipe(standardised(changed(model__type_map=in_input.split()))), None)
+    start = ModelSection(TrainingInput(standardised(changed(model__type_map=in_input.split()))), None)
     frames = atomistic.read_frames("data", start.readable_types, elements=start.input_types)
-    assert start.model(frames, 0).type_map == tuple(in_model.split())
+    assert start.first_model(frames, 0).type_map == tuple(in_model.split())
 
 
 def test_two_types_that_differ_in_case_do_not_become_one():

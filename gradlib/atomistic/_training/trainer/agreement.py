@@ -55,7 +55,7 @@ def _refuse(section: Node, key: str, own_value: Any) -> NoReturn:
 
 
 def _renumbered(value: Any, key: str, types: list[int]) -> Any:
-    """A part of a model's own input, for `types` only and in their order. It lacks the keys that have other checks."""
+    """A part of a model's own input, for `types` in their order. Keys with their own checks are left out."""
     if isinstance(value, dict):
         left_out = *_PAIR_TABLE, "atom_ener", "precision", "trainable", "trainable_ln"
         kept = {name: _renumbered(each, name, types) for name, each in value.items() if name not in left_out}
@@ -124,7 +124,7 @@ def _check_pair_table(section: Section, model: DeepModel, types: list[int]) -> N
 def _check_given_offsets(section: Section, model: DeepModel, types: list[int]) -> None:
     """`atom_ener` may have other numbers than the model's, but only for the types that have one in the model."""
     fitting, own = section.child("fitting_net", {}), model.fitting
-    own_energies = np.where(own.has_atom_ener, model.offsets(), None)[types].tolist()
+    own_energies = [float(model.offsets()[t]) if own.has_atom_ener[t] else None for t in types]
     with_energy = {i for i, energy in enumerate(own_energies) if energy is not None}
     if fitting.has("atom_ener") and given_offsets(fitting, "atom_ener", len(types)).keys() != with_energy:
         _refuse(fitting, "atom_ener", own_energies)

@@ -1,4 +1,4 @@
-"""Checkpoints: model files that also hold all that a run needs to go on."""
+"""Checkpoints: model files that also hold everything that a run needs to continue."""
 
 import json
 import re
@@ -15,9 +15,9 @@ from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 FORMAT_VERSION = 2
-"""Of the entries under "training", in the file's top-level key "gradlib".
+"""The version of the entries under "training", in the file's top-level key "gradlib".
 
-Version 2 adds the seeds, the checksum of the data and the settings to `origin`.
+Version 2 adds the seeds, the checksum of the data and the settings to the provenance, which is stored as "origin".
 """
 
 
@@ -25,11 +25,11 @@ class Checkpoint(NamedTuple):
     step: int
     model: Potential
     moments: tuple[Any, Any]
-    """Adam's two, each like the model's `parameters`."""
+    """Adam's first and second moments. Each has the structure of the model's `parameters`."""
     baseline: np.ndarray
-    """The terms of the offsets that the run takes from its energies. Others would round differently."""
-    origin: dict[str, Any]
-    """The input and the data that made the checkpoint. See origin.py."""
+    """The terms of the offsets that the run subtracts from the energies. A restart needs them to round the same way."""
+    provenance: dict[str, Any]
+    """The input and the data that made the checkpoint. See provenance.py."""
 
 
 def step_of(path: Path, prefix: Path) -> int | None:
@@ -45,9 +45,9 @@ def existing(prefix: Path) -> list[Path]:
 
 
 def write(prefix: Path, checkpoint: Checkpoint, keep: int) -> Path:
-    """Older ones go only once the new one is whole."""
+    """Older checkpoints are deleted only after the new one is completely written."""
     arrays = {f"moment_{i}": np.asarray(leaf) for i, leaf in enumerate(jax.tree.leaves(checkpoint.moments))}
-    ours = {"format_version": FORMAT_VERSION, "step": checkpoint.step, "origin": json.dumps(checkpoint.origin)}
+    ours = {"format_version": FORMAT_VERSION, "step": checkpoint.step, "origin": json.dumps(checkpoint.provenance)}
     ours["@variables"] = arrays | {"baseline": checkpoint.baseline}
     path = prefix.with_name(f"{prefix.name}-{checkpoint.step}.dp")
     tree = to_tree(checkpoint.model)
@@ -68,5 +68,5 @@ def read(path: Path) -> Checkpoint:
         leaves, structure = jax.tree.flatten((model.parameters, model.parameters))
         moments = [arrays.array(f"moment_{i}", leaf.shape).astype(leaf.dtype) for i, leaf in enumerate(leaves)]
         baseline = arrays.array("baseline", (-1, len(model.type_map)))
-        origin = json.loads(ours.text("origin"))
-        return Checkpoint(ours.integer("step"), model, jax.tree.unflatten(structure, moments), baseline, origin)
+        provenance = json.loads(ours.text("origin"))
+        return Checkpoint(ours.integer("step"), model, jax.tree.unflatten(structure, moments), baseline, provenance)

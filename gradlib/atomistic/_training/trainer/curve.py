@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradlib._core.files import atomic_write, naming_in_errors
-from gradlib.atomistic._training.trainer.loss import TERMS, Loss, Tally
+from gradlib.atomistic._training.trainer.loss import TERMS, Loss, LossSums
 
 _TITLES = {
     "rmse": "root of the loss",
@@ -26,8 +26,8 @@ def picture_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.png") if path.suffix.lower() == ".png" else path.with_suffix(".png")
 
 
-class Curve:
-    """It keeps those of the file's rows that come before `first_step`, as the run will write the others again."""
+class LearningCurve:
+    """Keeps the file's rows from before `first_step`. The run will write the later ones again."""
 
     def __init__(self, path: Path, loss: Loss, has_validation: bool, first_step: int) -> None:
         self._path, self._shown = path, [True, *map(loss.has, TERMS)]
@@ -48,9 +48,9 @@ class Curve:
         with atomic_write(path) as scratch:
             scratch.write_text("".join(f"{line}\n" for line in kept), "utf-8")
 
-    def add(self, step: int, rate: float, tallies: Sequence[Tally]) -> dict[str, float]:
-        """Writes a row, and gives it by the columns' names. `tallies` are of validation, if any, and of training."""
-        errors = np.transpose([tally.root_means() for tally in tallies])[self._shown].ravel().tolist()
+    def add(self, step: int, rate: float, sums: Sequence[LossSums]) -> dict[str, float]:
+        """Writes a row and returns it as a dict. `sums` has those of validation, if any, and then those of training."""
+        errors = np.transpose([each.root_means() for each in sums])[self._shown].ravel().tolist()
         with naming_in_errors(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(f"{step:7}{''.join(f' {error:12.2e}' for error in errors)}   {rate:.1e}\n")
         self._rows.append([step, *errors, rate])
@@ -72,7 +72,7 @@ class Curve:
                 if (is_shown := values > 0).any():
                     axes.semilogy(steps[is_shown], values[is_shown], ".-", label=label, linewidth=1, markersize=2)
             axes.set(xlabel="step", title=_TITLES[name])
-            axes.yaxis.set_major_formatter("{x:g}")  # the default's typesetting takes a second
+            axes.yaxis.set_major_formatter("{x:g}")  # the default format takes a second to typeset
             axes.yaxis.set_minor_formatter(ticker.FuncFormatter(functools.partial(_minor_label, axes)))
         if figure.axes[0].lines:
             figure.axes[0].legend()

@@ -1,4 +1,4 @@
-"""The loss of a batch and its gradient, on all devices, in one compilation for each shape of frame."""
+"""The loss of a batch and its gradient, computed on all devices. Each padded shape is compiled once."""
 
 import dataclasses
 import functools
@@ -18,13 +18,13 @@ from gradlib.atomistic._runtime.tracing import broadcasting
 from gradlib.atomistic._runtime.tuning import tuning
 from gradlib.atomistic._training.batch import Batch, predict_frame
 from gradlib.atomistic._training.padding import Padding, Shape
-from gradlib.atomistic._training.trainer.loss import Loss, Tally
+from gradlib.atomistic._training.trainer.loss import Loss, LossSums
 from gradlib.atomistic._training.trainer.systems import Systems
 
-_CALL_OVERHEAD = 64  # in atoms: each call builds the tables, and writes a whole gradient
+_CALL_OVERHEAD = 64  # the fixed cost of a call, in atoms: it builds the tables and writes a whole gradient
 
 
-class Rows(NamedTuple):
+class HessianRows(NamedTuple):
     """Some rows of each frame's Hessian."""
 
     atoms: Any
@@ -32,31 +32,31 @@ class Rows(NamedTuple):
     labels: Any
     """[frames, rows, n, 3, 3]"""
     weights: Any
-    """[frames, rows]: they make a sum of squared errors a mean over the Hessian. Zero for padding."""
+    """[frames, rows]: the factors that turn a sum of squared errors into a mean over the Hessian. 0 for padding."""
 
 
 class Gradients:
-    """A batch goes through in pieces of a fixed size, so systems with other batch sizes compile nothing more."""
+    """Splits each batch into chunks of a fixed size, so that other batch sizes need no new compilation."""
 
     def __init__(self, loss: Loss, padding: Padding, systems: Systems, devices: Sequence[Any], rows: int) -> None:
         self._loss, self._padding, self._devices, self._rows = loss, padding, devices, rows
-        self._everywhere = NamedSharding(Mesh(np.array(devices), ("all",)), PartitionSpec())
+        self._replicated = NamedSharding(Mesh(np.array(devices), ("all",)), PartitionSpec())
         self._gradient = jax.jit(
-            _gradient, static_argnums=(0, 1), in_shardings=self._everywhere, out_shardings=self._everywhere
+            _gradient, static_argnums=(0, 1), in_shardings=self._replicated, out_shardings=self._replicated
         )
         self._shape_of = np.zeros(len(padding.frames), int)
         for i, shape in enumerate(padding.shapes):
             self._shape_of[shape.members] = i
-        self._sizes = [_piece_size(shape, systems, len(devices)) for shape in padding.shapes]
+        self._sizes = [_chunk_size(shape, systems, len(devices)) for shape in padding.shapes]
 
     def placed(self, tree: Any) -> Any:
-        """On every device. A step compiles again if its arguments move."""
-        return jax.device_put(tree, self._everywhere)
+        """A copy on every device. A step would compile again if its arguments were placed differently."""
+        return jax.device_put(tree, self._replicated)
 
     def __call__(
         self, parameters: Any, model: Potential, prefactors: np.ndarray, frames: Sequence[int], seed: Sequence[int]
-    ) -> tuple[Tally, Any]:
-        """The tally of the frames with these numbers, and the gradient of its loss. `seed` picks Hessians' rows."""
+    ) -> tuple[LossSums, Any]:
+        """The sums over the frames with these numbers, and the gradient of their loss. `seed` picks Hessian rows."""
         total, numbers, rng = None, np.array(frames), np.random.default_rng(seed)
         for i, (shape, size) in enumerate(zip(self._padding.shapes, self._sizes)):
             own, mesh = numbers[self._shape_of[numbers] == i], self._mesh(size)
@@ -70,17 +70,19 @@ class Gradients:
         return total
 
     def _mesh(self, size: int) -> Mesh | None:
-        """Devices share the frames as far as those divide among them, and beyond that each frame's atoms."""
+        """The devices split the frames evenly as far as possible. Devices with the same frame split its atoms."""
         count = len(self._devices)
         return Mesh(np.reshape(self._devices, (math.gcd(size, count), -1)), ("frames", "atoms")) if count > 1 else None
 
-    def _sampled_rows(self, members: np.ndarray, batch: Batch, shares: int, rng: np.random.Generator) -> Rows | None:
+    def _sampled_rows(
+        self, members: np.ndarray, batch: Batch, splits: int, rng: np.random.Generator
+    ) -> HessianRows | None:
         hessians = [self._padding.frames[number].hessian for number in members]
         if all(hessian is None for hessian in hessians):
             return None
         (size, length), dtype = batch.is_atom.shape, batch.positions.dtype
-        shape = size, -(-min(self._rows, length) // shares) * shares
-        rows = Rows(np.zeros(shape, np.int32), np.zeros((*shape, length, 3, 3), dtype), np.zeros(shape, dtype))
+        shape = size, -(-min(self._rows, length) // splits) * splits
+        rows = HessianRows(np.zeros(shape, np.int32), np.zeros((*shape, length, 3, 3), dtype), np.zeros(shape, dtype))
         for i, hessian in enumerate(hessians):
             if hessian is not None:
                 n = len(hessian) // 3
@@ -91,8 +93,8 @@ class Gradients:
         return rows
 
 
-def _piece_size(shape: Shape, systems: Systems, devices: int) -> int:
-    """The number of frames that costs least on average, and does not take much memory."""
+def _chunk_size(shape: Shape, systems: Systems, devices: int) -> int:
+    """The number of frames in a chunk that costs least on average, within a limit on the memory."""
     starts = [span.start for span in systems.spans]
     members = shape.members[shape.members < len(systems.frames)]  # the others are for validation
     own = np.unique(np.searchsorted(starts, members, "right") - 1)
@@ -113,20 +115,20 @@ def _sum(first: Any, second: Any) -> Any:
 @broadcasting
 def _gradient(
     loss: Loss, mesh: Mesh | None, parameters: Any, model: Potential, prefactors: Array, batch: Batch, rows: Any
-) -> tuple[Tally, Any]:
-    shares = 1 if mesh is None else mesh.shape["atoms"]
+) -> tuple[LossSums, Any]:
+    splits = 1 if mesh is None else mesh.shape["atoms"]  # the number of devices that split a frame's atoms
 
     def on_one_device(parameters: Any, model: Potential, prefactors: Array, batch: Batch, rows: Any) -> Any:
-        def total(parameters: Any) -> tuple[Array, Tally]:
-            of_frame = functools.partial(_of_frame, loss, shares, model.with_parameters(parameters), prefactors)
+        def total(parameters: Any) -> tuple[Array, LossSums]:
+            of_frame = functools.partial(_of_frame, loss, splits, model.with_parameters(parameters), prefactors)
             sums = jax.tree.map(lambda array: array.sum(0), jax.vmap(of_frame)(batch, rows))
             return sums.loss, sums
 
-        gradient, tally = jax.grad(total, has_aux=True)(parameters)
+        gradient, sums = jax.grad(total, has_aux=True)(parameters)
         if mesh is None:
-            return tally, gradient
+            return sums, gradient
         # Each of the devices that share a frame has its whole loss, so together they count it that many times.
-        return jax.lax.psum((tally, jax.lax.pmean(gradient, "atoms")), "frames")
+        return jax.lax.psum((sums, jax.lax.pmean(gradient, "atoms")), "frames")
 
     if mesh is not None:
         whole, by_frame, by_row = PartitionSpec(), PartitionSpec("frames"), PartitionSpec("frames", "atoms")
@@ -136,27 +138,29 @@ def _gradient(
     return on_one_device(parameters, model, prefactors, batch, rows)
 
 
-def _of_frame(loss: Loss, shares: int, model: Potential, prefactors: Array, frame: Batch, rows: Rows | None) -> Tally:
+def _of_frame(
+    loss: Loss, splits: int, model: Potential, prefactors: Array, frame: Batch, rows: HessianRows | None
+) -> LossSums:
     hessian = None
     if rows is not None:
         sums = _hessian_error(model, frame, rows), rows.weights.sum()
-        squares, weight = sums if shares == 1 else jax.lax.psum(sums, "atoms")
+        squares, weight = sums if splits == 1 else jax.lax.psum(sums, "atoms")
         hessian = squares, weight > 0
-    found = predict_frame(frame, model) if shares == 1 else predict_frame(_own_atoms(frame, shares), model, "atoms")
-    return loss.of_frame(prefactors, frame, found, hessian)
+    own, axis = (frame, None) if splits == 1 else (_own_atoms(frame, splits), "atoms")
+    return loss.of_frame(prefactors, frame, predict_frame(own, model, axis), hessian)
 
 
-def _hessian_error(model: Potential, frame: Batch, rows: Rows) -> Array:
+def _hessian_error(model: Potential, frame: Batch, rows: HessianRows) -> Array:
     inputs = {"fparam": frame.fparam, "aparam": frame.aparam}
     errors = model.hessian_rows(frame.positions, frame.cell, frame.neighbors, rows.atoms, **inputs) - rows.labels
     return ((errors**2).sum((1, 2, 3)) * rows.weights).sum()
 
 
-def _own_atoms(frame: Batch, shares: int) -> Batch:
-    """The frame with this device's part of each block."""
+def _own_atoms(frame: Batch, splits: int) -> Batch:
+    """The frame with only this device's part of each block of atoms."""
     blocks, n = frame.neighbors.blocks, len(frame.positions)
     size = blocks.atoms.shape[1]
-    places = jax.lax.axis_index("atoms") + shares * jnp.arange(-(-size // shares), dtype=jnp.int32)
+    places = jax.lax.axis_index("atoms") + splits * jnp.arange(-(-size // splits), dtype=jnp.int32)
     atoms, types, index, shifts = (array.at[:, places].get(mode="clip") for array in blocks)
     own = Blocks(jnp.where(places < size, atoms, n), types, jnp.where(places[:, None] < size, index, n), shifts)
     return dataclasses.replace(frame, neighbors=dataclasses.replace(frame.neighbors, blocks=own))

@@ -43,7 +43,7 @@ def read_input(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def standardised(value: Any, key: str = "") -> Any:
-    """Without comments, with keys and DeePMD-kit's words in lower case, and with whole numbers as integers."""
+    """A copy without comments, with keys and DeePMD-kit's words in lower case, and whole numbers as integers."""
     if isinstance(value, Mapping):
         kept = _unique_keys((str(name).strip().lower(), each) for name, each in value.items())
         return {name: standardised(each, name) for name, each in kept.items() if not name.startswith("_")}

@@ -1,4 +1,4 @@
-"""Tables whose knots follow the weights."""
+"""The tables' knots during training. They are placed again when the weights have changed too much."""
 
 import dataclasses
 
@@ -10,22 +10,22 @@ from gradlib.atomistic._runtime.warning import warn
 
 STEPS_BETWEEN_CHECKS = 100
 
-# The curvature's error sets these. Energies and forces are a hundred times nearer to the networks'.
+# These bound the error of the second derivative. The errors of energies and forces are a hundred times smaller.
 _TOLERANCE = {"float64": 1e-5, "float32": 1e-4}
-_WEAR = 30  # the growth of the error at which the knots are placed anew
+_LARGEST_GROWTH = 30  # of the error, before the knots are placed again
 _BELOW_CLOSEST = 0.95
 
 
 def for_training(model: Potential, closest: float) -> Potential:
-    """On coarse tables that cover data whose shortest distance is `closest`."""
+    """The model with coarse tables, for data whose shortest distance is `closest`."""
     return _tabulated(model, _TOLERANCE[model.dtype.name], _BELOW_CLOSEST * min(closest, model.rcut / 4))
 
 
 def refreshed(model: Potential) -> Potential:
-    """On new knots, if the weights have outgrown the present ones."""
+    """The model with new knots if its tables have become too inaccurate, and else the model itself."""
     if not model.is_tabulated:
         return model
-    bound = _WEAR * (tolerance := _TOLERANCE[model.dtype.name])
+    bound = _LARGEST_GROWTH * (tolerance := _TOLERANCE[model.dtype.name])
     errors = [table.error or [np.inf] * 3 for table in model.measured().tables.values()]
     return model if (np.array(errors) <= bound).all() else _tabulated(model, tolerance, None)
 
@@ -36,7 +36,7 @@ def unchecked(model: Potential) -> Potential:
 
 
 def for_use(model: Potential) -> Potential:
-    """With the default tolerance and range."""
+    """The model with tables of the default tolerance and range."""
     return _tabulated(model, None, DEFAULT_MIN_DISTANCE) if model.is_tabulated else model
 
 

@@ -18,17 +18,17 @@ TERMS = "efhv"
 _PREFACTORS = {"start": (0.02, 1000, 0, 0), "limit": (1, 1, 0, 0)}  # the defaults, by term
 
 
-class Tally(NamedTuple):
-    """Sums over frames."""
+class LossSums(NamedTuple):
+    """Sums over the frames of a batch."""
 
     loss: Any
     squares: Any
-    """By term, of each frame's mean squared error. Energy and virial are per atom."""
+    """For each term, the sum of the frames' mean squared errors. Energy and virial are per atom."""
     counts: Any
-    """By term, of the frames that have the label."""
+    """For each term, the number of frames that have the label."""
 
     def root_means(self) -> np.ndarray:
-        """Of the loss and of each term. NaN where no frame has the label."""
+        """The root of the mean loss, and the RMSE of each term. It is NaN if no frame has the label."""
         return root_mean(np.append(self.loss, self.squares), np.append(self.counts[0], self.counts))
 
 
@@ -37,21 +37,20 @@ class Loss:
     start: tuple[float, ...]
     """The prefactor of each term at the first learning rate."""
     limit: tuple[float, ...]
-    """The same at a rate of zero."""
+    """The prefactor of each term at a rate of zero."""
     is_intensive: bool
     huber_deltas: tuple[float, ...] | None
-    """By term."""
 
     def has(self, term: str) -> bool:
         return bool(self.start[TERMS.index(term)] or self.limit[TERMS.index(term)])
 
-    def prefactors(self, share_of_first_rate: float) -> np.ndarray:
-        return np.add(self.limit, np.subtract(self.start, self.limit) * share_of_first_rate)
+    def prefactors(self, relative_rate: float) -> np.ndarray:
+        return np.add(self.limit, np.subtract(self.start, self.limit) * relative_rate)
 
-    def of_frame(self, prefactors: Array, frame: Batch, found: Labels, hessian: tuple[Array, Array] | None) -> Tally:
-        """`hessian` has the mean squared error of some rows, and whether the frame has that label."""
+    def of_frame(self, prefactors: Array, frame: Batch, predicted: Labels, hessian: Any) -> LossSums:
+        """`hessian` is None, or a pair: the mean squared error of some rows, and whether the frame has that label."""
         is_real, atoms = frame.is_atom.any(), jnp.maximum(frame.is_atom.sum(), 1).astype(prefactors.dtype)
-        energy, forces, virial = frame_errors(frame, found)
+        energy, forces, virial = frame_errors(frame, predicted)
         errors = [energy, forces, jnp.zeros_like(energy), virial]
         sizes: list[Any] = [1, 3 * atoms, 1, 9]
         squares = jnp.stack([(error**2).sum() / size for error, size in zip(errors, sizes)])
@@ -62,9 +61,9 @@ class Loss:
             terms = jnp.stack([optax.huber_loss(error, delta=delta).sum() / size for error, size, delta in each])
         else:
             terms = squares if self.is_intensive else squares * jnp.where(np.isin(list(TERMS), ["e", "v"]), atoms, 1)
-        used = np.flatnonzero([self.has(term) for term in TERMS])  # so that the others cost no gradient
+        used = np.flatnonzero([self.has(term) for term in TERMS])  # the other terms then need no gradient
         counts = jnp.stack([is_real, is_real, hessian is not None and hessian[1], frame.has_virial], dtype=jnp.int32)
-        return Tally((prefactors * terms)[used].sum(), squares, counts)
+        return LossSums((prefactors * terms)[used].sum(), squares, counts)
 
 
 def checked_loss(section: Section) -> Loss:

@@ -32,10 +32,7 @@ def in_present_layout(root: Section) -> Section:
     if is_before_version_2 and rate.has("decay_rate") and not rate.has("stop_lr") and training.has("numb_steps"):
         decays = training.integer("numb_steps") / rate.integer("decay_steps", 5000, minimum=1)
         stop = rate.positive("start_lr", 1e-3) * rate.positive("decay_rate", most=1) ** decays
-        root.entries["learning_rate"] = rate.entries | {
-            "stop_lr": stop,
-            "decay_rate": None,
-        }  # as DeePMD-kit converts it
+        root.entries["learning_rate"] = rate.entries | {"stop_lr": stop, "decay_rate": None}  # as DeePMD-kit does
     return Section(root.entries)
 
 

@@ -11,25 +11,25 @@ from gradlib._core.files import check_outputs
 from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic._training.trainer import checkpoints
 from gradlib.atomistic._training.trainer.curve import picture_path
-from gradlib.atomistic._training.trainer.recipe import Recipe
+from gradlib.atomistic._training.trainer.training_input import TrainingInput
 
 
 @contextlib.contextmanager
-def owning_files(recipe: Recipe, output: str | None, inputs: list[str]) -> Iterator[None]:
-    """Checks and locks the run's files. `inputs` are the files that it reads, apart from those that `recipe` names."""
-    prefix, outputs = recipe.checkpoint_prefix, [] if output is None else [output]
+def owning_files(options: TrainingInput, output: str | None, inputs: list[str]) -> Iterator[None]:
+    """Checks and locks the run's files. `inputs` are the files that it reads, apart from those that the input names."""
+    prefix, outputs = options.checkpoint_prefix, [] if output is None else [output]
     if output is not None and not output.lower().removesuffix(".gz").endswith((".dp", ".yaml", ".yml")):
         raise ValueError(
             f"cannot write {output}: it must end in .dp or .yaml, from which `dp convert-backend` makes the others"
         )
-    outputs += map(str, [recipe.curve_path, picture_path(recipe.curve_path)])
+    outputs += map(str, [options.curve_path, picture_path(options.curve_path)])
     data = [
         path
-        for section in (recipe.training_data, recipe.validation_data)
+        for section in (options.training_data, options.validation_data)
         if section
         for path in section.items("systems")
     ]
-    inputs = [*inputs, *data, *(path.partition("#")[0] for path in data), recipe.model.text("use_srtab", "")]
+    inputs = [*inputs, *data, *(path.partition("#")[0] for path in data), options.model.text("use_srtab", "")]
     for path in map(Path, outputs):
         if checkpoints.step_of(path, prefix) is not None:
             raise ValueError(f"cannot write {path}: that is the name of one of the run's checkpoints")
@@ -41,11 +41,11 @@ def owning_files(recipe: Recipe, output: str | None, inputs: list[str]) -> Itera
                 f"{given} is an input of this run, but the run would replace it with a checkpoint of its own; copy it "
                 "to another name, or change training.save_ckpt"
             )
-    recipe.save_dir.mkdir(parents=True, exist_ok=True)
+    options.save_dir.mkdir(parents=True, exist_ok=True)
     check_outputs([*outputs, f"{prefix}-0.dp"], list(filter(None, inputs)))
     with contextlib.ExitStack() as stack:
-        for name in dict.fromkeys(map(os.path.realpath, [prefix, *outputs])):
-            stack.enter_context(_locked(Path(name)))
+        for path in dict.fromkeys(path.resolve() for path in (prefix, *map(Path, outputs))):
+            stack.enter_context(_locked(path))
         yield
 
 
@@ -70,9 +70,9 @@ def _locked(path: Path) -> Iterator[None]:
             lock.unlink(missing_ok=True)
 
 
-def set_aside_earlier_run(recipe: Recipe) -> None:
+def set_aside_earlier_run(options: TrainingInput) -> None:
     """Moves away the curve and the checkpoints, so that a user who forgets --restart does not lose them."""
-    paths = [*checkpoints.existing(recipe.checkpoint_prefix), recipe.curve_path, picture_path(recipe.curve_path)]
+    paths = [*checkpoints.existing(options.checkpoint_prefix), options.curve_path, picture_path(options.curve_path)]
     if not (paths := [path for path in paths if path.exists()]):
         return
     names = (f"earlier-run-{number}" for number in itertools.count(1))

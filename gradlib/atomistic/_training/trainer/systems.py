@@ -26,11 +26,11 @@ _PROBABILITIES = re.compile(r"prob_uniform|prob_sys_size(;\d+:\d+:(\d+\.?\d*|\.\
 
 @dataclasses.dataclass(frozen=True)
 class Systems:
-    """Frames are known by their numbers, which count through all systems."""
+    """The frames are numbered from 0 through all systems."""
 
     frames: list[Frame]
     spans: list[range]
-    """The frames of each system."""
+    """The numbers of each system's frames."""
     batch_sizes: list[int]
     probabilities: np.ndarray
     mixed_size: int | None
@@ -39,15 +39,15 @@ class Systems:
     """The number of steps after which every system has been used once, on average."""
 
     def batches(self, *seed: int) -> Iterator[list[int]]:
-        """Without end. A system's frames come in passes, each in a new order."""
+        """An endless sequence of batches. Each pass through a system takes its frames in a new order."""
         rng, edges = np.random.default_rng(seed), np.cumsum(self.probabilities)
-        waiting: list[list[int]] = [[] for _ in self.spans]
+        unused: list[list[int]] = [[] for _ in self.spans]
 
         def from_one_system() -> list[int]:
             system = edges.searchsorted(rng.random() * edges[-1], "right")
-            if len(waiting[system]) < self.batch_sizes[system]:
-                waiting[system] = (self.spans[system].start + rng.permutation(len(self.spans[system]))).tolist()
-            return [waiting[system].pop() for _ in range(self.batch_sizes[system])]
+            if len(unused[system]) < self.batch_sizes[system]:
+                unused[system] = (self.spans[system].start + rng.permutation(len(self.spans[system]))).tolist()
+            return [unused[system].pop() for _ in range(self.batch_sizes[system])]
 
         while True:
             yield [number for _ in range(self.mixed_size or 1) for number in from_one_system()]
@@ -98,8 +98,8 @@ def read_systems(node: Node, read: FrameReader) -> Systems:
             warn(f"{node.name('batch_size')} leaves out {len(systems) - len(small)} of the {len(systems)} systems")
         systems = small
     if rule:
-        shares = [count / np.mean([len(frame.types) for frame in system]) for system in systems]
-        sizes = [1 if rule == "mixed" else max(1, math.ceil(x) if rule == "auto" else int(x)) for x in shares]
+        ratios = [count / np.mean([len(frame.types) for frame in system]) for system in systems]
+        sizes = [1 if rule == "mixed" else max(1, math.ceil(x) if rule == "auto" else int(x)) for x in ratios]
     elif isinstance(sizes := node.get("batch_size"), list):
         _require_one_each(node, "batch_size", systems)
     else:
@@ -109,10 +109,10 @@ def read_systems(node: Node, read: FrameReader) -> Systems:
     spans = [range(end - len(system), end) for end, system in zip(ends, systems)]
     mixed_size = count if rule == "mixed" else None
     batches = np.array([_batch_count(system, mixed_size or size) for system, size in zip(systems, sizes)])
-    chances = _probabilities(node, systems, batches)
-    steps_per_epoch = math.ceil((batches[chances > 0] / chances[chances > 0]).max() - 1e-9)
+    probabilities = _probabilities(node, systems, batches)
+    steps_per_epoch = math.ceil((batches[probabilities > 0] / probabilities[probabilities > 0]).max() - 1e-9)
     return Systems(
-        [frame for system in systems for frame in system], spans, sizes, chances, mixed_size, steps_per_epoch
+        [frame for system in systems for frame in system], spans, sizes, probabilities, mixed_size, steps_per_epoch
     )
 
 
@@ -138,23 +138,23 @@ def _probabilities(node: Node, systems: list[list[Frame]], batches: np.ndarray) 
     if node.get("sys_probs", None) is not None:
         _require_one_each(node, "sys_probs", systems)
         given = np.array(node.optional_numbers("sys_probs"), float)
-        rest, sharing = 1 - given.clip(0).sum(), batches * (given < 0)
-        if rest < -1e-5 or (rest > 1e-5 and not sharing.any()):
+        rest, open_sizes = 1 - given.clip(0).sum(), batches * (given < 0)
+        if rest < -1e-5 or (rest > 1e-5 and not open_sizes.any()):
             node.fail("sys_probs", "numbers that add up to 1, or to less if negative ones take the rest")
-        chances = given.clip(0) + max(rest, 0) * sharing / max(1, sharing.sum())
+        probabilities = given.clip(0) + max(rest, 0) * open_sizes / max(1, open_sizes.sum())
     elif node.text("auto_prob") == "prob_uniform":
-        chances = np.ones(len(systems))
+        probabilities = np.ones(len(systems))
     else:
-        chances = np.zeros(len(systems))
+        probabilities = np.zeros(len(systems))
         for block in node.text("auto_prob").rstrip(";").split(";")[1:] or [f"0:{len(systems)}:1"]:
             start, end, weight = block.split(":")
             if not int(start) < int(end) <= len(systems):
                 node.fail("auto_prob", f"made of ranges START:END within the {len(systems)} systems")
             span = slice(int(start), int(end))
-            chances[span] = float(weight) * batches[span] / batches[span].sum()
-        if not chances.any():
+            probabilities[span] = float(weight) * batches[span] / batches[span].sum()
+        if not probabilities.any():
             node.fail("auto_prob", "made of ranges with a weight above 0")
-    return chances / chances.sum()
+    return probabilities / probabilities.sum()
 
 
 def _require_one_each(node: Node, key: str, systems: list[list[Frame]]) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import optax
 
-from gradlib.atomistic._training.config import require_supported_kind
+from gradlib.atomistic._training.config import require_supported_kind, seeds
 from gradlib.atomistic._training.section import Section
-from gradlib.atomistic._training.trainer.loss import Loss, checked_loss
+from gradlib.atomistic._training.trainer.loss import checked_loss
 from gradlib.atomistic._training.trainer.old_layouts import in_present_layout
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.systems import Systems, checked_data
@@ -23,7 +23,7 @@ _PASSED_OVER_IN_VALIDATING = """validation_freq save_best save_best_dir max_best
     full_val_start compiled_infer tf32_infer amp_infer"""
 
 
-class Recipe:
+class TrainingInput:
     """Reads every key of the input except those in `model`, and refuses the keys that it has not read.
 
     Attributes that have the name of a key in `training` hold that key's value.
@@ -32,7 +32,7 @@ class Recipe:
     def __init__(self, entries: dict[str, Any]) -> None:
         root = in_present_layout(Section(entries))
         self.model = Node(root.entries).child("model", {})
-        """It is checked together with the model that the run starts from."""
+        """`ModelSection` checks it, together with the model that the run starts from."""
         require_supported_kind(Section(self.model.entries, "model"))
         training, self.learning_rate = root.child("training"), root.child("learning_rate", {})
         root.require_off("with_distrib")
@@ -48,6 +48,8 @@ class Recipe:
         self._numb_steps = 2**62 if has_epochs else training.integer("numb_steps")  # the data will tell the number
         checked_schedule(self.learning_rate, self._numb_steps)
         self.seed = training.integer("seed") if training.has("seed") else None
+        self.model_seeds = list(seeds(self.model))
+        self.has_seed = self.seed is not None or bool(self.model_seeds)
         self.disp_freq = training.integer("disp_freq", 1000, minimum=1)
         self.disp_training = training.flag("disp_training", True)
         self.save_freq = training.integer("save_freq", 1000)
@@ -57,23 +59,17 @@ class Recipe:
         self.save_dir = Path(training.text("save_dir", "."))
         self.checkpoint_prefix = self.save_dir / _file(training, "save_ckpt", "model.ckpt")
 
-        self.loss: Loss = checked_loss(root.child("loss", {}))
+        self.loss = checked_loss(root.child("loss", {}))
         largest_norm = training.positive("gradient_max_norm", 0, or_zero=True)
         self.optimizer = _optimizer(root.child("optimizer", {}), largest_norm)
-        self.training_data, self.validation_data, self.numb_btch = (
-            checked_data(training.child("training_data")),
-            None,
-            0,
-        )
+        self.training_data = checked_data(data := training.child("training_data"))
+        self.validation_data, self.numb_btch = None, 0
         if training.has("validation_data"):
             self.validation_data = checked_data(training.child("validation_data"))
             self.numb_btch = training.child("validation_data").integer("numb_btch", 1, minimum=1)
         root.refuse_unread()
 
-        sections = (
-            *(root.child(name, {}) for name in ("learning_rate", "loss", "optimizer")),
-            training.child("training_data"),
-        )
+        sections = self.learning_rate, root.child("loss", {}), root.child("optimizer", {}), data
         self.settings = {each.name(key): value for each in sections for key, value in each.values_read.items()}
         """The keys that decide how each step changes the weights, with their values."""
         self.settings |= {"training.gradient_max_norm": largest_norm, "training.training_data.systems": None}

@@ -15,24 +15,24 @@ from gradlib.atomistic._training.creating import new_model
 from gradlib.atomistic._training.frames import checked_type_map
 from gradlib.atomistic._training.section import Section
 from gradlib.atomistic._training.trainer.agreement import require_agreement
-from gradlib.atomistic._training.trainer.recipe import Recipe
 from gradlib.atomistic._training.trainer.systems import stored_type_map
+from gradlib.atomistic._training.trainer.training_input import TrainingInput
 from gradlib.atomistic.formats.structures.elements import SYMBOLS
 
 _LARGEST_ERROR_OF_ATOM_ENER = 1.0  # eV per atom. Beyond this, the labels have another zero of energy than the model.
 
 
-class Start:
-    """Checks the section. With an `existing` model the section may be empty, but it may not describe another model."""
+class ModelSection:
+    """The checked section. Beside an `existing` model it may be empty, but it may not describe another model."""
 
-    def __init__(self, recipe: Recipe, existing: Potential | None) -> None:
-        self._section, self._existing = Section(recipe.model.entries, "model"), existing
+    def __init__(self, options: TrainingInput, existing: Potential | None) -> None:
+        self._section, self._existing = Section(options.model.entries, "model"), existing
         self._fitting, self._descriptor = (self._section.child(key, {}) for key in ("fitting_net", "descriptor"))
         self._entries = all_trainable(self._section.entries)
         if existing is None:
             config.checked_config(self._entries)
         names = self._section.get("type_map", existing and existing.type_map)
-        if names is None and (names := stored_type_map(recipe.training_data)) is None:
+        if names is None and (names := stored_type_map(options.training_data)) is None:
             raise ValueError("model.type_map is missing, and no type_map.raw names the types of all training systems")
         self.input_types = checked_type_map(names)
         """As in DeePMD-kit, the input's lists and the systems without a type_map.raw number their types like this."""
@@ -47,8 +47,8 @@ class Start:
             self.readable_types, self._types = existing.type_map, list(map(existing.type_map.index, names))
             require_agreement(Section(self._entries, "model"), deepmd("fine-tuning", existing), self._types)
 
-    def model(self, frames: list[Frame], seed: int) -> Potential:
-        """The first model of the run, without tables."""
+    def first_model(self, frames: list[Frame], seed: int) -> Potential:
+        """The model that the run starts from, without tables."""
         if self._existing is None:
             checked = config.checked_config(self._entries | {"type_map": self._type_map(frames)})
             return new_model(checked, frames, [0, seed])
@@ -81,12 +81,11 @@ class Start:
         """True or false for each array in `model.parameters`."""
         flags = jax.tree.map(lambda _: True, model.parameters)
         parts, layers = flags["descriptor"], flags["fitting"]
-        sections = config.descriptor_sections(self._descriptor)
-        for i, section in enumerate(sections * (len(parts) // len(sections))):
-            if not section.flag("trainable_ln", True) and "attention" in parts[i]:
+        for i, is_trainable in enumerate(np.broadcast_to(_flags(self._descriptor, "trainable_ln"), len(parts))):
+            if not is_trainable and "attention" in parts[i]:
                 parts[i]["attention"] |= {"norm_w": False, "norm_b": False}
-            if not (section.flag("trainable", True) and self._descriptor.flag("trainable", True)):
-                parts[i] = jax.tree.map(lambda _: False, parts[i])
+        for i, is_trainable in enumerate(np.broadcast_to(_flags(self._descriptor, "trainable"), len(parts))):
+            parts[i] = parts[i] if is_trainable else jax.tree.map(lambda _: False, parts[i])
         by_layer = given if isinstance(given := self._fitting.get("trainable", True), list) else [given] * len(layers)
         if len(by_layer) != len(layers) or not all(isinstance(flag, bool) for flag in by_layer):
             self._fitting.fail("trainable", f"true or false, or a list of these for the {len(layers)} layers")
@@ -109,12 +108,20 @@ class Start:
         return list(type_map)
 
 
+def _flags(descriptor: Section, key: str) -> list[bool]:
+    """A flag for each part of a hybrid. It is false if the part, or a hybrid around it, sets `key` to false."""
+    parts = [f for each in descriptor.sections("list") for f in _flags(each, key)] if descriptor.has("list") else [True]
+    return [flag and descriptor.flag(key, True) for flag in parts]
+
+
 def all_trainable(entries: dict[str, Any]) -> dict[str, Any]:
     """A copy of a `model` section in which no weights are frozen. The trainer freezes them, and not the model."""
 
-    def thawed(value: Any) -> Any:
+    def without_flags(value: Any) -> Any:
         if not isinstance(value, dict):
-            return list(map(thawed, value)) if isinstance(value, list) else value
-        return {key: key == "trainable_ln" or thawed(each) for key, each in value.items() if key != "trainable"}
+            return list(map(without_flags, value)) if isinstance(value, list) else value
+        return {key: key == "trainable_ln" or without_flags(each) for key, each in value.items() if key != "trainable"}
 
-    return {key: thawed(value) if key in ("descriptor", "fitting_net") else value for key, value in entries.items()}
+    return {
+        key: without_flags(value) if key in ("descriptor", "fitting_net") else value for key, value in entries.items()
+    }

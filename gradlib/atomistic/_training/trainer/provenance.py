@@ -13,17 +13,17 @@ The record is a dict with these keys. Checkpoints of format version 1 have only 
 import json
 import zlib
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from gradlib._core.advice import spelled
 from gradlib.atomistic._api.frame import Frame, structure_of
-from gradlib.atomistic._training.trainer.start import all_trainable
+from gradlib.atomistic._training.trainer.model_section import all_trainable
 from gradlib.atomistic._training.trainer.systems import Systems
 
-Origin = dict[str, Any]
+Provenance = dict[str, Any]
+OTHER_DATA = "the training data has changed since it was written"
 
 
 def checksum(arrays: Iterable[Any]) -> int:
@@ -44,33 +44,35 @@ def data_checksum(systems: Systems, type_map: tuple[str, ...]) -> int:
     return checksum([*map(len, systems.spans), *map(of_frame, systems.frames)])
 
 
-def require_same_start(given: Origin, stored: Origin, path: Path) -> None:
+def require_same_start(given: Provenance, stored: Provenance) -> None:
     """The checks of a restart that need no data."""
-    sections = [all_trainable(origin["model"]) for origin in (given, stored)]
+    sections = [all_trainable(each["model"]) for each in (given, stored)]
     for section in sections:  # the pair table may have moved; its numbers are compared with the model's
         section |= {"type_map": str(section.get("type_map")).lower(), "use_srtab": bool(section.get("use_srtab"))}
     if changed := _changed(*sections):
-        refuse_restart(path, f"model.{changed[0]} has changed since it was written")
+        refuse_restart(f"model.{changed[0]} has changed since it was written")
     if given["finetune"] not in (None, stored["finetune"]):
-        refuse_restart(path, "that run did not start from the model to fine-tune")
+        refuse_restart("that run did not start from the model to fine-tune")
     if given["seed"] != stored.get("seed", given["seed"]):
-        refuse_restart(path, f"that run had training.seed = {stored['seed']}")
+        refuse_restart(f"that run had training.seed = {stored['seed']}")
 
 
-def changed_settings(given: Origin, stored: Origin, path: Path, is_finished: bool) -> list[str]:
+def changed_settings(given: Provenance, stored: Provenance, steps_left: int) -> list[str]:
     """The settings that a restart changes. This refuses other data, and changes that no step would follow."""
     if given["data"] != stored.get("data", given["data"]):
-        refuse_restart(path, "the training data has changed since it was written")
-    changed = _changed(given["settings"], stored.get("settings", given["settings"]))
-    if changed and is_finished:
-        refuse_restart(path, f"that run has finished, so no step would use the new {changed[0]}")
+        refuse_restart(OTHER_DATA)
+    if steps_left < 0:
+        refuse_restart("it is past the input's last step")
+    changed = _changed(given["settings"], stored["settings"]) if "settings" in stored else []
+    if changed and not steps_left:
+        refuse_restart(f"that run has finished, so no step would use the new {changed[0]}")
     return changed
 
 
-def refuse_restart(path: Path, cause: str) -> NoReturn:
+def refuse_restart(cause: str) -> NoReturn:
     raise ValueError(
-        f"cannot restart from {path}: {cause}. To start a new run, leave out {spelled('restart', True)}. To start it "
-        f"from this checkpoint, also copy the file to start.dp and give {spelled('finetune', 'start.dp')}"
+        f"{cause}. To start a new run, leave out {spelled('restart', True)}. To start it from this checkpoint, also "
+        f"copy the file to start.dp and give {spelled('finetune', 'start.dp')}"
     )
 
 
