@@ -11,6 +11,7 @@ NAMES = (
     "training",
     "trainer",
     "dynamics",
+    "prepared",
     "properties",
     "descriptors",
     "edges",

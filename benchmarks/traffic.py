@@ -10,16 +10,9 @@ import math
 import re
 
 import jax
-from gradlib.atomistic._engine.by_block import inputs_on_device
-from gradlib.atomistic._engine.evaluation import no_sums
-
-from benchmarks import large_systems, systems
-from benchmarks.harness import print_table
-from benchmarks.systems import Structure
-from gradlib.atomistic import Potential
+from gradlib.atomistic._engine.forces import no_sums
+from gradlib.atomistic._engine.sources import ListSource
 from gradlib.atomistic._engine.sums import add_blocks
-from gradlib.atomistic._model.model import needs_of
-from gradlib.atomistic._model.narrowing import narrowed
 from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.structure import checked_structure
 from tests.tabulate.kernels.compile_ahead import as_on_an_h100, compiled_for_h100
@@ -45,9 +38,9 @@ def kernels(program: str) -> list[tuple[int, str, str]]:
 def programs(model: Potential, structure: Structure) -> dict[str, str]:
     """The compiled text of `evaluate`'s call after its search, and of the gradient of `energy`."""
     positions, types, cell = structure
-    narrow, checked = narrowed(model), checked_structure(model.type_map, *structure, None)
-    pooled = building.for_host(building.search_for_host(checked, needs_of(model), 0.0), 0.0, pooled=True)
-    operands = narrow, inputs_on_device(checked, pooled, None, None), pooled.blocks, no_sums(model, len(pooled.types))
+    narrow, checked = model.core.host_variants(1)[0].model, checked_structure(model.type_map, *structure, None)
+    pooled = building.for_host(building.search_for_host(checked, narrow.list_spec, 0.0), 0.0, pooled=True)
+    operands = narrow, ListSource(checked, pooled).inputs, pooled.blocks, no_sums(narrow, len(pooled.types), "total")
     pure = model, positions, cell, model.neighbors(positions, types, cell)
     return {
         "evaluate": compiled_for_h100(functools.partial(add_blocks, pooled.layout), *operands),
