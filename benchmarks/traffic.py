@@ -10,6 +10,7 @@ import math
 import re
 
 import jax
+
 from gradlib.atomistic._engine.forces import no_sums
 from gradlib.atomistic._engine.sources import ListSource
 from gradlib.atomistic._engine.sums import add_blocks

@@ -17,7 +17,7 @@ from gradlib.atomistic import Potential
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._model import fused_check, fused_gradients
-from gradlib.atomistic._model.descriptors.se_e2_a_gpu import describing, pulling, staging
+from gradlib.atomistic._model.descriptors.se_e2_a_gpu import backward, forward, shared_memory
 from gradlib.atomistic._runtime.tuning import GPU
 from gradlib.tabulate.kernels import dispatch
 from tests.atomistic import oracle
@@ -40,16 +40,16 @@ def model():
 @contextlib.contextmanager
 def in_an_emulated_warp(error=0):
     """Inside compiled code, which is much quicker than op by op."""
-    launch = staging.launch
+    launch = shared_memory.launch
 
     def on_host(body, inputs, shapes, warpgroups):
         def run(inputs):
-            with emulated(describing, pulling, staging):
+            with emulated(forward, backward, shared_memory):
                 return [out * (1 + error) for out in launch(body, inputs, shapes, warpgroups)]
 
         return jax.pure_callback(run, [jax.ShapeDtypeStruct(shape, inputs[0].rows.dtype) for shape in shapes], inputs)
 
-    with mock.patch.object(staging, "launch", on_host):
+    with mock.patch.object(shared_memory, "launch", on_host):
         yield
 
 
@@ -117,7 +117,7 @@ def on_a_card(tune, monkeypatch):
 
 def kernels_in(text):
     calls = [line for line in text.splitlines() if "custom_call @mosaic_gpu" in line]
-    return {re.search(r"(describe|pull)_se_e2_a|table_(contract|expand|lookup)", call)[0] for call in calls}
+    return {re.search(r"(forward|backward)_se_e2_a|table_(contract|expand|lookup)", call)[0] for call in calls}
 
 
 def test_forces_alone_are_fused_unless_they_are_exported(model, on_a_card, monkeypatch):
@@ -127,7 +127,7 @@ def test_forces_alone_are_fused_unless_they_are_exported(model, on_a_card, monke
     def forces(x):
         return jax.grad(model.energy)(x, CELL, neighbors)
 
-    assert kernels_in(lowered_for("cuda", forces, POSITIONS)) == {"describe_se_e2_a", "pull_se_e2_a"}
+    assert kernels_in(lowered_for("cuda", forces, POSITIONS)) == {"forward_se_e2_a", "backward_se_e2_a"}
     assert not kernels_in(jax.export.export(jax.jit(forces), platforms=["cuda"])(POSITIONS).mlir_module())
     assert "pair_gradients" in str(jax.make_jaxpr(forces)(POSITIONS))
     assert "pair_gradients" not in str(jax.make_jaxpr(lambda x: jax.jvp(forces, [x], [x]))(POSITIONS))

@@ -20,7 +20,7 @@ from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors, as_floats, checked_geometry
 from gradlib.atomistic._runtime.tracing import STATIC
 
-# An integrator moves the atoms before the list hears of it. If `update` searched only once the list was stale, the
+# An integrator moves the atoms before it updates the list. If `update` searched only once the list was stale, the
 # energy of that step would have had to search for itself already.
 _EARLY = 0.9
 
@@ -32,7 +32,7 @@ class NeighborList:
 
     Attributes:
         neighbors: the list itself, for `Potential.check`.
-        box: the box that was given to `to_jax_md`, which holds wherever a call names no other.
+        box: the box that was given to `to_jax_md`, which is used unless a call gives another.
     """
 
     neighbors: Neighbors
@@ -140,7 +140,7 @@ def _energy(
 
 
 def _look_fractional(positions: np.ndarray) -> bool:
-    """Whether atoms, if in Å, would all be around one unit cube, or far denser than any matter."""
+    """Whether the positions, read as Å, would all be near one unit cube, or far denser than any matter."""
     if len(positions) < 2:
         return False
     return bool((np.abs(positions - 0.5) <= 1).all() or len(positions) > np.prod(np.ptp(positions, axis=0) + 1))

@@ -10,7 +10,7 @@ from gradlib.atomistic._api.arguments import own_precision
 from gradlib.atomistic._api.frame import Frame, checked_frames, structure_for
 from gradlib.atomistic._engine import packing
 from gradlib.atomistic._model.deep_model import DeepModel
-from gradlib.atomistic._model.fitting import split_exactly
+from gradlib.atomistic._model.fitting_net import split_exactly
 from gradlib.atomistic._neighbors.structure import blaming
 
 

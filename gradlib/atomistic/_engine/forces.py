@@ -83,7 +83,7 @@ class Evaluator:
 
     def _source(self, structure: Structure, searched: Callable[[], Search], pooled: bool) -> ListSource:
         kept, spec = self._neighbors, self._model.list_spec
-        if kept is None or (kept.layout.is_pooled and not pooled) or not staleness.serves(kept, structure):
+        if kept is None or (kept.layout.is_pooled and not pooled) or not staleness.can_reuse(kept, structure):
             if pooled and spec.has_sel_by_type:  # or the first run would compile for slots that cannot be used
                 pooled = not diagnostics.compare_with_sel(spec, searched().counts(0.0), structure.types, np)[1].any()
             kept = self._neighbors = building.for_host(searched(), self._skin, pooled=pooled)

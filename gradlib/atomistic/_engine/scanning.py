@@ -11,7 +11,7 @@ from gradlib._core.rules import vary_alike
 from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._neighbors.layout import Blocks
-from gradlib.atomistic._runtime.tracing import unless_needless
+from gradlib.atomistic._runtime.tracing import if_needed
 from gradlib.atomistic._runtime.tuning import tuning
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ def fold_blocks(
         if together > 1:
             return add(total, group), None
         # A list has enough blocks for any mix of types, so its last blocks are often empty.
-        return unless_needless(group.atoms[0, 0] < n, lambda total: add(total, group), total), None
+        return if_needed(group.atoms[0, 0] < n, lambda total: add(total, group), total), None
 
     if count % together:
         each: Any = jnp.arange(0, count, together)

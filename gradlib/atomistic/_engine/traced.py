@@ -133,7 +133,7 @@ def check(model: LocalModel, inputs: Inputs, neighbors: ListRecord, stale: Array
 
 
 def or_nan(value: Array, holds: Array, inputs: Inputs) -> Array:
-    """`value` if it `holds`. If not, it and all its derivatives are NaN, even for an atom with no neighbours."""
+    """`value` if it `is_complete`. If not, it and all its derivatives are NaN, even for an atom with no neighbours."""
     taint = jnp.where(holds, 0, jnp.nan).astype(value.dtype)
     everything = (inputs.positions.sum() + inputs.cell.sum()).astype(value.dtype)
     return value * (1 + taint) + jnp.expm1(taint * everything)
@@ -141,7 +141,11 @@ def or_nan(value: Array, holds: Array, inputs: Inputs) -> Array:
 
 def is_right(value: Array, model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> Array:
     value, model, inputs, neighbors = jax.lax.stop_gradient((value, model, inputs, neighbors))
-    return staleness.holds(neighbors, inputs.positions, inputs.cell) & ~jnp.isnan(value).any() & model.is_consistent()
+    return (
+        staleness.is_complete(neighbors, inputs.positions, inputs.cell)
+        & ~jnp.isnan(value).any()
+        & model.is_consistent()
+    )
 
 
 def _no_sums(inputs: Inputs) -> Sums:

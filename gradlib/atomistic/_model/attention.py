@@ -1,4 +1,4 @@
-"""The attention layers of se_atten, which let the slots of an atom see each other."""
+"""The attention layers of se_atten, in which the neighbours of an atom attend to each other."""
 
 import dataclasses
 from typing import Any
@@ -30,13 +30,13 @@ class Attention(Trainable):
     norm_w: Array
     norm_b: Array
     factor: float = dataclasses.field(metadata=STATIC)
-    """Of the scores."""
+    """The factor on the attention scores."""
     normalize: bool = dataclasses.field(metadata=STATIC)
     attn_dotr: bool = dataclasses.field(metadata=STATIC)
     attn_mask: bool = dataclasses.field(metadata=STATIC)
     ln_eps: float = dataclasses.field(metadata=STATIC)
     shortest: float = dataclasses.field(metadata=STATIC)
-    """A vector below this length is divided by this, where a longer one is divided by its length."""
+    """Vectors are normalised by their length, or by this number if that is larger."""
 
     def __call__(self, x: Array, live: Array, directions: Array, switch: Array | None, others: Any) -> Array:
         """The slots' features `x` [atoms, slots, M] after all layers.
@@ -61,7 +61,7 @@ class Attention(Trainable):
         return x
 
     def alone(self, x: Array) -> Array:
-        """What the layers make of a slot that sees no other."""
+        """The layers' output for a slot that attends to no other slot."""
         for i in range(len(self.in_w)):
             x = self._finished(i, x)
         return x
@@ -84,7 +84,7 @@ class Attention(Trainable):
 
     @property
     def options(self) -> Tree:
-        """As a descriptor's node has them."""
+        """The options of the layers, in the form that a descriptor's node stores."""
         own = {name: getattr(self, name) for name in ("normalize", "attn_dotr", "attn_mask", "ln_eps")}
         return own | {"attn_layer": len(self.in_w), "attn": self.out_w.shape[1], "temperature": self.factor}
 

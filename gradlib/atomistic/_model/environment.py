@@ -10,19 +10,19 @@ from jax import Array
 
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.slots import Slots, TypePairs, pair_matrix, spans, squared_lengths
-from gradlib.atomistic._runtime.fusion_barrier import stored
+from gradlib.atomistic._runtime.fusion_barrier import fusion_barrier
 from gradlib.atomistic._runtime.tracing import when
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """What is fixed about the slots of any descriptor."""
+    """The static settings that every descriptor has: its cutoff, its slots and its excluded types."""
 
     type_count: int
     rcut: float
     rcut_smth: float
     sel: tuple[int, ...]
-    """One number for each type, or one in all if `mixed`."""
+    """One number for each type, or a single total if `mixed`."""
     key_types: int
     """How many types pick an embedding network: none, the neighbour's, or two."""
     protection: float = 0.0
@@ -31,16 +31,16 @@ class Settings:
     pair_exclude_types: TypePairs = ()
     """The model's `pair_exclude_types`: such a neighbour takes no slot."""
     tensorflow_rules: bool = False
-    """Follow a frozen TensorFlow graph, in `exclude_types` and where `sel` is too small."""
+    """Whether to treat `exclude_types` and a `sel` that is too small as a frozen TensorFlow graph does."""
     unpadded: int = 0
-    """If no neighbour is dropped and no slot is padded: the number of slots that the model was made with."""
+    """For a model that drops no neighbour and pads no slot, the `sel` that it was made with. Otherwise 0."""
 
     def without_padding(self) -> "Settings":
         return dataclasses.replace(self, sel=(MAX_NEIGHBORS,), unpadded=self.slot_count)
 
     @property
     def slot_count(self) -> int:
-        """What sums over slots are divided by."""
+        """The divisor of sums over slots."""
         return self.unpadded or sum(self.sel)
 
     @property
@@ -65,19 +65,19 @@ class Segment(NamedTuple):
     s: Array
     """[atoms, slots], the input of a radial network."""
     rows: Array
-    """[atoms, slots, 4], of the environment matrix."""
+    """[atoms, slots, 4], the rows of the environment matrix."""
     switch: Array
     """[atoms, slots]"""
     taken: Array
-    """[atoms, slots], whether a neighbour takes the slot, be it an excluded one."""
+    """[atoms, slots], whether a neighbour takes the slot, even one of an excluded type."""
     live: Array
-    """[atoms, slots], whether one takes it that is not excluded."""
+    """[atoms, slots], whether the slot is taken by a neighbour that is not excluded."""
     r: Array
-    """[atoms, slots], the distance of such a neighbour."""
+    """[atoms, slots], the distance, where the slot is live."""
     vectors: Array
 
     def compacted(self, width: int) -> "Segment":
-        """Cut to the `width` slots that can be taken at most: worth a sort where the cost is their square."""
+        """The segment with its taken slots first, cut to `width`. The sort pays if the cost is quadratic in slots."""
         if self.s.shape[1] <= width:
             return self
         chosen = np.arange(len(self.s))[:, None], jnp.argsort(~self.taken, axis=-1)[:, :width]
@@ -85,7 +85,7 @@ class Segment(NamedTuple):
 
 
 class Environment(NamedTuple):
-    """The environment matrix of a block of atoms, without the padded slots: they are all alike, so they are counted."""
+    """The environment matrix of a block of atoms. Padded slots are all equal, so only their number is kept."""
 
     segments: list[Segment]
     padded: Array
@@ -105,8 +105,8 @@ def switch(settings: Settings, r: Any) -> Any:
 
 def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots, centres: Array) -> Environment:
     """The environment of a block of atoms of the types `centres`."""
-    x, y, z = jnp.unstack(slots.vectors, axis=-1)  # apart, since a loop over an axis of three is not vectorised
-    squares = stored(x * x + y * y + z * z)
+    x, y, z = jnp.unstack(slots.vectors, axis=-1)  # separate arrays, since XLA does not vectorise an axis of three
+    squares = fusion_barrier(x * x + y * y + z * z)
     taken, live, padded = occupancy(settings, slots, centres)
     r = jnp.sqrt(jnp.where(live, squares, 1))
     w = jnp.where(live, switch(settings, r), 0)
@@ -122,8 +122,8 @@ def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots,
 
 
 def in_segments(settings: Settings, slots: Slots, whole: Segment) -> list[Segment]:
-    """The arrays in `whole`, which cover all `slots`, cut like those and given their types."""
-    if slots.pooled_types is not None:  # the slots that do not count are made alike, which the kernels then skip
+    """Cuts the arrays in `whole` into the segments of `slots`, and gives each segment its type."""
+    if slots.pooled_types is not None:  # unused slots get equal values, so that the kernels skip them
         return [whole._replace(type=jnp.where(whole.taken, slots.pooled_types, 0))]
     return [
         Segment(b, *(array[:, span] for array in whole[1:]))
@@ -148,7 +148,7 @@ def occupancy(settings: Settings, slots: Slots, centres: Array) -> tuple[Array, 
 
 
 def taken_slots(settings: Settings, slots: Slots, centres: Array) -> Array:
-    """Which candidates take a slot. Pooled ones must be within a `sel` that is by type, as the caller knows."""
+    """Which candidates take a slot. If slots are pooled, the caller must check that no type exceeds its `sel`."""
     squares = squared_lengths(jax.lax.stop_gradient(slots.vectors))
     inside = slots.filled & ~(squares > settings.rcut**2)  # NaN is inside, so that it reaches the energy
     allowed = (
@@ -169,10 +169,10 @@ def taken_slots(settings: Settings, slots: Slots, centres: Array) -> Array:
         by_type = [_among_smallest(keys[:, span], limit) for span, limit in zip(spans(widths), limits)]
         return kept & jnp.concatenate(by_type, axis=-1)
 
-    # Sorting is slow, and a list with a skin has more slots than sel far more often than it has more neighbours.
+    # Sorting is slow and seldom needed: a list with a skin often has more slots than `sel`, but few are in the cutoff.
     counts = inside.sum(-1, jnp.int32, keepdims=True) if settings.mixed else slots.count_by_type(inside, len(limits))
-    crowded = (counts > np.array(settings.sel, np.int32)).any() | (counts.sum(-1) > total).any()
-    return when(crowded, lambda _: nearest(), allowed, squares)
+    exceeds_sel = (counts > np.array(settings.sel, np.int32)).any() | (counts.sum(-1) > total).any()
+    return when(exceeds_sel, lambda _: nearest(), allowed, squares)
 
 
 def _among_smallest(keys: Array, count: int) -> Array:

@@ -20,7 +20,7 @@ _ROUNDINGS = 1000
 
 
 def kernels_work(part: Descriptor) -> bool:
-    """Whether they agree for a part like this one, whose leaves need only have shapes. If not, this warns, once."""
+    """Whether the two forms agree for a descriptor with the shapes of `part`. If not, this warns once."""
     leaves, structure = jax.tree.flatten(part)
     return _kernels_work(dispatch.default_device(), structure, tuple(leaf.shape for leaf in leaves), part.dtype)
 
@@ -32,7 +32,7 @@ def _kernels_work(device: Any, structure: Any, shapes: tuple[Any, ...], dtype: n
 
 
 def compare(part: Descriptor, atoms: int = _ATOMS) -> None:
-    """Raises unless the two forms give the same features and slopes."""
+    """Raises unless the two forms give the same features and gradients."""
     part, slots, centres, cotangent = _sample(part, atoms)
 
     @broadcasting

@@ -1,6 +1,6 @@
-"""`pair_gradients` as a primitive, which on a GPU runs fused descriptors. They serve forces alone.
+"""`pair_gradients` as a primitive, which runs fused descriptors on a GPU. Those compute only forces.
 
-Its rules for derivatives and for `vmap` go the long way, so every higher order is that of `pair_gradients`.
+The primitive's rules for derivatives and for `vmap` use the plain `pair_gradients`, so higher orders are right too.
 """
 
 import dataclasses

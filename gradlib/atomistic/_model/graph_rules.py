@@ -1,4 +1,4 @@
-"""Where DeePMD-kit's TensorFlow backend computes otherwise than its others, for files on their way from or to it."""
+"""How DeePMD-kit's TensorFlow backend differs from its other backends, for files converted from or to it."""
 
 import dataclasses
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradlib.atomistic._model.descriptors.base import Descriptor
-from gradlib.atomistic._model.fitting import Fitting
+from gradlib.atomistic._model.fitting_net import Fitting
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic.formats.dp.typed_nodes import Node
@@ -15,7 +15,7 @@ _NOT_IN_TENSORFLOW = "dpa4c", "se_e3_tebd"
 
 
 def with_graph_cutoffs(part: Descriptor) -> Descriptor:
-    """A graph holds them as float32, and its ops subtract them as such."""
+    """A graph stores `rcut` and `rcut_smth` as float32, and subtracts them in float32."""
     start, end = np.float32(part.settings.rcut_smth), np.float32(part.settings.rcut)
     rcut = float(start) + float(end - start)
     return dataclasses.replace(part, settings=dataclasses.replace(part.settings, rcut=rcut, rcut_smth=float(start)))
@@ -41,7 +41,7 @@ def as_in_graph(fitting: Fitting, model: Node) -> Fitting:
 
 
 def differences(model: Model) -> str:
-    """In what a graph converted from `model` would give other numbers, whatever the structure."""
+    """The reasons why a graph converted from `model` would give other numbers, or an empty text."""
     if model.short_range is not None or any(
         part.beyond_deepmd() or part.name in _NOT_IN_TENSORFLOW for part in model.parts
     ):

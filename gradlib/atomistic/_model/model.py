@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors.base import Descriptor
-from gradlib.atomistic._model.fitting import Fitting
+from gradlib.atomistic._model.fitting_net import Fitting
 from gradlib.atomistic._model.short_range import ShortRange
 from gradlib.atomistic._runtime.tracing import STATIC
 from gradlib.tabulate.table import Table

@@ -1,6 +1,6 @@
 """Narrow tables. A network's outputs span fewer dimensions than it has, so a model can run in a smaller basis.
 
-That shrinks the tables and the first fitting layer. The result serves derivatives in the geometry and nothing else.
+That shrinks the tables and the first fitting layer. Derivatives in the geometry stay right, but not those in weights.
 """
 
 import dataclasses

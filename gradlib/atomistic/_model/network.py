@@ -53,7 +53,7 @@ class Curves(Protocol):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layer(Trainable):
-    """`activation(x w + b) * idt`, plus `x`, or `x` twice over, if it has a skip connection."""
+    """`activation(x w + b) * idt`, plus a skip connection, which repeats `x` if the layer doubles its width."""
 
     w: Array
     b: Array | None

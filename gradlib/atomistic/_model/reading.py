@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from gradlib.atomistic._model import graph_rules, network_nodes, short_range, table_checks, tables
 from gradlib.atomistic._model.descriptors.base import Context, read_descriptor
-from gradlib.atomistic._model.fitting import Fitting, split_exactly
+from gradlib.atomistic._model.fitting_net import Fitting, split_exactly
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.source import FORMAT_VERSION, Source, remembered
 from gradlib.atomistic._runtime.warning import warn
@@ -127,7 +127,7 @@ def _fitting(model: Node, types: int, features: int, backend: str) -> Fitting:
         ]
     )
     stated = node.optional_numbers("atom_ener")[:types]
-    # DeePMD-kit's other backends take a type past the end of the list to have an entry.
+    # In DeePMD-kit's other backends, a type beyond the end of the list counts as having an entry.
     is_open_ended = any(entry is not None for entry in stated) and backend not in ("TensorFlow", "gradlib")
     stated += [biases[:, t].sum() if is_open_ended else None for t in range(len(stated), types)]
     atom_ener: Any = np.array([entry or 0.0 for entry in stated])

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.environment import Settings, taken_slots
-from gradlib.atomistic._model.fitting import Fitting
+from gradlib.atomistic._model.fitting_net import Fitting
 from gradlib.atomistic._neighbors.slots import Slots, squared_lengths
 from gradlib.atomistic._runtime.tracing import STATIC
 from gradlib.atomistic.formats.dp import nodes
@@ -29,7 +29,7 @@ class ShortRange:
     smin_alpha: float = dataclasses.field(metadata=STATIC)
 
     def blended(self, energies: Array, fitting: Fitting, settings: Settings, slots: Slots, centres: Array) -> Array:
-        """The `energies` of a block from `fitting`, giving way to the pairs' as the nearest neighbours close in."""
+        """Blends a block's `energies` from `fitting` into the pair energies, as the nearest neighbours come close."""
         if not slots.filled.shape[-1]:
             return energies
         taken = taken_slots(settings, slots, centres)
@@ -48,7 +48,7 @@ class ShortRange:
         return ((a * t + b) * t + c) * t + d
 
     def _share(self, r: Array, taken: Array) -> Array:
-        """From a soft minimum of the distances. Beside the nearest one's, no weight underflows to a sum of zero."""
+        """The pair energy's share, from a soft minimum of the distances. Its weights are scaled against underflow."""
         weights = jnp.where(taken, jnp.exp((jax.lax.stop_gradient(r).min(-1, keepdims=True) - r) / self.smin_alpha), 0)
         is_alone = ~taken.any(-1)
         nearest = (weights * r).sum(-1) / jnp.where(is_alone, 1, weights.sum(-1))
@@ -56,7 +56,7 @@ class ShortRange:
         return jnp.where(is_alone, 0, left**3 * (10 + left * (6 * left - 15)))
 
     def around(self, model: Tree, settings: Settings) -> Tree:
-        """The node of the whole model, from that of the networks alone."""
+        """The node of the whole model, given the node of its networks."""
         switch = {name: getattr(self, name) for name in nodes.ZBL_OPTIONS}
         return nodes.zbl(model, switch, self.start, self.step, np.asarray(self.rows, np.float64), settings.slot_count)
 
@@ -80,7 +80,7 @@ def inner_model(model: Node) -> Node:
 
 
 def read_short_range(model: Node, settings: Settings) -> ShortRange:
-    """That of a "zbl" node, whose descriptor has these `settings`."""
+    """The short-range table of a "zbl" node, whose descriptor has these `settings`."""
     networks, table = model.children("models")
     if not settings.mixed:
         networks.child("descriptor").refuse("type", "beside a pair table it must be one that mixes types")

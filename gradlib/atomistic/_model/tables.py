@@ -21,12 +21,12 @@ from gradlib.tabulate import building, measuring
 from gradlib.tabulate.table import Table
 
 DEFAULT_MIN_DISTANCE = 0.1
-"""Dynamics goes closer than the training data did. Rows are placed by error, so few are spent down here."""
+"""Atoms come closer in dynamics than in the training data. Rows are placed by error, so this range costs few."""
 DEFAULT_TOLERANCE = {"float64": 1e-7, "float32": 1e-5}
 
-_MOST_PAIR_CURVES = 128  # one network that is a curve for each pair of 118 types would take 20 GB as tables
+_MOST_PAIR_CURVES = 128  # a table for each pair of 118 types would take 20 GB
 _EASY_TOLERANCE = 1e-8  # well above the floor that rounding sets
-_MARGIN = 1e-4  # of a range, at each end: keeps a padded slot inside the table whatever the rounding
+_MARGIN = 1e-4  # the share of a range that is added at each end, so that rounding keeps a padded slot inside
 
 
 def fitted(
@@ -64,7 +64,7 @@ def fitted(
 
 
 def takes_tables(part: Descriptor) -> bool:
-    """If not, it stays on its network in a tabulated model."""
+    """Whether `part` gets tables. If not, it stays on its network in a tabulated model."""
     return part.embedding is None or len(part.curve_keys) <= max(part.embedding.count, _MOST_PAIR_CURVES)
 
 
@@ -81,7 +81,7 @@ def _type_pair_table(part: Descriptor) -> Array | None:
 
 
 def min_covered_distance(part: Descriptor) -> float:
-    """The shortest distance that stored tables cover, in NumPy arrays."""
+    """The shortest distance that stored tables cover. `part` must be in NumPy arrays."""
     assert part.table is not None
     near, far, ends = 1e-3, part.settings.rcut, np.asarray(part.table.knots)[:, [0, -1]]
     slack = _MARGIN * (ends[:, 1] - ends[:, 0]).min()

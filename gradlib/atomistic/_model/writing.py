@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from gradlib.atomistic._model import network_nodes, reading, tables
-from gradlib.atomistic._model.fitting import Fitting
+from gradlib.atomistic._model.fitting_net import Fitting
 from gradlib.atomistic._model.model import Model, without_tables
 from gradlib.atomistic._model.source import FORMAT_VERSION, recalled
 from gradlib.atomistic.formats.dp import nodes
@@ -63,7 +63,7 @@ def _with_unrounded_weights(model: Model, original: Model) -> Model:
 
 
 def _our_entries(model: Model) -> Tree:
-    """What goes under the key "gradlib". It raises if the file would not be this model."""
+    """The entries under the key "gradlib". It raises if loading the file would not give this model."""
     if not all(
         np.isfinite(array).all() for array in jax.tree.leaves(without_tables(model) if model.has_networks else model)
     ):

@@ -42,13 +42,13 @@ class Grid(NamedTuple):
 
     cell: Array
     bins: Array
-    """[3], their number along each axis."""
+    """[3], the number of bins along each axis."""
     radii: Array
     """[3], how many bins away a neighbour can be."""
     visits: Array
     """The number of bins around an atom; 0 if this cell and these positions cannot be searched."""
     places: Array
-    """[n], of each atom. All that follows is by place."""
+    """[n], the place of each atom. The arrays below are indexed by place."""
     atoms: Array
     types: Array
     positions: Array
@@ -67,7 +67,7 @@ class _Candidates(NamedTuple):
 
     places: Array
     squares: Array
-    """Of the distances; infinite where there is no candidate, or it is the centre itself."""
+    """The squared distances; infinite where there is no candidate, or it is the centre itself."""
     images: Array
     """[centres, bins], the number of the cell's image that the bin lies in."""
 
@@ -99,7 +99,7 @@ def fill(grid: Grid, layout: Layout, depths: tuple[float, ...], pbc: Periodicity
     return index.reshape(shape), shifts.reshape(*shape, 3), jnp.where(grid.visits > 0, margins.min(0), -1)
 
 
-def census(grid: Grid, pbc: Periodicity, reaches: Array, type_count: int, atoms: Array) -> tuple[Array, ...]:
+def count_neighbors(grid: Grid, pbc: Periodicity, reaches: Array, type_count: int, atoms: Array) -> tuple[Array, ...]:
     """For `atoms` [groups, size]: their neighbours [atoms, reaches, types], the most in all, and the shortest distance.
 
     It needs no slots. It gives up beyond `MAX_NEIGHBORS`, and then all that can be trusted is that there are more.
@@ -180,7 +180,7 @@ def _sweep(
     centres, homes = grid.positions[places][:, None], grid.homes[places][:, None]
 
     def is_worth_it(found: Array) -> Array:
-        return found.max() <= 2 * most  # by then a list is beyond saving
+        return found.max() <= 2 * most  # beyond that, the list overflows whatever the depth
 
     def visit_bins(progress: _Progress[T]) -> _Progress[T]:
         visits = progress[0] + np.arange(_BINS, dtype=np.int32)

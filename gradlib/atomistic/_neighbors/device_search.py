@@ -17,11 +17,11 @@ from gradlib.atomistic._neighbors.structure import Periodicity, Structure, padde
 from gradlib.atomistic._runtime.tracing import broadcasting
 from gradlib.atomistic._runtime.tuning import tuning
 
-_MARGIN = 1 + 1e-9  # on the reach of the count, so that the search cannot find more by rounding
+_MARGIN = 1 + 1e-9  # the count reaches a little further, so that rounding cannot make the search find more
 
 
 class DeviceSearch:
-    """Like `HostSearch`, on the structure padded to `length` atoms. It serves only if it `is_ordinary`."""
+    """Like `HostSearch`, on the structure padded to `length` atoms. Use it only if `is_ordinary` is true."""
 
     def __init__(self, structure: Structure, spec: ListSpec, depth: float, length: int) -> None:
         self.structure, self.spec, self._depth = structure, spec, depth
@@ -35,14 +35,14 @@ class DeviceSearch:
         self._found: dict[float, tuple[Array, Array, Array]] = {}
 
     def is_ordinary(self) -> bool:
-        """Otherwise the host must search, which copes with the structure or names its fault."""
-        return is_plain(self.structure, max(self.spec.cutoffs) + self._depth) and bool(self._census(self._depth)[2])
+        """If this is false, the host must search. That handles any structure, or names its fault."""
+        return is_plain(self.structure, max(self.spec.cutoffs) + self._depth) and bool(self._counted(self._depth)[2])
 
     def counts(self, depth: float) -> np.ndarray:
-        return np.asarray(self._census(depth)[0])[: len(self.structure.types)]
+        return np.asarray(self._counted(depth)[0])[: len(self.structure.types)]
 
     def most(self, depth: float, *, pooled: bool = False) -> np.ndarray:
-        most = np.asarray(self._census(depth)[1])
+        most = np.asarray(self._counted(depth)[1])
         return most[:, -1:] if pooled else most[:, :-1]
 
     def fill(self, layout: Layout, depth: float, atoms: np.ndarray, no_atom: int) -> tuple[Any, Any, Any]:
@@ -52,11 +52,11 @@ class DeviceSearch:
             index, shifts, margins = _fill(self._grid, layout, depths, self.structure.pbc, atoms)
         return index, shifts, np.asarray(margins)
 
-    def _census(self, depth: float) -> tuple[Array, Array, Array]:
+    def _counted(self, depth: float) -> tuple[Array, Array, Array]:
         if depth not in self._found:
             reaches = (np.array(self.spec.cutoffs) + depth) * _MARGIN
             with _in_float64():
-                self._found[depth] = _census(
+                self._found[depth] = _counted(
                     self._grid, self.structure.pbc, len(self.spec.type_map), reaches, self._atoms
                 )
         return self._found[depth]
@@ -77,8 +77,8 @@ def _binned(type_count: int, pbc: Periodicity, reach: Array, types: Array, *geom
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 @broadcasting
-def _census(grid: cell_list.Grid, pbc: Periodicity, type_count: int, reaches: Array, atoms: Array) -> Any:
-    counts, most, nearest = cell_list.census(grid, pbc, reaches, type_count, atoms)
+def _counted(grid: cell_list.Grid, pbc: Periodicity, type_count: int, reaches: Array, atoms: Array) -> Any:
+    counts, most, nearest = cell_list.count_neighbors(grid, pbc, reaches, type_count, atoms)
     and_all = jnp.concatenate([counts, counts.sum(2, counts.dtype, keepdims=True)], axis=2)
     return counts, and_all.max(0), (grid.visits > 0) & (most <= MAX_NEIGHBORS) & (nearest > 2 * OVERLAP_DISTANCE)
 

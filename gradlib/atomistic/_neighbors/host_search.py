@@ -35,7 +35,7 @@ class HostSearch:
         return self._counts[depth]
 
     def most(self, depth: float, *, pooled: bool = False) -> np.ndarray:
-        """[parts, segments]: the slots that would just hold them."""
+        """[parts, segments]: the fewest slots that hold the neighbours of every atom."""
         return (self.counts(depth).sum(2, keepdims=True) if pooled else self.counts(depth)).max(0, initial=0)
 
     def closest(self, ignored: TypePairs) -> np.ndarray:
@@ -50,7 +50,7 @@ class HostSearch:
     def fill(self, layout: Layout, depth: float, atoms: np.ndarray, no_atom: int) -> tuple[Any, Any, Any]:
         """`Blocks.index` and `Blocks.shifts` for `Blocks.atoms`, and the list's `margins`.
 
-        Where the slots run out the nearest stay. Pooled slots must not run out.
+        If there are too few slots, the nearest neighbours are kept. Pooled slots must always be enough.
         """
         pairs, slots, types = self._pairs, sum(layout.segments), self.structure.types * (not layout.is_pooled)
         if not isinstance(inside := self._within(max(layout.cutoffs) + depth), slice):
@@ -72,18 +72,18 @@ class HostSearch:
         return index.reshape(*atoms.shape, slots), shifts.reshape(*atoms.shape, slots, 3), margins
 
     def _within(self, radius: float) -> Any:
-        """An index of the pairs."""
+        """An index that selects the pairs within `radius`."""
         return slice(None) if self._farthest <= radius * REACH else self._pairs.distances <= radius * REACH
 
     def _margin(self, part: int, widths: tuple[int, ...], depth: float) -> float:
-        """How far beyond its cutoff lies the nearest neighbour that a part has no slot for; at most `depth`."""
-        crowded = np.flatnonzero(self.counts(depth)[:, part] > np.array(widths))
-        if not len(crowded):
+        """The distance from a part's cutoff to the nearest neighbour that has no slot, or `depth` if that is less."""
+        overfull = np.flatnonzero(self.counts(depth)[:, part] > np.array(widths))
+        if not len(overfull):
             return depth
-        own = np.isin(self._groups, crowded)
+        own = np.isin(self._groups, overfull)
         groups, distances = self._groups[own], self._pairs.distances[own]
         order = np.lexsort((distances, groups))
-        first_left_out = np.searchsorted(groups[order], crowded) + np.array(widths)[crowded % len(widths)]
+        first_left_out = np.searchsorted(groups[order], overfull) + np.array(widths)[overfull % len(widths)]
         return distances[order][first_left_out].min() / REACH**2 - self.spec.cutoffs[part]
 
 

@@ -29,7 +29,7 @@ def outer_sum(first: Array, second: Array) -> Array:
 
 @jax.custom_jvp
 def _outer_sum_in_one_pass(first: Array, second: Array) -> Array:
-    """Of nine plain sums a GPU makes a dozen kernels, and of one sum with nine columns two copies of the arrays."""
+    """On a GPU, nine separate sums take a dozen kernels, and one sum with nine columns copies the arrays twice."""
     terms = [a * b for a in jnp.unstack(first, axis=-1) for b in jnp.unstack(second, axis=-1)]
     zeros = [np.zeros((), terms[0].dtype)] * 9
     sums = jax.lax.reduce(terms, zeros, lambda a, b: list(map(jax.lax.add, a, b)), (first.ndim - 2,))
@@ -59,7 +59,7 @@ def reciprocal(cell: Any, pbc: Periodicity, xp: Any = jnp) -> Any:
 
 
 def least_stretch(strain: Any, xp: Any = jnp) -> Any:
-    """A factor below which `1 + strain` shortens no vector. Exact for a rotation and for a scaling along the axes."""
+    """A lower bound on how `1 + strain` scales a length. It is exact for a rotation or a scaling along the axes."""
     deformation = xp.eye(3, dtype=strain.dtype) + strain
     metric = times(deformation, deformation.T)
     gershgorin = (2 * xp.diagonal(metric) - xp.abs(metric).sum(1)).min()

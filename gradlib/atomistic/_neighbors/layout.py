@@ -34,7 +34,7 @@ class Layout:
         return tuple(map(max, zip(*self.widths)))
 
     def slots_of(self, part: int, slots: Slots) -> Slots:
-        """Those that one part reads, of the `slots` of a block."""
+        """The slots of a block that one part of the descriptor reads."""
         if (widths := self.widths[part]) == self.segments:
             return slots
         own = [slice(span.start, span.start + width) for span, width in zip(spans(self.segments), widths)]

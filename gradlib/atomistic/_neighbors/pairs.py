@@ -8,7 +8,7 @@ import numpy as np
 from gradlib.atomistic._neighbors.structure import Structure
 
 MAX_NEIGHBORS = 5000
-"""Neighbours of one atom, the skin included. Diamond has 1,300 within 12 Å."""
+"""The most neighbours of one atom, including the skin. Diamond has 1,300 within 12 Å."""
 
 OVERLAP_DISTANCE = 1e-6
 """Atoms nearer than this, in Å, are taken to be a mistake."""
@@ -18,7 +18,7 @@ REACH = 1 + 1e-12
 
 _FARTHEST = 1e9  # cells from the origin
 _MANY_BINS = 1000
-_HARMLESS_PAIRS = 1e6  # so few may be stored first and counted afterwards
+_HARMLESS_PAIRS = 1e6  # up to this number, pairs may be stored first and counted afterwards
 
 
 class Pairs(NamedTuple):
@@ -46,7 +46,7 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
     if np.abs(fractions).max() > _FARTHEST:
         raise ValueError(f"positions must lie within 1e9 cells of the origin, but reached {np.abs(positions).max():g}")
     if len(positions) ** 2 * np.where(pbc, 2 * reach + 1, 1).prod() > _HARMLESS_PAIRS:
-        _refuse_crowding(fractions, box, np.array(pbc), cutoff, reach)
+        _refuse_if_too_dense(fractions, box, np.array(pbc), cutoff, reach)
 
     search = vesin.NeighborList(cutoff=cutoff, full_list=True, sorted=True)
     if (squeezed := _without_voids(fractions, box, np.array(pbc), 1.01 * reach)) is None:
@@ -69,7 +69,7 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
 
 
 def joined(structures: Sequence[Structure], found: Sequence[Pairs]) -> tuple[Structure, Pairs]:
-    """Several structures as one. Its cell is the unit matrix, so its shifts are in Å and are no integers."""
+    """Several structures as one. Its cell is the unit matrix, so its shifts are vectors in Å and not integers."""
     starts = np.cumsum([0, *(len(structure.types) for structure in structures)])
     moved = (
         (each.first + start, each.second + start, each.shifts @ structure.cell, each.distances)
@@ -110,7 +110,7 @@ def _search_box(cell: np.ndarray, pbc: np.ndarray, cutoff: float) -> tuple[np.nd
 
 
 def _without_voids(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, reach: Any) -> tuple[Any, ...] | None:
-    """Positions and a box with the same pairs, if most of the space is empty; and the cells that atoms were wrapped by.
+    """If most of the space is empty: positions and a smaller box with the same pairs, and each atom's wrapping.
 
     vesin has a limited number of bins, so that a far atom or a wide vacuum would put all the others into one.
     """
@@ -130,8 +130,8 @@ def _without_voids(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, reac
     return fractions @ box, squeezed, wraps.astype(np.int32)
 
 
-def _refuse_crowding(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float, reach: Any) -> None:
-    """Counts the neighbours of one atom in the most crowded region, which takes time and memory linear in atoms."""
+def _refuse_if_too_dense(fractions: np.ndarray, box: np.ndarray, pbc: np.ndarray, cutoff: float, reach: Any) -> None:
+    """Counts the neighbours of one atom in the densest region, which takes time and memory linear in atoms."""
     bins = np.floor(np.where(pbc, fractions % 1, fractions) / reach) @ [1.0, 2.0**17, 2.0**34]
     _, members, sizes = np.unique(bins, return_index=True, return_counts=True)
     offsets = fractions - fractions[members[sizes.argmax()]]

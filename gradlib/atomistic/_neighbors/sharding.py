@@ -18,11 +18,11 @@ from gradlib.atomistic._neighbors.record import ListRecord
 T = TypeVar("T")
 L = TypeVar("L", bound=ListRecord)
 
-_BLOCKS_PER_DEVICE = 8  # with fewer, an uneven share leaves a device idle for too long
+_BLOCKS_PER_DEVICE = 8  # with fewer blocks, an uneven share leaves a device idle for too long
 
 
 def sharded(neighbors: L, mesh: Mesh, axis_name: str | Sequence[str] | None) -> L:
-    """`neighbors` with its blocks of atoms dealt out along `axis_name`, and all else on every device."""
+    """`neighbors` with its blocks of atoms split along `axis_name`, and its other arrays on every device."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, but was a {type(mesh).__name__}")
     axes = mesh.axis_names if axis_name is None else (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
@@ -58,7 +58,7 @@ def over_blocks(
         return function(neighbors.blocks, *shared)
 
     def on_one_device(*arguments: Any) -> tuple[Any, Any]:
-        # Cast out here, the gradients of what is shared are added up over the devices once, and not for every block.
+        # With the cast outside the loop, gradients of shared arrays are summed over devices once, not for each block.
         by_block, joined = function(*vary_alike(arguments))
         return by_block, combine(joined, sharding.spec[0])
 
@@ -68,7 +68,7 @@ def over_blocks(
 
 
 def with_auto_axes(function: Callable[..., T]) -> Callable[..., T]:
-    """`function`, fit for `vmap` over frames that lie along an Explicit axis, where JAX can type few gathers.
+    """Lets `function` be mapped over frames along an Explicit mesh axis, where JAX refuses most gathers.
 
     Its positional arguments are pytrees of arrays. With a sharded list among them, `over_blocks` is in charge instead.
     """
@@ -88,7 +88,7 @@ def with_auto_axes(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def _on_current_mesh(leaf: Array) -> Array:
-    """By a product: the transpose of `reshard` would put each frame's gradient back on no mesh at all, and raise."""
+    """Multiplies by one. `reshard` would fail in reverse mode, where it takes each frame's gradient off the mesh."""
     return leaf * jnp.ones((), leaf.dtype) if is_inexact(leaf) and jax.typeof(leaf).sharding.mesh.empty else leaf
 
 

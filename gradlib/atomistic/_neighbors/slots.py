@@ -12,7 +12,7 @@ TypePairs = tuple[tuple[int, int], ...]
 
 
 class Slots(NamedTuple):
-    """Those of some atoms."""
+    """The slots of some atoms."""
 
     vectors: Array
     """[..., slots, 3], from each atom to its candidates for neighbours."""
@@ -21,7 +21,7 @@ class Slots(NamedTuple):
     pooled_types: Array | None
     """[..., slots], the candidates' types if they are pooled."""
     widths: tuple[int, ...]
-    """Of the segments."""
+    """The number of slots in each segment."""
 
     def types(self) -> Any:
         """The candidates' types, in an array that broadcasts to [..., slots]."""

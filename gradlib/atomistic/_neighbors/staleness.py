@@ -14,19 +14,19 @@ from gradlib.atomistic._neighbors.structure import Structure, padded
 L = TypeVar("L", bound=ListRecord)
 
 
-def holds(neighbors: ListRecord, positions: Any, cell: Any, xp: Any = jnp) -> Any:
+def is_complete(neighbors: ListRecord, positions: Any, cell: Any, xp: Any = jnp) -> Any:
     """Whether the list has every pair within the cutoffs, by the array module `xp`. False for NaN."""
     return (neighbors.margins >= 0).all() & _is_within(strained(neighbors, cell, xp), positions, math.inf, xp)
 
 
-def serves(neighbors: ListRecord, structure: Structure) -> bool:
-    """`holds`, on the host, for a structure that may have other atoms than the list, which may be padded."""
+def can_reuse(neighbors: ListRecord, structure: Structure) -> bool:
+    """`is_complete`, on the host, for a structure that may have other atoms than the list, which may be padded."""
     n, length = len(structure.types), len(neighbors.types)
     if neighbors.pbc != structure.pbc or n > length:
         return False
     is_alike = np.array_equal(neighbors.types, padded(structure.types, length, len(neighbors.layout.type_map)))
     own_atoms = dataclasses.replace(neighbors, positions=neighbors.positions[:n])
-    return is_alike and bool(holds(own_atoms, structure.positions, structure.cell, np))
+    return is_alike and bool(is_complete(own_atoms, structure.positions, structure.cell, np))
 
 
 def is_fresh(neighbors: ListRecord, positions: Any, cell: Any, share: float = 1.0) -> Any:
@@ -49,13 +49,13 @@ def strained(neighbors: L, cell: Any, xp: Any = jnp) -> L:
 
 
 def _is_within(neighbors: ListRecord, positions: Any, skin: float, xp: Any) -> Any:
-    """Whether no atom has gone half of what the strain has left of the margins, which count up to `skin`."""
+    """Whether all atoms have moved by at most half the margin that strain has left. A margin counts up to `skin`."""
     stretch, cutoffs = neighbors.stretch, np.array(neighbors.layout.cutoffs, neighbors.stretch.dtype)
     leeway = (xp.clip(neighbors.margins, 0, skin) * stretch + cutoffs * (stretch - 1)).min() / 2
     return ((_difference(positions, neighbors.positions) ** 2).sum(-1) <= leeway**2).all() & (leeway >= 0)
 
 
 def _difference(a: Any, b: Any) -> Any:
-    """In the coarser of the two dtypes, so that a cast is no movement."""
+    """`a - b` in the coarser of the two dtypes, so that a cast does not count as a movement."""
     dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
     return a.astype(dtype) - b.astype(dtype)

@@ -64,7 +64,7 @@ def padded(array: np.ndarray, length: int, value: int = 0) -> np.ndarray:
 
 def type_indices(type_map: Sequence[str], types: Any, atoms: int) -> np.ndarray:
     """Element symbols, or indices into `type_map`, as indices."""
-    given = np.asarray(list(types) if hasattr(types, "formula") else types)  # ase.Atoms.symbols is no sequence to NumPy
+    given = np.asarray(list(types) if hasattr(types, "formula") else types)  # NumPy cannot convert ase.Atoms.symbols
     if given.shape != (atoms,):
         found = f"was {types!r}" if given.ndim == 0 else f"had shape {given.shape}"
         raise ValueError(f"types must have one entry for each of the {atoms} atoms, but {found}")

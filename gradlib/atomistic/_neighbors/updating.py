@@ -16,7 +16,7 @@ from gradlib.atomistic._neighbors.sharding import over_blocks, with_auto_axes
 from gradlib.atomistic._neighbors.staleness import L
 from gradlib.atomistic._runtime.tracing import broadcasting, when
 
-_MOST_WRAPS = 1000  # after a longer jump, rounding would eat into the skin
+_MOST_WRAPS = 1000  # after a longer jump, rounding would use up part of the skin
 
 
 def updated(neighbors: L, positions: Array, cell: Array, *, share: float = 1.0) -> L:
@@ -72,7 +72,7 @@ def _updated(neighbors: L, positions: Array, cell: Array, *, share: float) -> L:
 
 
 def _followed(neighbors: L, positions: Array, cell: Array) -> tuple[L, Array]:
-    """The list's record, strained into `cell` and wrapped like `positions`; and by which lattice vectors [n, 3]."""
+    """The list strained into `cell` and wrapped like `positions`, and each atom's wrapping in lattice vectors."""
     strained = staleness.strained(neighbors, cell)
     wraps = lattice.times(positions - strained.positions, lattice.reciprocal(cell, neighbors.pbc))
     wraps = jnp.where(np.array(neighbors.pbc), wraps.round(), 0)

@@ -1,4 +1,4 @@
-"""A place where a CPU must store an array, at every order of derivative.
+"""A barrier that makes XLA store an array on a CPU, at every order of derivative.
 
 XLA fuses cheap work into each of its uses. A use with a last axis of three is not vectorised and repeats that work.
 """
@@ -11,9 +11,9 @@ from jax.interpreters import ad, batching, mlir
 from gradlib.tabulate.kernels.cpu.fusing import together
 
 
-def stored(array: Array) -> Array:
+def fusion_barrier(array: Array) -> Array:
     """`array` itself."""
-    return _stored_p.bind(array)
+    return _barrier_p.bind(array)
 
 
 def _on_cpu(array: Array) -> Array:
@@ -21,10 +21,10 @@ def _on_cpu(array: Array) -> Array:
     return first + zeros
 
 
-_stored_p = Primitive("stored")
-_stored_p.def_impl(lambda array: array)
-_stored_p.def_abstract_eval(lambda array: array)
-ad.deflinear2(_stored_p, lambda cotangent, _: [stored(cotangent)])
-batching.defvectorized(_stored_p)
-mlir.register_lowering(_stored_p, lambda _, array: [array])
-mlir.register_lowering(_stored_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
+_barrier_p = Primitive("fusion_barrier")
+_barrier_p.def_impl(lambda array: array)
+_barrier_p.def_abstract_eval(lambda array: array)
+ad.deflinear2(_barrier_p, lambda cotangent, _: [fusion_barrier(cotangent)])
+batching.defvectorized(_barrier_p)
+mlir.register_lowering(_barrier_p, lambda _, array: [array])
+mlir.register_lowering(_barrier_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")

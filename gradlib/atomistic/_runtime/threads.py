@@ -16,7 +16,7 @@ U = TypeVar("U")
 def in_parallel(
     function: Callable[[T], U], items: Sequence[T], threads: int | None = None, *, in_background: bool = False
 ) -> Iterator[U]:
-    """`map`, in order, and never far ahead of its consumer, so that the results need not all fit in memory."""
+    """`map` on several threads. It stays only a little ahead, so that the results need not all fit in memory."""
     cores = threads or core_count()
     if len(items) < 2 or (cores == 1 and not in_background):
         yield from map(function, items)

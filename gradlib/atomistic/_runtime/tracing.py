@@ -1,4 +1,4 @@
-"""What traced code needs throughout: loops that keep their cost under `vmap` and their types under `shard_map`."""
+"""Control flow for traced code, which stays cheap under `vmap` and correctly typed under `shard_map`."""
 
 import functools
 from collections.abc import Callable
@@ -43,7 +43,7 @@ def when(condition: Array, function: Callable[[T], T], state: T, *closed_over: A
     return repeat_while(lambda pair: pair[0], once, (condition, state), *closed_over)[1]
 
 
-def unless_needless(is_needed: Array, function: Callable[[T], T], state: T) -> T:
+def if_needed(is_needed: Array, function: Callable[[T], T], state: T) -> T:
     """`function(state)`, which must equal `state` unless it `is_needed`. Unlike `when`, it can be differentiated."""
     if jax.sharding.get_abstract_mesh().manual_axes:  # a device that skipped a sum would leave the others waiting
         return function(state)

@@ -10,11 +10,11 @@ import jax
 
 @dataclasses.dataclass(frozen=True)
 class Tuning:
-    """What suits one kind of device. Sizes are in atoms."""
+    """The settings for one kind of device. Sizes are in atoms."""
 
     largest_block: int
     block_overhead: int
-    """A block's own cost. On an accelerator it is the copy of its fitting net."""
+    """The fixed cost of a block, in atoms. On an accelerator it comes from copying the fitting net."""
     list_block_factor: int
     """Multiplies those two numbers for a list of over `one_step` atoms, where XLA shares each block among the cores."""
     shared_blocks: tuple[int, int, int]
@@ -23,7 +23,7 @@ class Tuning:
     most_scratch: float
     """In bytes, for one such block. glibc maps 32 MiB or more anew for every call, which doubles its time."""
     packed_together: int
-    """Of the structures that `evaluate_many` takes as one."""
+    """The number of atoms that `evaluate_many` packs into one structure."""
     hessian_block: int
     one_step: int
     """A system up to this size goes through the model at once."""
@@ -94,7 +94,7 @@ _chosen: list[Tuning] = []
 
 
 def tuning() -> Tuning:
-    """That of JAX's default backend."""
+    """The settings for JAX's default backend."""
     return _chosen[-1] if _chosen else {"cpu": CPU, "gpu": GPU}.get(jax.default_backend(), TPU)
 
 

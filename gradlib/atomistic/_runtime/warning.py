@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 class _Repeatable(str):
-    """A text that Python's filters take for any other with its first clause, so that a run shows it once."""
+    """A message that Python's warning filters compare only by its first clause, so that a run shows it once."""
 
     @property
     def _first_clause(self) -> str:

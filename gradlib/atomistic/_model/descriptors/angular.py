@@ -1,4 +1,4 @@
-"""What the descriptors share whose networks take q, the product of two neighbours' directions."""
+"""Helpers for descriptors whose networks take q, the dot product of two neighbours' directions."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ def angles(settings: Settings, slots: Environment) -> Iterator[tuple[Any, Any, A
         switches = first.switch[:, :, None] * second.switch[:, None, :]
         q, switches = (jnp.reshape(pairs, (len(first.s), -1)) for pairs in (q, switches))
         weights, a, b = q, first.type, second.type
-        if first is second:  # a triangle will do, and this one has its padding at the end
+        if first is second:  # q is symmetric, and the lower triangle has its padding at the end
             j, k = np.tril_indices(first.s.shape[1])
             q, switches = (
                 pairs.at[:, j * first.s.shape[1] + k].get(unique_indices=True, indices_are_sorted=True)

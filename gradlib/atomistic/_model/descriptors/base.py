@@ -30,7 +30,7 @@ class Context(NamedTuple):
     types: int
     pair_exclude_types: TypePairs = ()
     rules: str = ""
-    """The backend to follow, if it is "tensorflow" or "pt-expt", which compute otherwise than the others."""
+    """The backend that the model follows, if it is "tensorflow" or "pt-expt". Those two differ from the others."""
 
 
 class Statistics(NamedTuple):
@@ -38,7 +38,7 @@ class Statistics(NamedTuple):
 
     sel: list[int]
     mean: np.ndarray
-    """[types, 4], of the environment matrix."""
+    """[types, 4], for the columns of the environment matrix."""
     deviation: np.ndarray
 
 
@@ -51,14 +51,14 @@ class Descriptor:
 
     name: ClassVar[str]
     schemas: ClassVar[tuple[Schema, ...]]
-    """The first can express any descriptor of this class."""
+    """The first schema can express any descriptor of this class."""
 
     embedding: Any
-    """The weights behind `curves`. None in a compressed graph, whose table is all that is left of them."""
+    """The weights of `curves`. None for a compressed graph, which keeps only their table."""
     table: Table | None = None
-    """Stacked like `curves`, which it stands in for."""
+    """Replaces `curves`, and is stacked in the same order."""
     type_pair_table: Array | None = None
-    """Stands in for `computed_by_pair` in the same way."""
+    """Replaces `computed_by_pair`."""
     fingerprint: Array | None = None
     """The fingerprint of the weights that those two tables were built from."""
     settings: Settings = dataclasses.field(metadata=STATIC)
@@ -77,7 +77,7 @@ class Descriptor:
         return self.invariants(self.moments(slots, centres))
 
     def moments(self, slots: Environment, centres: Array) -> Array:
-        """[atoms, C, M], if the features are a function of such."""
+        """The sums over slots [atoms, C, M], for a descriptor whose features are a function of such sums."""
         raise NotImplementedError
 
     def invariants(self, moments: Array) -> Array:
@@ -99,7 +99,7 @@ class Descriptor:
 
     @property
     def takes_pooled_slots(self) -> bool:
-        """Whether `features` copes with a `Segment.type` for each slot."""
+        """Whether `features` accepts a `Segment.type` that differs from slot to slot."""
         return False
 
     @property
@@ -121,15 +121,15 @@ class Descriptor:
 
     @property
     def curve_keys(self) -> list[tuple[int, ...]]:
-        """The types that each of them serves."""
+        """The types that each curve serves."""
         return [()]
 
     def table_ranges(self, min_distance: Any, xp: Any) -> tuple[Any, Any]:
-        """The least and greatest input of each of them, while no atoms are closer than `min_distance`."""
+        """The least and greatest input of each curve, while no atoms are closer than `min_distance`."""
         raise NotImplementedError
 
     def computed_by_pair(self) -> Array | None:
-        """What networks make of the types of a centre and a neighbour, which are its first two axes."""
+        """The outputs of networks that depend only on two types: [centre's type, neighbour's type, ...]."""
         return None
 
     def by_pair(self) -> Any:
@@ -163,15 +163,15 @@ class Descriptor:
     # Faster forms
 
     def in_basis(self, basis: np.ndarray) -> "tuple[np.ndarray, Fold] | None":
-        """For tables whose outputs lie in the span of the rows of `basis`, if this kind can then be narrowed.
+        """Narrows tables whose outputs lie in the span of the rows of `basis`. None if this kind cannot be narrowed.
 
-        Returns the orthonormal basis of that span to evaluate in, and what that makes of the fitting net's weights.
+        Returns the orthonormal basis to evaluate in, and a function that changes the fitting net's weights to match.
         """
         return None
 
     @property
     def fused_order(self) -> np.ndarray | None:
-        """If GPU kernels can compute this descriptor whole: the numbers of its features, as `fused` orders them."""
+        """The order in which `fused` returns the features, or None if this descriptor has no fused GPU kernels."""
         return None
 
     def fused(self, slots: Slots, centres: Array) -> Array:
@@ -198,14 +198,14 @@ class Descriptor:
 
     @classmethod
     def read(cls, node: Node, schema: Schema, context: Context) -> Self:
-        """In NumPy arrays."""
+        """The descriptor in `node`, in NumPy arrays."""
         raise NotImplementedError
 
     @classmethod
     def random_node(
         cls, schema: Schema, options: Node, type_map: list[str], data: Statistics, rng: np.random.Generator
     ) -> Tree:
-        """For a training input's `options`, with the weights that DeePMD-kit would start from."""
+        """A new node for a training input's `options`, with random weights drawn as DeePMD-kit draws them."""
         raise NotImplementedError
 
     def calibrated(self, sample: Callable[[], np.ndarray]) -> Self:
@@ -221,7 +221,7 @@ class Descriptor:
         raise NotImplementedError
 
     def beyond_deepmd(self) -> str:
-        """Why DeePMD-kit's .dp files cannot express it, if they cannot."""
+        """The reason why DeePMD-kit's .dp files cannot express this descriptor, or an empty text."""
         return ""
 
     def excludes_unlike_graph(self) -> bool:

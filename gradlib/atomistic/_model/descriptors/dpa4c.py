@@ -21,14 +21,14 @@ from gradlib.atomistic._model.harmonics import coupling, solid_harmonics
 from gradlib.atomistic._model.network import Trainable
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.slots import Slots, spans, squared_lengths
-from gradlib.atomistic._runtime.fusion_barrier import stored
+from gradlib.atomistic._runtime.fusion_barrier import fusion_barrier
 from gradlib.atomistic._runtime.tracing import STATIC
 from gradlib.atomistic.formats.dp import dpa4c_nodes
 from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
-_NEGATED = (1, 1, 2), (2, 2, 2), (2, 3, 3), (2, 4, 4)  # the couplings whose sign DeePMD-kit turns
+_NEGATED = (1, 1, 2), (2, 2, 2), (2, 3, 3), (2, 4, 4)  # the couplings that DeePMD-kit negates
 _LEAST_SPREAD = 1e-12
 _MOST_TYPES_IN_SEGMENTS = 3
 
@@ -36,7 +36,7 @@ _MOST_TYPES_IN_SEGMENTS = 3
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Radial(Trainable):
-    """From a distance to the channels and then the modes. Like `Networks`, it is a stack: of one."""
+    """From a distance to the channels and then the modes. Like `Networks` it is a stack, with one member."""
 
     frequencies: Array
     """[1, n_radial]; for Gaussians, their centres."""
@@ -62,7 +62,7 @@ class Radial(Trainable):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class Pairs(Trainable):
+class TypePairNetwork(Trainable):
     """From two types to the scale, the shift and the weights of the modes, for each channel."""
 
     type_vectors: Array
@@ -73,7 +73,7 @@ class Pairs(Trainable):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Readout(Trainable):
-    """What mixes the channels of degrees 1 and 2, and picks those that are coupled. None is the identity."""
+    """The matrices that mix the channels of degrees 1 and 2, and pick the coupled ones. None is the identity."""
 
     alignment_1: Array
     alignment_2: Array
@@ -87,10 +87,10 @@ class Dpa4c(Descriptor):
     name = "dpa4c"
     schemas = (dpa4c_nodes.SCHEMA,)
 
-    pairs: Pairs
+    pairs: TypePairNetwork
     readout: Readout
     mean: Array
-    """[size], of the features."""
+    """[size], the mean of each feature."""
     deviation: Array
     channels: int = dataclasses.field(metadata=STATIC)
     lmax: int = dataclasses.field(metadata=STATIC)
@@ -99,7 +99,7 @@ class Dpa4c(Descriptor):
         """Its `rows` are the weights of degree 1 and above, and its `switch` is that of degree 0."""
         taken, live, padded = occupancy(self.settings, slots, centres)
         rcut = self.settings.rcut
-        r = jnp.sqrt(jnp.where(live, stored(squared_lengths(slots.vectors)) + 1e-14, rcut**2))
+        r = jnp.sqrt(jnp.where(live, fusion_barrier(squared_lengths(slots.vectors)) + 1e-14, rcut**2))
         x = jnp.minimum(r / rcut, 1)
         switch = jnp.where(live, (1 - x) ** 4 * (1 + x * (4 + x * (10 + x * (20 + 35 * x)))), 0)
         axes = (jnp.where(live, axis, 0) / r for axis in jnp.unstack(slots.vectors, axis=-1))
@@ -108,7 +108,7 @@ class Dpa4c(Descriptor):
         return Environment(in_segments(self.settings, slots, whole), padded)
 
     def moments(self, slots: Environment, centres: Array) -> Array:
-        """[atoms, 1, M]: those of each degree, row by row, and then the two sums that they are divided by."""
+        """[atoms, 1, M]: the moments of each degree, row by row, and then the two sums that normalise them."""
         by_pair, widths = self.by_pair(), self._widths
         total = jnp.zeros((len(centres), sum(self._lengths)), self.dtype)
         for segment in slots.segments:
@@ -121,7 +121,7 @@ class Dpa4c(Descriptor):
         return total[:, None]
 
     def _sum(self, segment: Segment, centres: Array, weights: Array, by_pair: Array, modes: Array | None) -> Array:
-        """Of `weights` times the first channels. Constants that serve all the segment's slots leave the sum."""
+        """Sums `weights` times the first channels. Factors that are equal for all slots are taken out of the sum."""
         scale, shift, by_mode = (by_pair[centres[:, None], segment.type, each] for each in (0, 1, slice(2, None)))
         outputs = slice(scale.shape[-1])
         if jnp.ndim(segment.type):
@@ -197,7 +197,7 @@ class Dpa4c(Descriptor):
         output: Any = np.hstack([arrays[name] for name in ("radial_output", "modes") if arrays[name] is not None])
         return cls(
             embedding=Radial(arrays["frequencies"], arrays["radial_hidden"][None], output[None], spacing),
-            pairs=Pairs(arrays["type_vectors"][:-1], arrays["pair_hidden"], arrays["pair_output"]),
+            pairs=TypePairNetwork(arrays["type_vectors"][:-1], arrays["pair_hidden"], arrays["pair_output"]),
             readout=Readout(*(arrays[field.name] for field in dataclasses.fields(Readout))),
             mean=arrays["mean"],
             deviation=arrays["stddev"],
@@ -215,7 +215,7 @@ class Dpa4c(Descriptor):
         return dpa4c_nodes.node(checked, type_map, dpa4c_nodes.random_arrays(checked, len(type_map), size, rng))
 
     def calibrated(self, sample: Callable[[], np.ndarray]) -> Self:
-        """Each feature gets the size of the types' vectors, and the two divisors also lose their mean."""
+        """Scales each feature to the size of the types' vectors, and subtracts the mean from the two divisors."""
         features, mean, deviation = sample()[:, : -self.channels], np.zeros(self.size), np.ones(self.size)
         count = features.shape[1]
         mean[count - 2 : count] = features[:, -2:].mean(0)

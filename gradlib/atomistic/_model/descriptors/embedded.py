@@ -1,4 +1,4 @@
-"""What the descriptors share that pass DeePMD's environment matrix through embedding networks."""
+"""The base of descriptors that pass DeePMD's environment matrix through embedding networks."""
 
 import dataclasses
 import itertools
@@ -20,13 +20,13 @@ from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Embedded(Descriptor):
-    """A kind states `name`, `schemas`, `features` or the `moments` and their `invariants`, and perhaps `read_fields`.
+    """A subclass defines `name`, `schemas`, perhaps `read_fields`, and `features` or `moments` with `invariants`.
 
     Its `embedding` holds `Networks`, in the order of `network_keys`.
     """
 
     mean: Array
-    """[types], `davg` of the first column. That of the others is zero."""
+    """[types], `davg` of the first column. The other columns have a mean of zero."""
     deviation: Array
     """[types, 4], `dstd`."""
 
@@ -81,7 +81,7 @@ class Embedded(Descriptor):
 
     @classmethod
     def input_count(cls, node: Node) -> int:
-        """Of an embedding network."""
+        """The number of inputs of an embedding network."""
         return 1
 
     @classmethod

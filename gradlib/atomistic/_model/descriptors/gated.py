@@ -1,4 +1,4 @@
-"""What the descriptors share that have one embedding network, and tell types apart by a type embedding.
+"""The base of descriptors that have one embedding network, and tell types apart by a type embedding.
 
 In "strip" mode the types' vectors go through a network of their own, which gates the embedding's outputs.
 """
@@ -24,7 +24,7 @@ from gradlib.atomistic.formats.dp.typed_nodes import Node
 GATED_OPTIONS = COMMON_OPTIONS | {"set_davg_zero": True, "tebd_dim": 8, "concat_output_tebd": True}
 GATED_OPTIONS |= {"use_econf_tebd": False}
 
-_MOST_TYPES_IN_SEGMENTS = 3  # a gate for each slot costs more than one for each of so few segments
+_MOST_TYPES_IN_SEGMENTS = 3  # up to this, a gate for each segment is cheaper than a gate for each slot
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -33,7 +33,7 @@ class Gated(Embedded):
     gate: Networks | None = None
     """DeePMD's `embeddings_strip`."""
     stored_gates: Array | None = None
-    """Its values `by_pair`, which a compressed graph has in its place."""
+    """The gate's values for each pair of types. A compressed graph stores these in place of the gate."""
     smooth: bool = dataclasses.field(metadata=STATIC)
     concat_output_tebd: bool = dataclasses.field(metadata=STATIC)
 
@@ -57,7 +57,7 @@ class Gated(Embedded):
         return self.type_embedding[0](jnp.eye(self.settings.type_count, dtype=self.mean.dtype))
 
     def contract_gated(self, x: Array, weights: Array, switch: Array, gate: Array) -> Array:
-        """`contract` with the factor 1 + switch * gate. One gate serves all these slots, so it leaves the sum."""
+        """`contract` with the factor 1 + switch * gate. All slots have one gate, which is taken out of the sum."""
         if not self.smooth:
             return self.contract(0, x, weights) * (1 + gate)
         both = self.contract(0, x, jnp.concatenate([weights, weights * switch[..., None]], axis=-1))
@@ -79,7 +79,7 @@ class Gated(Embedded):
 
     @staticmethod
     def read_gate(node: Node, common: Embedded) -> dict[str, Any]:
-        """All fields but `smooth`."""
+        """Reads all fields of this class except `smooth`."""
         own, types = node.child("type_embedding"), common.settings.type_count
         own.require_version(2)
         own.refuse_if_set("use_econf_tebd")

@@ -1,4 +1,4 @@
-"""What the descriptors share whose networks take a distance."""
+"""Helpers for descriptors whose networks take a distance."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ def excluded_padding_counts(part: Embedded, by_centre: np.ndarray) -> bool:
 
 
 def _is_zero(networks: Networks, index: int) -> bool:
-    """Whether a network gives zero for every input, as one does that DeePMD-kit has cleared."""
+    """Whether a network gives zero for every input, as it does after DeePMD-kit has cleared it."""
     network = jax.tree.map(lambda array: np.asarray(array)[index], networks)
     if any(array.any() for layer in network.layers for array in (layer.w, layer.b) if array is not None):
         return False

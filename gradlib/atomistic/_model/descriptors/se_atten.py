@@ -45,7 +45,7 @@ _SHARED: dict[str, Any] = {"newest_version": 4, "torch_block": "se_atten."}
 @dataclasses.dataclass(frozen=True, eq=False)
 class Degrees(Trainable):
     gains: Array
-    """[lmax - 1], of the moments of degree 2 and above."""
+    """[lmax - 1], the factors on the moments of degree 2 and above."""
 
 
 @register
@@ -75,7 +75,7 @@ class SeAtten(Gated):
     axis_neuron: int = dataclasses.field(metadata=STATIC)
     type_one_side: bool = dataclasses.field(metadata=STATIC)
     graph_switch: float | None = dataclasses.field(metadata=STATIC)
-    """In a smooth TensorFlow graph, the `rcut_smth` of a switch of its own."""
+    """A smooth TensorFlow graph has a switch function of its own. This is its `rcut_smth`."""
 
     def environment(self, slots: Slots, centres: Array) -> Environment:
         found = super().environment(slots, centres)
@@ -131,7 +131,7 @@ class SeAtten(Gated):
         return jnp.einsum("akc,akm->acm", self._weights(segment, centres), x, precision="highest")
 
     def _values(self, segment: Segment, gates: Any, centres: Array) -> Array:
-        """What each slot brings: [atoms, slots, M]."""
+        """The embedding of each slot: [atoms, slots, M]."""
         if self.is_stripped:
             return self.lookup(0, segment.s) * self.factors(segment.switch, gates[centres[:, None], segment.type])
         if self.table is not None:
@@ -165,7 +165,7 @@ class SeAtten(Gated):
         return unit * jnp.minimum((unit * segment.rows[..., 1:]).sum(-1, keepdims=True) / shortest, 1)
 
     def _type_inputs(self, neighbors: Any, centres: Any) -> Array:
-        """The types' vectors as a network takes them. The type past the last is that of padding."""
+        """The types' vectors as a network takes them. Padded slots have the type after the last one."""
         vectors = jnp.pad(self.type_vectors(), ((0, 1), (0, 0)))
         both = jnp.broadcast_arrays(vectors[neighbors], vectors[centres])
         return both[0] if self.type_one_side else jnp.concatenate(both, axis=-1)
@@ -189,7 +189,7 @@ class SeAtten(Gated):
 
     @property
     def curves(self) -> Networks:
-        """In concat mode the network is one curve for each key, by a first layer that adds those types' vectors."""
+        """In concat mode there is one curve for each key. An added first layer supplies that key's type vectors."""
         if self.is_stripped:
             return self.embedding
         keys = np.array(self.curve_keys)

@@ -62,7 +62,7 @@ class SeE2A(Embedded):
     def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold] | None:
         if len(basis) < (axes := self.axis_neuron):
             return None
-        # Rotated so that the first `axes` outputs involve only the first `axes` new ones, it is an se_e2_a again.
+        # Rotate the basis so that the first `axes` outputs need only its first `axes` vectors. That keeps the form.
         rotation, triangle = np.linalg.qr(basis[:, :axes], mode="complete")
         basis = rotation.T @ basis
 

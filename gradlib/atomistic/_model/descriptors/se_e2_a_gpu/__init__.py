@@ -1,7 +1,7 @@
 """A whole tabulated se_e2_a in two GPU kernels: from neighbour vectors to features, and back. It imports Pallas.
 
-A warp forms its atom's environment matrix, finds the rows, sums over the slots and takes the invariants. Of all that is
-per slot, only the vectors and their slopes go through memory. It has a first derivative in the vectors and no other.
+A warp forms its atom's environment matrix, finds the rows, sums over the slots and takes the invariants. Of the
+arrays by slot, only the vectors and their gradients go through memory. There is one derivative, in the vectors.
 """
 
 from typing import Any
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradlib.atomistic._model.descriptors.embedded import Embedded
-from gradlib.atomistic._model.descriptors.se_e2_a_gpu import describing, pulling
-from gradlib.atomistic._model.descriptors.se_e2_a_gpu.staging import Operands
+from gradlib.atomistic._model.descriptors.se_e2_a_gpu import backward, forward
+from gradlib.atomistic._model.descriptors.se_e2_a_gpu.shared_memory import Operands
 from gradlib.atomistic._model.environment import occupancy
 from gradlib.atomistic._neighbors.slots import Slots
 
@@ -25,15 +25,19 @@ def features(part: Embedded, axes: int, slots: Slots, centres: Array) -> Array:
     rows = jax.lax.collapse(part.table.coefficients, 0, 2)
     fixed = jnp.where(live, slots.types(), -1), centres, statistics, part.table.knots, rows
 
-    def forward(vectors: Array, fixed: Any, padded: Array) -> tuple[Array, Any]:
+    def forward_rule(vectors: Array, fixed: Any, padded: Array) -> tuple[Array, Any]:
         operands = Operands(vectors, *fixed)
-        found, moments = describing.describe(part.settings, axes, operands, padded)
+        found, moments = forward.features(part.settings, axes, operands, padded)
         return jnp.reshape(found, (len(centres), -1)), (operands, moments)
 
-    def backward(saved: Any, g: Array) -> tuple[Array, None, None]:
+    def backward_rule(saved: Any, g: Array) -> tuple[Array, None, None]:
         operands, moments = saved
-        return jnp.asarray(pulling.pull(part.settings, operands, moments, g.reshape(len(g), axes, -1))), None, None
+        return (
+            jnp.asarray(backward.pair_gradients(part.settings, operands, moments, g.reshape(len(g), axes, -1))),
+            None,
+            None,
+        )
 
-    body = jax.custom_vjp(lambda *operands: forward(*operands)[0])
-    body.defvjp(forward, backward)
+    body = jax.custom_vjp(lambda *operands: forward_rule(*operands)[0])
+    body.defvjp(forward_rule, backward_rule)
     return body(slots.vectors, fixed, padded)

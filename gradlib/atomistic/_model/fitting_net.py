@@ -29,7 +29,7 @@ class Fitting:
     aparam_statistics: Array | None
     default_fparam: Array | None
     atom_ener: Array
-    """[3, types], in terms like `biases`. It changes no energy, and is kept for DeePMD-kit's trainer."""
+    """[3, types], split into three terms like `biases`. It changes no energy, and is kept for DeePMD-kit's trainer."""
     has_atom_ener: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     relative_to_vacuum: tuple[bool, ...] = dataclasses.field(metadata=STATIC)
     """By type: whether the network's value for features of zero is subtracted."""
@@ -39,7 +39,7 @@ class Fitting:
     def __call__(
         self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None, first_change: Any = None
     ) -> Array:
-        """The energies of a block of atoms, less their offsets. They must be of one type if there are several nets."""
+        """The energies of a block, without offsets. If each type has its own net, all atoms must be of one type."""
         network = self.networks[centres[0]]
         if self.has_last_bias:
             network = Networks((*network.layers[:-1], dataclasses.replace(network.layers[-1], b=None)))
@@ -74,7 +74,7 @@ class Fitting:
         return last.b is not None and last.idt is None and last.activation == "none"
 
     def offset_terms(self, xp: Any = jnp) -> Any:
-        """[terms, types], whose sum is the offsets. Between similar models, each cancels exactly even in float32."""
+        """[terms, types], which add up to the offsets. Kept apart, two models' terms subtract exactly in float32."""
         biases = xp.asarray(jax.lax.stop_gradient(self.biases) if xp is jnp else self.biases)
         last = xp.asarray(self.networks.layers[-1].b)[:, 0] if self.has_last_bias else 0
         last = xp.where(np.array(self.relative_to_vacuum), 0, last).astype(biases.dtype)
@@ -82,7 +82,7 @@ class Fitting:
         return xp.where(np.array([self.atom_exclude_types]), 0, terms)
 
     def inner_offsets(self) -> Array:
-        """[types]: all but `out_bias`. They belong to the networks' energy where that is blended with another."""
+        """[types]: the offsets without `out_bias`. A short-range table switches this part off with the networks."""
         terms = self.offset_terms()
         return terms[: self.biases.shape[1]].sum(0) + terms[-1]
 

@@ -1,4 +1,4 @@
-"""What both kernels do with 32 slots at a time: each lane works out one, and shows it to the warp."""
+"""Both kernels take 32 slots at a time. Each lane computes one slot, and passes it to the warp in shared memory."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,13 +28,13 @@ class Operands(NamedTuple):
 
     @property
     def channels(self) -> Channels:
-        """A warp holds the whole width, since the invariants and their slopes mix all channels."""
+        """A warp holds the whole width, since the invariants and their gradients mix all channels."""
         width = self.rows.shape[2]
         return Channels.deal(width, self.rows.dtype.itemsize, 4 * warps.ceil_div(width, 4 * LANES))
 
 
 class Slot(NamedTuple):
-    """One lane's. If it is not live, it is as a padded slot."""
+    """The slot of one lane. If it is not live, it has the values of a padded slot."""
 
     is_live: Any
     type: Any
@@ -42,7 +42,7 @@ class Slot(NamedTuple):
     weights: list[Any]
     """Its row of the environment matrix."""
     scales: list[Any]
-    """Of the three directions, whose weights are `scale * length * vector`."""
+    """The scales of the three directions, whose weights are `scale * length * vector`."""
     length: Any
     s_slope: Any
     """The derivative of the first weight in r, over r."""
@@ -95,7 +95,7 @@ def read_slot(settings: Settings, refs: Operands, atom: Any, centre: Any, number
 
 
 def stage(settings: Settings, refs: Operands, staged: Staged, thread: Any, centre: Any, slot: Slot, s: Any) -> Any:
-    """Shows the warp its live slots first, in order, with the table at `s`. Returns their count and this one's item."""
+    """Writes the live slots to shared memory, in order. Returns their count, and the item that holds this slot."""
     lane, live = thread & (LANES - 1), pt.ballot(slot.is_live)
     count, before = pt.popcount(live), pt.popcount(live & ((1 << lane) - 1))
     item = thread - lane + pt.select(slot.is_live, before, count + lane - before)

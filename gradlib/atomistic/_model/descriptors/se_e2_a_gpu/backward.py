@@ -1,12 +1,12 @@
-"""The backward kernel: from the slopes in the features to those in the moments, and on to those in each vector."""
+"""The backward kernel: from the gradient in the features to the gradient in the moments, and then in each vector."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
 
-from gradlib.atomistic._model.descriptors.se_e2_a_gpu import staging
-from gradlib.atomistic._model.descriptors.se_e2_a_gpu.staging import Operands, Staged
+from gradlib.atomistic._model.descriptors.se_e2_a_gpu import shared_memory
+from gradlib.atomistic._model.descriptors.se_e2_a_gpu.shared_memory import Operands, Staged
 from gradlib.atomistic._model.environment import Settings
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.gpu import warps
@@ -15,13 +15,13 @@ from gradlib.tabulate.kernels.gpu.warps import LANES, ceil_div, dot, keep_one
 _TOGETHER = 4  # slots whose sums over the lanes are finished together
 
 
-def pull(settings: Settings, operands: Operands, moments: Array, by_feature: Array) -> Array:
-    """The slopes in the vectors [atoms, slots, 3], from those in the features [atoms, axes, M]."""
+def pair_gradients(settings: Settings, operands: Operands, moments: Array, by_feature: Array) -> Array:
+    """The gradient in the vectors [atoms, slots, 3], from the gradient in the features [atoms, axes, M]."""
     (atoms, slots), axes, dtype = operands.types.shape, by_feature.shape[1], operands.rows.dtype
     channels, terms, words = operands.channels, operands.rows.shape[1], dtype.itemsize // 4
     warpgroups = warps.warpgroups_for(words * ((terms + 6) * channels.per_lane + 36) - 4)
 
-    def pull_se_e2_a(refs: Operands, moments_ref: Any, g_ref: Any, out_refs: Sequence[Any], staged: Staged) -> None:
+    def backward_se_e2_a(refs: Operands, moments_ref: Any, g_ref: Any, out_refs: Sequence[Any], staged: Staged) -> None:
         thread, zero = pt.thread_index(), pt.constant(0, dtype)
         lane = thread & (LANES - 1)
         starts, first_item = channels.starts(0, lane), thread - lane
@@ -34,24 +34,24 @@ def pull(settings: Settings, operands: Operands, moments: Array, by_feature: Arr
             pt.store(staged.fours, item, lane & 3, [total], space="shared", where=lane < 4 * count)
             pt.sync_warp()
 
-        def slopes_in_moments(atom: Any) -> list[list[Any]]:
+        def gradient_in_moments(atom: Any) -> list[list[Any]]:
             def add_two_axes(i: Any, ys: Any) -> Any:
                 parts: list[Any] = []
                 for axis in 2 * i, pt.minimum(2 * i + 1, axes - 1):
                     g = channels.read(g_ref, atom, axis, starts, padded=True)
                     if parts and axes % 2:
                         g = [pt.select(axis > 2 * i, x, zero) for x in g]
-                    factors = staging.read_four(staged, first_item + axis)
+                    factors = shared_memory.read_four(staged, first_item + axis)
                     ys = [[s + factor * x for s, x in zip(y, g)] for y, factor in zip(ys, factors)]
                     parts.append(_fold_four([dot(g, moment) for moment in own], lane))
                 replace_fours(first_item + 2 * i, 2, keep_one(parts[0], parts[1], lane, 4))
                 return ys
 
             own = [channels.read(moments_ref, atom, c, starts, padded=True) for c in range(4)]
-            staging.show_axes(staged, first_item, own, channels.vector, starts[0], axes)
+            shared_memory.show_axes(staged, first_item, own, channels.vector, starts[0], axes)
             ys = pt.loop(ceil_div(axes, 2), add_two_axes, [[zero] * channels.per_lane] * 4)
             for i in range(channels.vector):  # a channel that is an axis is a factor twice
-                more = staging.read_four(staged, first_item + pt.minimum(starts[0] + i, axes - 1))
+                more = shared_memory.read_four(staged, first_item + pt.minimum(starts[0] + i, axes - 1))
                 ys = [[*y[:i], y[i] + pt.select(starts[0] + i < axes, x, zero), *y[i + 1 :]] for y, x in zip(ys, more)]
             return [[s * (1 / sum(settings.sel)) for s in y] for y in ys]
 
@@ -61,8 +61,8 @@ def pull(settings: Settings, operands: Operands, moments: Array, by_feature: Arr
                     low, held = slopes_in_weights(first, count // 2, held)
                     high, held = slopes_in_weights(first + count // 2, count // 2, held)
                     return keep_one(low, high, lane, 2 * count), held
-                (values, slopes), held = staging.table_at(refs, staged, first, starts, held, (0, 1))
-                weights = staging.read_four(staged, first)
+                (values, slopes), held = shared_memory.table_at(refs, staged, first, starts, held, (0, 1))
+                weights = shared_memory.read_four(staged, first)
                 along = [dot(weights, column) for column in zip(*ys)]
                 sums = [dot([*values, *slopes], [*ys[0], *along]), *(dot(values, y) for y in ys[1:])]
                 return _fold_four(sums, lane), held
@@ -74,23 +74,25 @@ def pull(settings: Settings, operands: Operands, moments: Array, by_feature: Arr
 
             def one_chunk(chunk: Any, _: None) -> None:
                 number = chunk * LANES + lane
-                slot = staging.read_slot(settings, refs, atom, centre, number)
-                count, item = staging.stage(settings, refs, staged, thread, centre, slot, slot.weights[0])
+                slot = shared_memory.read_slot(settings, refs, atom, centre, number)
+                count, item = shared_memory.stage(settings, refs, staged, thread, centre, slot, slot.weights[0])
                 pt.loop(ceil_div(count, _TOGETHER), some_slots, warps.no_row(terms, channels, (0, 1), zero))
-                slot = staging.read_slot(settings, refs, atom, centre, number)  # again, which spares registers
-                by_s, *by_weight = staging.read_four(staged, item)
+                slot = shared_memory.read_slot(settings, refs, atom, centre, number)  # again, which spares registers
+                by_s, *by_weight = shared_memory.read_four(staged, item)
                 by_direction = [scale * slope for scale, slope in zip(slot.scales, by_weight)]
                 radial = by_s * slot.s_slope + dot(by_direction, slot.vector) * slot.length_slope
                 for axis, (x, direct) in enumerate(zip(slot.vector, by_direction)):
                     slope = pt.select(slot.is_live, radial * x + slot.length * direct, zero)
                     pt.store(out_refs[0], atom, 3 * number, [slope], skip=axis, where=number < slots)
 
-            centre, ys = staging.read_centre(refs, atom), slopes_in_moments(atom)
+            centre, ys = shared_memory.read_centre(refs, atom), gradient_in_moments(atom)
             pt.loop(ceil_div(slots, LANES), one_chunk)
 
         warps.for_each_atom(one_atom, atoms, warpgroups)
 
-    return staging.launch(pull_se_e2_a, (operands, moments, by_feature), [operands.vectors.shape], warpgroups)[0]
+    return shared_memory.launch(
+        backward_se_e2_a, (operands, moments, by_feature), [operands.vectors.shape], warpgroups
+    )[0]
 
 
 def _fold_four(sums: Sequence[Any], lane: Any) -> Any:
