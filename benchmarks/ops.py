@@ -5,10 +5,8 @@ python -m benchmarks.ops [WORD ...]     only the rows whose names hold one of th
 
 import argparse
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +14,6 @@ import numpy as np
 
 from benchmarks.harness import print_table, race, require_agreement
 from gradlib import array, math
-from gradlib._core import rules
-from gradlib._core.tangents import in_both_modes
 
 LIMIT = 1.1
 SAFE: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}  # the nearest to gradlib's rule for bad indices
@@ -117,31 +113,51 @@ def measure(contest: Contest, rng: np.random.Generator) -> tuple[list[object], f
     return [contest.name, "×".join(map(str, contest.floats[0])), times["ours"], times["plain"], f"{ratio:.2f}"], ratio
 
 
+def without_jit() -> None:
+    """Small arrays, where the time goes to Python."""
+    x, row, i = jnp.ones((32, 32)), jnp.ones(32), jnp.array([3, 1, 4])
+    pairs = {
+        "matrix_diag_part": (lambda: array.matrix_diag_part(x), lambda: jnp.diagonal(x)),
+        "matrix_diag": (lambda: array.matrix_diag(row), lambda: jnp.diag(row)),
+        "matrix_band_part": (lambda: array.matrix_band_part(x, -1, 0), lambda: jnp.tril(x)),
+        "gather": (lambda: array.gather(x, i), lambda: jnp.take(x, i, 0)),
+        "one_hot": (lambda: array.one_hot(i, 8), lambda: jax.nn.one_hot(i, 8)),
+        "pad, reflect": (lambda: array.pad(x, [[2, 2], [2, 2]], "REFLECT"), lambda: jnp.pad(x, 2, "reflect")),
+        "concat": (lambda: array.concat([x, x], 0), lambda: jnp.concatenate([x, x])),
+        "mul": (lambda: math.mul(x, 2.0), lambda: jnp.multiply(x, 2.0)),
+        "matmul": (lambda: math.matmul(x, x), lambda: jnp.matmul(x, x)),
+    }
+    rows = []
+    for name, (ours, plain) in pairs.items():
+        require_agreement(name, ours(), plain(), 1e-5)
+        rows.append([name, *_beside(race({"ours": ours, "plain": plain}, repeats=11, burst=0.02))])
+    print_table("The value without jit, 32×32", ["op", "gradlib", "JAX", "ratio"], rows)
+
+
 def tracing() -> None:
-    """The price of forward mode: the time to trace `grad` of 160 ops, beside the same ops as plain `custom_vjp`s."""
+    """The time to trace `grad` of 200 ops."""
+    order = np.array([1, 0, 2])
 
-    def model(x: jax.Array, w: jax.Array) -> jax.Array:
-        for _ in range(20):
-            x = math.tanh(math.add(math.matmul(x, w), 1.0))
-            x = array.reshape(array.transpose(math.mul(array.gather(x, [1, 0, 2]), math.maximum(x, 0.0))), [3, 3])
-        return x.sum()
+    def ours(x: jax.Array, w: jax.Array) -> jax.Array:
+        x = math.tanh(math.add(math.matmul(x, w), 1.0))
+        return array.reshape(array.transpose(math.mul(array.gather(x, order), math.maximum(x, 0.0))), [3, 3])
 
-    def trace() -> None:
-        jax.make_jaxpr(jax.grad(lambda x, w: model(x, w), (0, 1)))(jnp.eye(3), jnp.eye(3))
+    def plain(x: jax.Array, w: jax.Array) -> jax.Array:
+        x = jnp.tanh(jnp.matmul(x, w) + 1.0)
+        return (jnp.take(x, order, 0) * jnp.maximum(x, 0.0)).T.reshape(3, 3)
 
-    def trace_in_reverse_only() -> None:
-        with mock.patch.object(rules, "in_both_modes", reverse_only):
-            trace()
+    def trace(layer: Callable[..., jax.Array]) -> None:
+        def model(x: jax.Array, w: jax.Array) -> jax.Array:
+            return functools.reduce(layer, [w] * 25, x).sum()
 
-    times = race({"both modes": trace, "reverse only": trace_in_reverse_only})
-    ratio = times["both modes"].seconds / times["reverse only"].seconds
-    print_table("Tracing grad", [*times, "ratio"], [[*times.values(), f"{ratio:.2f}"]])
+        jax.make_jaxpr(jax.grad(model, (0, 1)))(jnp.eye(3), jnp.eye(3))
+
+    times = race({"ours": functools.partial(trace, ours), "plain": functools.partial(trace, plain)})
+    print_table("Tracing grad of 200 ops", ["gradlib", "JAX", "ratio"], [_beside(times)])
 
 
-def reverse_only(function: jax.custom_vjp, _: None) -> Callable[..., Any]:
-    """`function` itself, except within its own forward rule, where higher orders need it to have a tangent."""
-    calls = itertools.count()
-    return lambda *args: (in_both_modes(function) if next(calls) else function)(*args)
+def _beside(times: dict[str, Any]) -> list[object]:
+    return [times["ours"], times["plain"], f"{times['ours'].seconds / times['plain'].seconds:.2f}"]
 
 
 def main() -> None:
@@ -154,6 +170,7 @@ def main() -> None:
     rows, ratios = zip(*(measure(contest, rng) for contest in chosen))
     print_table("Value plus gradient under jit, float32", ["op", "first argument", "gradlib", "JAX", "ratio"], rows)
     print(f"\n{sum(ratio <= LIMIT for ratio in ratios)} of {len(ratios)} ratios are at most {LIMIT}.")
+    without_jit()
     tracing()
 
 

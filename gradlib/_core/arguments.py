@@ -18,7 +18,9 @@ def is_traced(value: Any) -> bool:
 
 def as_array(name: str, value: Any) -> jax.Array:
     """`value` as a JAX array. With x64 off, JAX by itself would wrap an integer that needs 64 bits."""
-    if not isinstance(value, jax.Array | int | float | complex) and not is_traced(value):
+    if isinstance(value, jax.Array):
+        return value
+    if not isinstance(value, int | float | complex) and not is_traced(value):
         known = np.asarray(value)
         if known.dtype.kind in "iu":
             require_exact(name, known, jax.dtypes.canonicalize_dtype(known.dtype))

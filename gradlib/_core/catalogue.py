@@ -5,14 +5,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
+from gradlib._core.compiling import compiled
 from gradlib._core.meshes import under_any_sharding
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 LIBRARIES = ("tensorflow", "tensor_stream", "mindspore", "deepmd")
 
-# A table's kernels run on each shard, and the debugging ops only pass their arrays on.
-_SHARD_THEMSELVES = ("tabulate", "debug")
+# The table ops compile and shard themselves, and the debugging ops must act on every call.
+_RUN_AS_WRITTEN = ("tabulate", "debug")
 
 
 class CatalogueEntry(NamedTuple):
@@ -30,8 +31,13 @@ class CatalogueEntry(NamedTuple):
 _ENTRIES: dict[str, CatalogueEntry] = {}
 
 
-def op(*covers: str) -> Callable[[F], F]:
-    """Enters a function in the catalogue, and lets it take sharded arrays. Each of `covers` reads `"library:Name"`."""
+def op(*covers: str, checks_values: bool = False) -> Callable[[F], F]:
+    """Enters a function in the catalogue, lets it take sharded arrays, and compiles it where that loses no check.
+
+    Args:
+        covers: the ops that it replaces, each as `"library:Name"`.
+        checks_values: whether it looks at the values of floats, or of its only array. Then it is not compiled.
+    """
     for source in covers:
         if source.partition(":")[0] not in LIBRARIES:
             raise ValueError(f"a source name must be 'library:Name' with a library in {LIBRARIES}, but was {source!r}")
@@ -39,8 +45,9 @@ def op(*covers: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         family = function.__module__.split(".")[1]
         name = f"{family}.{function.__name__}"
-        if family not in _SHARD_THEMSELVES:
+        if family not in _RUN_AS_WRITTEN:
             function = cast(F, under_any_sharding(function))
+            function = function if checks_values else cast(F, compiled(function))
         summary = (inspect.getdoc(function) or "").partition("\n")[0]
         _ENTRIES[name] = CatalogueEntry(name, function, summary, covers)
         return function

@@ -6,6 +6,7 @@ XLA shards every step, and only its results are given a type.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -41,7 +42,8 @@ def under_any_sharding(function: Callable[P, T]) -> Callable[P, T]:
         # A function among the arguments is the caller's code, which must see the mesh as the caller set it.
         if not any(map(_may_be_sharded, leaves)) or any(map(callable, leaves)) or _is_in_shard_map():
             return function(*args, **kwargs)
-        return _with_auto_axes(function, (args, kwargs))
+        bound = inspect.signature(function).bind(*args, **kwargs)  # so that the first parameter comes first
+        return _with_auto_axes(function, (bound.args, bound.kwargs))
 
     return wrapped
 

@@ -169,6 +169,8 @@ def _tangent_primitive(name: str, forward_mode: Callable[..., list[Any]]) -> Pri
     primitive.def_effectful_abstract_eval(lambda *_, rule, types: (list(types), rule.effects))
     ad.primitive_transposes[primitive] = _run_rule
     mlir.register_lowering(primitive, mlir.lower_fun(forward_mode))
+    # With JAX_CUSTOM_JVP3, a rule that holds a `custom_jvp` is expanded before it is lowered.
+    primitive.to_lojax = forward_mode  # type: ignore[method-assign]
     return primitive
 
 

@@ -6,6 +6,7 @@ starting at `axis`. The values there have shape `array.shape[:axis] + outer + ar
 Indices that come from a caller go through `checked` first: JAX narrows 64-bit ones, which wraps them.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from gradlib.array._operands import Shape, missing_value
 _SKIP = lax.GatherScatterMode.FILL_OR_DROP
 
 
+@functools.partial(jax.jit, static_argnames=("axis", "batch_dims", "mark"), inline=True)
 def read(array: jax.Array, indices: jax.Array, axis: int = 0, batch_dims: int = 0, *, mark: bool = False) -> jax.Array:
     """The values of `array` at `indices`. With `mark`, a bad read gives the `missing_value` in place of 0."""
     indexed, batch, windows = _axes(array, indices, axis, batch_dims)
@@ -41,6 +43,7 @@ def read(array: jax.Array, indices: jax.Array, axis: int = 0, batch_dims: int = 
     return with_result_split(gather, splits, array, indices)
 
 
+@functools.partial(jax.jit, static_argnames=("scatter", "axis", "batch_dims"), inline=True)
 def write(
     scatter: Callable[..., jax.Array],
     array: jax.Array,
@@ -65,8 +68,11 @@ def accumulate(shape: Shape, indices: jax.Array, values: jax.Array, axis: int = 
     return write(lax.scatter_add, jnp.zeros(shape, values.dtype), indices, values, axis, batch_dims)
 
 
-def checked(indices: jax.Array | np.ndarray, limits: int | Shape, policy: str = "") -> jax.Array:
-    """`indices` in a type that can hold any coordinate, after refusing known ones outside [0, `limits`)."""
+def checked(indices: jax.Array | np.ndarray, limits: int | Shape, policy: str = "") -> Any:
+    """`indices` in a type that can hold any coordinate, after refusing known ones outside [0, `limits`).
+
+    Known ones stay a NumPy array, which is quicker to pass on.
+    """
     one_of("bad_indices_policy", policy, ("", "DEFAULT", "ERROR", "IGNORE"))
     is_short = all(jax.export.is_symbolic_dim(limit) or limit < 2**31 for limit in jax.tree.leaves(limits))
     dtype = np.int32 if is_short else jax.dtypes.canonicalize_dtype(np.int64)
@@ -77,7 +83,7 @@ def checked(indices: jax.Array | np.ndarray, limits: int | Shape, policy: str = 
             at = np.argwhere(bad)[0].tolist()
             limit = limits if isinstance(limits, int) else limits[at[-1]]
             raise IndexError(f"indices{at or ''} must lie in [0, {limit}), but was {indices[tuple(at)]}")
-        return jnp.asarray(np.where(bad, -1, indices.astype(dtype)))
+        return np.where(bad, -1, indices.astype(dtype))
     if indices.dtype.itemsize > np.dtype(dtype).itemsize:
         return jnp.where((indices < 0) | (indices > np.iinfo(dtype).max), -1, indices.astype(dtype))
     return indices.astype(dtype)

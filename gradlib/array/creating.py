@@ -75,7 +75,7 @@ def one_hot(
     return apply(body, _indexing.checked(given, depth, "IGNORE"), on, off, forward=forward, backward=backward)
 
 
-@op("tensorflow:Const", "tensorflow:_EagerConst")
+@op("tensorflow:Const", "tensorflow:_EagerConst", checks_values=True)
 def constant(value: Operand, dtype: DTypeLike | None = None, shape: Sequence[int] | None = None) -> jax.Array:
     """An array of the static `value`. With `shape`, a scalar is repeated and anything else is reshaped.
 

@@ -10,7 +10,12 @@ from gradlib._core.arguments import is_traced, one_of, static, static_axis, stat
 from gradlib.array._operands import Operand, Shape, as_dtype, as_floats, static_flag
 
 
-@op("tensorflow:QuantizeAndDequantizeV2", "tensorflow:QuantizeAndDequantizeV3", "tensorflow:QuantizeAndDequantize")
+@op(
+    "tensorflow:QuantizeAndDequantizeV2",
+    "tensorflow:QuantizeAndDequantizeV3",
+    "tensorflow:QuantizeAndDequantize",
+    checks_values=True,
+)
 def quantize_and_dequantize(
     input: Operand,
     input_min: Operand,
@@ -112,7 +117,7 @@ def fake_quant_with_min_max_args_gradient(
     return apply(body, values, (low <= x) & (x <= high), forward=forward, backward=backward)
 
 
-@op("tensorflow:FakeQuantWithMinMaxVarsGradient")
+@op("tensorflow:FakeQuantWithMinMaxVarsGradient", checks_values=True)
 def fake_quant_with_min_max_vars_gradient(
     gradients: Operand, inputs: Operand, min: Operand, max: Operand, num_bits: int = 8, narrow_range: bool = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -132,7 +137,7 @@ def fake_quant_with_min_max_vars_gradient(
     return _sort_by_range(values, x, *_range("min", min, "max", max, [()], x), num_bits, narrow_range)
 
 
-@op("tensorflow:FakeQuantWithMinMaxVarsPerChannelGradient")
+@op("tensorflow:FakeQuantWithMinMaxVarsPerChannelGradient", checks_values=True)
 def fake_quant_with_min_max_vars_per_channel_gradient(
     gradients: Operand, inputs: Operand, min: Operand, max: Operand, num_bits: int = 8, narrow_range: bool = False
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -11,7 +11,7 @@ from gradlib.array import _indexing
 from gradlib.array._operands import Operand, as_array, as_integers, as_lengths, spoiled, static_flag
 
 
-@op("tensorflow:InvertPermutation")
+@op("tensorflow:InvertPermutation", checks_values=True)
 def invert_permutation(x: Operand) -> jax.Array:
     """The vector `y` with `y[x[i]] == i`, in the dtype of `x`. Integers have no gradient.
 

@@ -14,7 +14,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import gradlib
-from gradlib._core import linearity, rules, tangents, versions
+from gradlib._core import compiling, linearity, rules, tangents, versions
 from gradlib._core.tangents import is_inexact
 from tests.ops.case import Diff, Held
 from tests.quick import quick_jit
@@ -132,6 +132,8 @@ def check_case(case, function):
 
 def check_strictly(case, function):
     """Traces every call under JAX's strict settings, with each rule checked for linearity. It compiles nothing."""
+    # With JAX_CUSTOM_JVP3, JAX reports tracers that it holds itself for any tangent that has an effect.
+    trips_over_itself = case.op == "debug.check_numerics" and jax.config.values.get("jax_custom_jvp3")
     for call in case.calls:
         subject = Subject(case, function, call)
         ours, floats = subject.of_floats(subject.ours, subject.draw(0))
@@ -147,9 +149,10 @@ def check_strictly(case, function):
             return tangents.in_both_modes(body, functools.partial(linearity.is_transposable, case.op))
 
         with (
-            jax.checking_leaks(),
+            jax.check_tracer_leaks(not trips_over_itself),
             jax.numpy_rank_promotion("raise"),
             mock.patch.object(rules, "in_both_modes", with_check),
+            _traced_anew(),
         ):
             jax.make_jaxpr(in_every_mode)(floats)
 
@@ -336,10 +339,16 @@ def _bodies_only():
     try:
         for module in users:
             module.apply = plain_call
-        yield plain_call
+        with _traced_anew():
+            yield plain_call
     finally:
         for module in users:
             module.apply = rules.apply
+
+
+def _traced_anew():
+    """Keeps the ops from reusing a trace, and from storing one that a test has tampered with."""
+    return mock.patch.object(compiling, "_may_be_traced", lambda arrays: False)
 
 
 def _holds(jaxpr, wanted):
