@@ -28,9 +28,8 @@ def sharded_as(like: jax.core.ShapedArray, x: jax.Array) -> jax.Array:
     found = jax.typeof(x).sharding
     if tuple(found.spec) == tuple(like.sharding.spec):
         return x
-    return jax.sharding.reshard(
-        x, NamedSharding(found.mesh if any(found.spec) else like.sharding.mesh, like.sharding.spec)
-    )
+    mesh = found.mesh if any(found.spec) else like.sharding.mesh  # an array that is whole may name no mesh
+    return jax.sharding.reshard(x, NamedSharding(mesh, like.sharding.spec))
 
 
 def under_any_sharding(function: Callable[P, T]) -> Callable[P, T]:
@@ -40,7 +39,7 @@ def under_any_sharding(function: Callable[P, T]) -> Callable[P, T]:
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         leaves = jax.tree.leaves((args, kwargs))
         # A function among the arguments is the caller's code, which must see the mesh as the caller set it.
-        if not any(map(_may_be_sharded, leaves)) or any(map(callable, leaves)) or _is_in_shard_map():
+        if not any(map(_may_be_sharded, leaves)) or any(map(_is_function, leaves)) or _is_in_shard_map():
             return function(*args, **kwargs)
         bound = inspect.signature(function).bind(*args, **kwargs)  # so that the first parameter comes first
         return _with_auto_axes(function, (bound.args, bound.kwargs))
@@ -77,6 +76,10 @@ def _with_auto_axes(function: Callable[..., T], call: tuple[Any, Any]) -> T:
         types = list(map(jax.typeof, arrays.values()))
         specs = jax.tree.map(lambda result: _inherited(result.shape, types), whole)
     return run(arrays, out_sharding=jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+
+
+def _is_function(x: Any) -> bool:
+    return callable(x) and not isinstance(x, type)  # a dtype such as `jnp.float32` can be called too
 
 
 def _is_in_shard_map() -> bool:

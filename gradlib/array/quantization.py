@@ -7,7 +7,7 @@ from jax import lax
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import is_traced, one_of, static, static_axis, static_int
-from gradlib.array._operands import Operand, Shape, as_dtype, as_floats, static_flag
+from gradlib.array._operands import Operand, Shape, as_dtype, as_floats, spoiled, static_flag
 
 
 @op(
@@ -35,7 +35,7 @@ def quantize_and_dequantize(
     Args:
         input: real floats.
         input_min: the low end of the range: a scalar, or with `axis` a vector along it.
-        input_max: the high end, likewise.
+        input_max: the high end, likewise. If a range that is given and traced is upside down, the result is NaN.
         signed_input: whether the levels start at `-2**(num_bits - 1)` or at 0.
         num_bits: the width of the integer type that is simulated.
         range_given: if true, `input` is clipped to the levels. If false, the range is that of the data.
@@ -56,7 +56,7 @@ def quantize_and_dequantize(
     axis = None if axis is None else static_axis("axis", axis, x.ndim)
     others = tuple(i for i in range(x.ndim) if i != axis)
     shapes: list[Shape] = [()] if axis is None else [(), (x.shape[axis],)]
-    ends = _range("input_min", input_min, "input_max", input_max, shapes, x, ordered=range_given)
+    low, high, is_bad = _range("input_min", input_min, "input_max", input_max, shapes, x, ordered=range_given)
 
     @jax.custom_vjp
     def body(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
@@ -76,7 +76,7 @@ def quantize_and_dequantize(
     def backward(_: None, g: jax.Array) -> tuple:
         return g, None, None
 
-    return apply(body, x, *ends, backward=backward, overrules_body=True)
+    return spoiled(apply(body, x, low, high, backward=backward, overrules_body=True), is_bad)
 
 
 @op("tensorflow:FakeQuantWithMinMaxArgsGradient")
@@ -99,7 +99,7 @@ def fake_quant_with_min_max_args_gradient(
     [1.0, 0.0]
     """
     values, x = _gradients_and_inputs(gradients, inputs)
-    low, high = _range("min", static("min", min), "max", static("max", max), [()], x)
+    low, high, _ = _range("min", static("min", min), "max", static("max", max), [()], x)
     if not min < max:
         raise ValueError(f"min must be below max, but they were {min} and {max}")
     low, high = _nudged(low, high, num_bits, narrow_range)
@@ -123,8 +123,9 @@ def fake_quant_with_min_max_vars_gradient(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """`fake_quant_with_min_max_args_gradient` for a scalar `min` and `max` that may be traced.
 
-    If both are 0, everything passes. Each element of `gradients` gets the cotangent of the result that it went into,
-    and the other arguments get zeros. TensorFlow gives no gradient, and takes only float32.
+    If both are 0, everything passes. A traced `min` above `max` gives NaN. Each element of `gradients` gets the
+    cotangent of the result that it went into, and the other arguments get zeros. TensorFlow gives no gradient, and
+    takes only float32.
 
     Returns:
         The masked `gradients`, their sum where `inputs` is below the range, and their sum where it is above.
@@ -158,7 +159,13 @@ def fake_quant_with_min_max_vars_per_channel_gradient(
 
 
 def _sort_by_range(
-    values: jax.Array, x: jax.Array, low: jax.Array, high: jax.Array, num_bits: int, narrow_range: bool
+    values: jax.Array,
+    x: jax.Array,
+    low: jax.Array,
+    high: jax.Array,
+    is_bad: jax.Array | None,
+    num_bits: int,
+    narrow_range: bool,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     summed = tuple(range(x.ndim - low.ndim))
     unset = (low == 0) & (high == 0)
@@ -177,7 +184,7 @@ def _sort_by_range(
         inside, below, above = (jnp.where(mask, part, 0) for mask, part in zip(masks, g))
         return inside + below + above, None
 
-    return apply(body, values, masks, forward=forward, backward=backward)
+    return jax.tree.map(lambda y: spoiled(y, is_bad), apply(body, values, masks, forward=forward, backward=backward))
 
 
 def _nudged(low: jax.Array, high: jax.Array, num_bits: int, narrow_range: bool) -> tuple[jax.Array, jax.Array]:
@@ -199,8 +206,11 @@ def _gradients_and_inputs(gradients: Operand, inputs: Operand) -> tuple[jax.Arra
 
 def _range(
     low_name: str, low: Operand, high_name: str, high: Operand, shapes: list[Shape], x: jax.Array, ordered: bool = True
-) -> tuple[jax.Array, jax.Array]:
-    """The two ends of a range as constants, in the precision of `x` but at least float32."""
+) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+    """The two ends of a range as constants, in the precision of `x` but at least float32.
+
+    Traced ends cannot be refused, so for those it also says whether they are out of order.
+    """
     ends = []
     for name, value in ((low_name, low), (high_name, high)):
         end = as_dtype(name, value, jnp.promote_types(x.dtype, jnp.float32))
@@ -210,7 +220,7 @@ def _range(
     known = not is_traced((low, high))
     if ordered and known and not np.all(np.asarray(low) <= np.asarray(high)):
         raise ValueError(f"{low_name} must not be above {high_name}, but they were {low} and {high}")
-    return ends[0], ends[1]
+    return ends[0], ends[1], ~jnp.all(ends[0] <= ends[1]) if ordered and not known else None
 
 
 def _num_bits(value: int, fewest: int, most: int) -> int:

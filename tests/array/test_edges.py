@@ -251,6 +251,16 @@ def test_each_lane_and_each_shard_has_its_own_indices():
         assert (value, gradient.tolist()) == (17, [0, 8, 6])
 
 
+def test_a_traced_range_that_is_upside_down_gives_nan():
+    def results(low, high):
+        x = np.array([0.25, 0.5])
+        quantized = array.quantize_and_dequantize(x, low, high, range_given=True)
+        return quantized, *array.fake_quant_with_min_max_vars_gradient(x, x, low, high)
+
+    for good, bad in quick_jit(jax.vmap(results))(np.array([-1.0, 1.0]), np.array([1.0, -1.0])):
+        assert np.isfinite(good).all() and np.isnan(bad).all()
+
+
 def test_a_degenerate_range_quantizes_to_finite_values():
     x = np.array([[0.0, 0.0], [-3.0, -0.5]])
     assert_array_equal(quick_jit(lambda x: array.quantize_and_dequantize(x, 0, 0, False, axis=0))(x), x)

@@ -86,6 +86,7 @@ ONES = [1, 1, 1, 1]
     ("op", "want"),
     [
         (lambda x, w, ids: array.matrix_diag(x), P("batch", None, None)),
+        (lambda x, w, ids: array.one_hot(ids, 6, dtype=jnp.float32), P("batch", None)),
         (lambda x, w, ids: array.gather(w, ids, axis=1), P(None, "batch")),
         (lambda x, w, ids: array.gather(w[:4], ids), P("batch", None)),
         (lambda x, w, ids: array.tensor_scatter_add(w[:4], ids[:, None], x), P(None, None)),
