@@ -35,9 +35,9 @@ class Batch:
         cell: [frames, 3, 3].
         neighbors: the stacked lists, for these positions.
         fparam: [frames, fparams], or None if the model takes none.
-        aparam: [frames, n, aparams], or None likewise.
-        labels: `energy` [frames], `forces` [frames, n, 3] and `virial` [frames, 3, 3]. The energy is less the offsets
-            of the model that the batches were made for, so float32 holds it well.
+        aparam: [frames, n, aparams], or None if the model takes none.
+        labels: `energy` [frames], `forces` [frames, n, 3] and `virial` [frames, 3, 3]. The offsets of the model that
+            the batches were made for are subtracted from the energy, so that float32 holds it well.
         has_virial: [frames], whether the frame came with a virial.
         is_atom: [frames, n], false for padding.
     """
@@ -51,16 +51,16 @@ class Batch:
     has_virial: Array
     is_atom: Array
     baseline: Array
-    """[frames, terms, types]: the terms of the offsets that were taken from the energies."""
+    """[frames, terms, types]: the terms of the offsets that were subtracted from the energies."""
 
     def predict(self, model: Potential) -> Labels:
-        """What `model` gives for each frame, like `labels`. Pure, differentiable, and NaN where `energy` is."""
+        """The predictions, in the form of `labels`. Pure and differentiable. They are NaN where `model.energy` is."""
         return _predict(self, model)
 
     def mean_squared_errors(self, model: Potential) -> Labels:
-        """Of the energy per atom, the force components, and the virial components per atom: the terms of a loss.
+        """The terms of a loss: the errors of the energy per atom, the forces and the virial per atom.
 
-        Padding does not count, nor do frames without a virial in that term. The mean of nothing is 0.
+        Padding does not count. A frame without a virial does not count in that term, which is 0 if no frame has one.
         """
         totals, counts = squared_errors(self, model)
         return Labels(*(total / jnp.maximum(count, 1) for total, count in zip(totals, counts)))
@@ -68,7 +68,7 @@ class Batch:
 
 @jax.jit
 def squared_errors(batch: Batch, model: Potential) -> tuple[Labels, Labels]:
-    """The sums behind `mean_squared_errors`, and the number of terms in each."""
+    """The sums of the squared errors, and the number of terms in each sum."""
     errors, atoms = jax.vmap(frame_errors)(batch, batch.predict(model)), batch.is_atom.sum(1)
     totals = Labels(*((error**2).sum() for error in errors))
     return totals, Labels((atoms > 0).sum(), 3 * atoms.sum(), 9 * batch.has_virial.sum())
@@ -88,9 +88,9 @@ def _predict(batch: Batch, model: Potential) -> Labels:
 
 @broadcasting
 def predict_frame(frame: Batch, model: Potential, axis: str | None = None) -> Labels:
-    """For a batch without its first axis. Along the mesh's `axis`, each device has other atoms in its list."""
+    """`frame` is a batch without its first axis. The devices along the mesh's `axis` each have some of its atoms."""
     inputs = arguments.for_traced(model.core, frame.positions, frame.cell, frame.neighbors, frame.fparam, frame.aparam)
-    share = traced.energy_forces_virial(core := traceable(model), inputs, frame.neighbors)
-    energy, forces, virial = share if axis is None else jax.lax.psum(share, axis)
+    sums = traced.energy_forces_virial(core := traceable(model), inputs, frame.neighbors)
+    energy, forces, virial = sums if axis is None else jax.lax.psum(sums, axis)
     offsets = (core.offset_terms() - frame.baseline).sum(0)
     return Labels(energy + offsets.at[frame.neighbors.types].get(mode="fill", fill_value=0).sum(), forces, virial)

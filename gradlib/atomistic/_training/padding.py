@@ -21,14 +21,14 @@ from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic._training.batch import Batch, Labels
 
 CACHE_BYTES = 2**30
-"""Of the frames that are kept with their neighbour lists. The lists of the others are built each time."""
+"""The memory for frames that are kept with their neighbour lists. The other frames' lists are built each time."""
 
-_WORTH_A_SHAPE = 0.15  # the share of all work that one more compilation must save
-_WORTH_FIXED_TYPES = 1.3  # the factor in blocks that we pay for knowing each block's type when compiling
+_LEAST_SAVING = 0.15  # one more shape must save this fraction of all work, since it costs a compilation
+_MOST_EXTRA_BLOCKS = 1.3  # blocks of fixed types are faster, so they may be this many times as numerous
 
 
 class Shape(NamedTuple):
-    """Some frames, and the arrays that hold any one of them."""
+    """A group of frames, and the sizes of the padded arrays that can hold each of them."""
 
     members: np.ndarray
     atoms: int
@@ -39,11 +39,11 @@ class Shape(NamedTuple):
 
 
 class Padding:
-    """Checks the frames and sorts them into shapes. `baseline` holds the terms of the offsets to take from energies."""
+    """Checks the frames and groups them by shape. The offsets in `baseline` are subtracted from their energies."""
 
     def __init__(self, model: Potential, frames: Sequence[Frame], baseline: Any, max_shapes: int = 4) -> None:
         self._model, self.frames, self._baseline = model.core, frames, baseline
-        compositions, needed, self.closest = _census(model.core, frames)
+        compositions, needed, self.closest = _count_neighbors(model.core, frames)
         groups = _similar_sizes(compositions.sum(1), max_shapes)
         self.shapes = [self._shape(members, compositions[members], needed[members]) for members in groups]
         self._cache: dict[int, Batch] = {}
@@ -53,7 +53,7 @@ class Padding:
         """The frames with these numbers, filled up to `size` with empty ones."""
         frames = [self._cached(shape, index) for index in members.tolist()]
         if len(frames) < size:
-            frames += [_emptied(frames[0], len(self._model.type_map))] * (size - len(frames))
+            frames += [_without_atoms(frames[0], len(self._model.type_map))] * (size - len(frames))
         return jax.tree.map(lambda *arrays: np.stack(arrays), *frames)
 
     def _shape(self, members: np.ndarray, compositions: np.ndarray, needed: np.ndarray) -> Shape:
@@ -62,7 +62,7 @@ class Padding:
         groups = np.unique(compositions if layout.one_type_per_block else compositions.sum(1, keepdims=True), axis=0)
         count, size = shapes.cheapest_blocks(lambda size: int((-(-groups // size)).sum(1).max()), model.list_spec)
         by_type = tuple((-(-compositions // size)).max(0).tolist())
-        is_worth_it = sum(by_type) <= _WORTH_FIXED_TYPES * count and steps(model, sum(by_type), size) == 1
+        is_worth_it = sum(by_type) <= _MOST_EXTRA_BLOCKS * count and steps(model, sum(by_type), size) == 1
         if layout.one_type_per_block and is_worth_it:
             layout, count = dataclasses.replace(layout, blocks_by_type=by_type), sum(by_type)
         # A frame with an open axis fits a periodic list: it has no shifts along that axis.
@@ -101,7 +101,7 @@ class Padding:
         return Batch(positions, cell, neighbors, cast(fparam), by_atom(aparam), labels, *masks, self._baseline)
 
 
-def _census(model: LocalModel, frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, float]:
+def _count_neighbors(model: LocalModel, frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, float]:
     """The compositions [frames, types], the slots needed [frames, parts, types], and the shortest distance."""
     compositions, needed, over_sel, close = [], [], {}, {}
     shortest = np.inf
@@ -134,25 +134,25 @@ def _census(model: LocalModel, frames: Sequence[Frame]) -> tuple[np.ndarray, np.
 
 
 def _similar_sizes(sizes: np.ndarray, most: int) -> list[np.ndarray]:
-    """Up to `most` groups of frames, split wherever that saves the most padding, for as long as it saves much."""
+    """Up to `most` groups of frames. Each split is the one that saves the most padding, and must save enough."""
     distinct, counts = np.unique(sizes, return_counts=True)
 
-    def padded_atoms(tops: list[int]) -> int:
-        ordered = np.sort(tops)
+    def padded_atoms(limits: list[int]) -> int:
+        ordered = np.sort(limits)
         return int(counts @ ordered[np.searchsorted(ordered, distinct)])
 
-    tops = [int(distinct[-1])]
-    while len(tops) < most:
-        best = min(([*tops, size] for size in distinct.tolist()), key=padded_atoms)
-        if padded_atoms(best) > (1 - _WORTH_A_SHAPE) * padded_atoms(tops):
+    limits = [int(distinct[-1])]
+    while len(limits) < most:
+        best = min(([*limits, size] for size in distinct.tolist()), key=padded_atoms)
+        if padded_atoms(best) > (1 - _LEAST_SAVING) * padded_atoms(limits):
             break
-        tops = best
-    group = np.searchsorted(sorted(tops), sizes)
-    return [np.flatnonzero(group == index) for index in range(len(tops))]
+        limits = best
+    group = np.searchsorted(sorted(limits), sizes)
+    return [np.flatnonzero(group == index) for index in range(len(limits))]
 
 
-def _emptied(frame: Batch, type_count: int) -> Batch:
-    """A frame of the same shape without atoms."""
+def _without_atoms(frame: Batch, type_count: int) -> Batch:
+    """A frame of the same shape that is all padding."""
     empty, n = jax.tree.map(np.zeros_like, frame), len(frame.positions)
     blocks = empty.neighbors.blocks
     blocks = blocks._replace(atoms=blocks.atoms + n, index=blocks.index + n)
