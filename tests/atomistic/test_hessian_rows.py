@@ -55,7 +55,7 @@ def test_rows_are_the_oracles_or_nan():
         first *= np.eye(7)[atom, :, None]
         want = oracle.curvature(TREE, *STRUCTURE, first, second)
         assert np.einsum("a,jab,jb", first[atom], row, second) == pytest.approx(want, rel=1e-6)
-    assert np.isnan(rows_of(model, POSITIONS + np.eye(7, 3), CELL, neighbors, ATOMS)).all()
+    assert np.isnan(rows_of(model, 0.7 * POSITIONS, 0.7 * CELL, neighbors, ATOMS)).all()
     assert np.isnan(rows_of(model, POSITIONS, CELL, neighbors, ATOMS + 2)).all()
     assert model.hessian_rows(POSITIONS, CELL, neighbors, []).shape == (0, 7, 3, 3)
     with pytest.raises(ValueError, match="indices of the 7 atoms, but held 7"):

@@ -120,7 +120,7 @@ def test_atomic_energies_are_the_oracles_or_nan(model):
     positions, types, cell = arrays(sample())
     neighbors, want = model.neighbors(positions, types, cell), oracle.atomic_energies(TREES[0], positions, types, cell)
     assert_close(model.atomic_energies(positions, cell, neighbors), want, 1e-14)
-    assert np.isnan(model.atomic_energies(positions + np.eye(6, 3), cell, neighbors)).all()
+    assert np.isnan(model.atomic_energies(0.6 * positions, 0.6 * cell, neighbors)).all()
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from gradlib.atomistic._model import tables
 from gradlib.atomistic._model.harmonics import coupling, solid_harmonics
 from tests.atomistic.formats.model_files import BEYOND_ORACLE, MODELS, assert_model_gives_reference, references
 from tests.atomistic.test_reference_values import assert_close
+from tests.atomistic.trees import without_source
 from tests.quick import slow_unless
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
@@ -44,10 +45,10 @@ def test_a_file_gives_deepmds_values(name):
 @pytest.mark.parametrize("name", BEYOND_ORACLE)
 def test_a_tree_keeps_every_number_and_option(name):
     model = atomistic.load(MODELS / name)
-    for each in model, jax.tree.map(lambda leaf: leaf, model):  # the second has forgotten its file
+    for each in model, without_source(model):
         again = from_tree(to_tree(each))
         assert jax.tree.structure(again) == jax.tree.structure(model)
-        for ours, theirs in zip(jax.tree.leaves(again), jax.tree.leaves(model), strict=True):
+        for ours, theirs in zip(*(jax.tree.leaves(without_source(m)) for m in (again, model)), strict=True):
             np.testing.assert_array_equal(ours, theirs)
 
 

@@ -5,13 +5,16 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optimistix
 import pytest
+from ase.build import bulk
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gradlib import atomistic, hvp
 from gradlib.atomistic import Neighbors, Potential
 from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic._neighbors import completing
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 from tests.quick import quick_jit
@@ -21,6 +24,8 @@ pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwa
 TREE = model_tree(sel=[64, 64], type_one_side=True, neuron=[2], fitting={"neuron": [3]})
 POSITIONS, TYPES, CELL = random_structure(9, edge=4.2)
 PAIR = np.array([[0, 0, 0], [0.6, 0, 0], [9, 0, 0]]), [0, 1, 0]
+CROWD = np.array([[0, 0, 0], [1.2, 0, 0], [2.4, 0, 0]])
+"""The same atoms, of which the second has two neighbours of one type."""
 
 energy, update = quick_jit(Potential.energy), quick_jit(Neighbors.update)
 
@@ -59,7 +64,7 @@ def changed(seed, size):
 
 
 @pytest.mark.parametrize("updates", [False, True])
-def test_after_any_change_the_energy_is_right_or_nan(model, updates):
+def test_after_any_change_the_energy_is_right_unless_the_neighbours_do_not_fit(model, updates):
     neighbors, numbers = model.neighbors(POSITIONS, TYPES, CELL, skin=0.5, capacity=12), []
 
     @settings(max_examples=60)
@@ -67,28 +72,65 @@ def test_after_any_change_the_energy_is_right_or_nan(model, updates):
     def check(seed, size):
         positions, cell = changed(seed, size)
         found = energy(model, positions, cell, update(neighbors, positions, cell) if updates else neighbors)
-        numbers.append(not np.isnan(found))
-        assert not numbers[-1] or found == exact(positions, cell)
+        around = oracle.pairs_within(positions, cell, None, 3.0)
+        numbers.append(max(np.bincount(TYPES[atoms]).max(initial=0) for atoms, _ in around) <= 12)
+        assert found == exact(positions, cell) if numbers[-1] else np.isnan(found)
 
     check()
     assert 10 < sum(numbers) < len(numbers)
 
 
+@pytest.mark.parametrize("pbc", [False, (True, False, True)])
+def test_a_hybrid_has_its_forces_on_an_outrun_list_of_a_cluster_or_a_thin_slab(pbc):
+    tree = model_tree([("se_r", {"neuron": [2], "rcut": rcut, "sel": [64, 64]}) for rcut in (3.0, 2.0)])
+    hybrid, cell = from_tree(tree), CELL * [[0.5], [1], [1]]
+    neighbors = hybrid.neighbors(2 * POSITIONS, TYPES, 2 * CELL, pbc=pbc, capacity=[24, 24, 12, 12])
+    value, gradient = quick_jit(jax.value_and_grad(Potential.energy, 1))(hybrid, POSITIONS, cell, neighbors)
+    assert value == pytest.approx(oracle.atomic_energies(tree, POSITIONS, TYPES, cell, pbc).sum(), abs=1e-10)
+    assert gradient[0, 0] == pytest.approx(
+        oracle.slope(tree, POSITIONS, TYPES, cell, np.eye(9, 3) * [1, 0, 0], pbc=pbc), rel=1e-6
+    )
+
+
+@pytest.mark.slow
+def test_an_outrun_list_that_is_large_or_sharded(model, monkeypatch):
+    neighbors, (positions, cell) = model.neighbors(POSITIONS, TYPES, CELL, capacity=16), changed(0, 0.4)
+    assert energy(model, positions, cell, neighbors.sharded(jax.make_mesh((2,), ("atoms",)))) == exact(positions, cell)
+    monkeypatch.setattr(completing, "_MOST_ATOMS", 0)
+    with_cell_list = quick_jit(lambda *arguments: model.energy(*arguments))
+    for geometry in (positions, cell), (POSITIONS, CELL):
+        assert with_cell_list(*geometry, neighbors) == exact(*geometry)
+
+
+@pytest.mark.slow
+def test_a_line_search_relaxes_a_crystal_on_the_default_list():
+    copper, atoms = atomistic.demo_model(), bulk("Cu", cubic=True, a=3.6)
+    atoms.rattle(0.1, seed=3)
+    solution = optimistix.minimise(
+        lambda x, args: args[0].energy(x, atoms.cell.array, args[1]),
+        optimistix.BFGS(1e-6, 1e-6),
+        jnp.asarray(atoms.positions),
+        args=(copper, copper.neighbors(atoms)),
+    )
+    assert np.abs(solution.value - atoms.positions).max() > 0.05
+    assert np.abs(copper.evaluate(solution.value, atoms.symbols, atoms.cell).forces).max() < 1e-3
+
+
 @pytest.mark.slow
 def test_nan_reaches_every_derivative_even_of_an_atom_without_neighbours(model, narrow):
-    neighbors = model.neighbors(*PAIR)
+    neighbors = model.neighbors(*PAIR, capacity=1)
     assert all(
         np.isfinite(result).all() for result in every_order(narrow, 2 * PAIR[0], None, update(neighbors, 2 * PAIR[0]))
     )
-    for positions, flag in (2 * PAIR[0], "stale"), (PAIR[0], "too_close"):
+    for positions, flag in (CROWD, "overflow"), (PAIR[0], "too_close"):
         assert all(np.isnan(result).all() for result in every_order(narrow, positions, None, neighbors))
         assert getattr(narrow.check(positions, None, neighbors), flag)
 
 
 def test_large_systems_are_nan_too(narrow, tune):
     tune(largest_block=1, one_step=0)
-    neighbors = narrow.neighbors(*PAIR)
-    for positions in PAIR[0], 2 * PAIR[0]:
+    neighbors = narrow.neighbors(*PAIR, capacity=1)
+    for positions in PAIR[0], CROWD:
         assert np.isnan(jax.grad(narrow.energy)(positions, None, neighbors)).all()
 
 

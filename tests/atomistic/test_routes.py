@@ -12,10 +12,8 @@ import pytest
 from gradlib import atomistic
 from gradlib.atomistic import Potential
 from gradlib.atomistic._api.loading import from_tree, to_tree
-from gradlib.atomistic._engine import traced
 from gradlib.atomistic._engine.forces import Evaluator
 from gradlib.atomistic._engine.protocol import LocalModel
-from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._neighbors.layout import ListSpec
 from gradlib.atomistic._neighbors.structure import checked_structure
 from tests.atomistic import oracle
@@ -219,5 +217,5 @@ def test_the_engine_takes_any_local_model_even_one_whose_values_are_vectors():
     values, gradient, _ = Evaluator(model).totals(checked_structure(model.type_map, positions, TYPES, None, None), None)
     np.testing.assert_allclose(values, dipoles(positions), atol=1e-10)
     np.testing.assert_allclose(gradient, jax.jacfwd(dipoles)(positions).sum(0).transpose(1, 2, 0), atol=1e-10)
-    pure = traced.atomic_values(model, Inputs(positions, 0 * CELL), Potential(model).neighbors(positions, TYPES))
+    pure = Potential(model).atomic_energies(positions, None, Potential(model).neighbors(positions, TYPES))
     np.testing.assert_allclose(pure, values, atol=1e-10)

@@ -1,6 +1,5 @@
 """What `save` writes means the same to the oracle, to `load` and to DeePMD-kit."""
 
-import dataclasses
 import warnings
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic import oracle
 from tests.atomistic.test_descriptors import MODELS
 from tests.atomistic.test_reading import edited, places
-from tests.atomistic.trees import model_tree, random_structure
+from tests.atomistic.trees import model_tree, random_structure, without_source
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("ignore:a TensorFlow graph")]
 
@@ -26,10 +25,6 @@ def assert_same_leaves(a, b, tolerance=0):
     assert jax.tree.structure(a) == jax.tree.structure(b)
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b)):
         np.testing.assert_allclose(x, y, rtol=0, atol=tolerance)
-
-
-def numbers_of(model):
-    return dataclasses.replace(model.core, source_key=None)
 
 
 @pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
@@ -49,7 +44,7 @@ def test_new_weights_are_what_is_saved(tmp_path, name):
     model = from_tree(model_tree("se_atten_v2"))
     model = model.with_parameters(jax.tree.map(lambda w: np.asarray(w) + 0.25, model.parameters))
     model.save(tmp_path / name)
-    assert_same_leaves(numbers_of(atomistic.load(tmp_path / name)), numbers_of(model))
+    assert_same_leaves(without_source(atomistic.load(tmp_path / name)), without_source(model))
 
 
 def test_float32_keeps_the_offsets_exact_and_says_its_precision():
@@ -81,7 +76,7 @@ def test_float64_weights_that_were_read_with_x64_off_are_saved_unrounded(tmp_pat
         from_tree(tree),
     )
     assert same.is_tabulated
-    assert_same_leaves(numbers_of(same.dense()), numbers_of(exact))
+    assert_same_leaves(without_source(same.dense()), without_source(exact))
     assert_same_leaves(changed.parameters["descriptor"], exact.parameters["descriptor"])
     np.testing.assert_allclose(changed.core.offsets(), exact.core.offsets() + 1, rtol=1e-14)
 
@@ -177,10 +172,10 @@ def test_a_diverged_model_does_not_overwrite_a_good_file(tmp_path):
 @pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
 def test_a_model_whose_source_is_not_known_saves_the_same_numbers(options):
     tree = model_tree(**options)
-    written = to_tree(atomistic.Potential(dataclasses.replace(from_tree(tree).core, source_key=np.zeros(4))))
+    written = to_tree(without_source(from_tree(tree)))
     inputs = {"fparam": [0.1, 0.2], "aparam": np.ones((7, 1))} if tree["model"]["fitting"]["numb_aparam"] else {}
     np.testing.assert_array_equal(*(oracle.atomic_energies(t, *random_structure(), **inputs) for t in (tree, written)))
-    assert_same_leaves(*(numbers_of(from_tree(each)) for each in (written, tree)))
+    assert_same_leaves(*(without_source(from_tree(each)) for each in (written, tree)))
 
 
 def test_after_jit_a_model_saves_its_own_atom_ener_and_training_input():

@@ -13,6 +13,7 @@ from gradlib import atomistic
 from gradlib.atomistic._api.loading import from_tree, to_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
+from tests.quick import slow_unless
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
 
@@ -155,6 +156,15 @@ def test_check_flags(model):
     assert flags(0.6 * POSITIONS, 0.6 * CELL) == {"stale", "overflow"}
     assert flags(0.06 * POSITIONS, 0.06 * CELL) == {"stale", "overflow", "too_close"}
     assert flags(POSITIONS, neighbors=dataclasses.replace(neighbors, overflow=np.True_)) == {"overflow"}
+
+
+@pytest.mark.parametrize("kind", slow_unless(["se_e2_a"], ["se_e2_a", "se_atten_v2"]))
+def test_models_and_lists_can_be_arguments_of_an_export_that_is_serialised(kind):
+    model = from_tree(tree := model_tree(kind, neuron=[2])).tabulated().prepared()
+    arguments = model, POSITIONS, CELL, model.neighbors(*STRUCTURE)
+    exported = jax.export.export(jax.jit(lambda m, *rest: (m.energy(*rest), m.check(*rest))))(*arguments)
+    energy, check = jax.export.deserialize(exported.serialize()).call(*arguments)
+    assert check.ok and energy == pytest.approx(oracle.atomic_energies(tree, *STRUCTURE).sum(), abs=1e-8)
 
 
 def test_pure_functions_refuse_what_does_not_fit(model):

@@ -1,5 +1,6 @@
 """Small DeePMD model trees with random weights, and structures to evaluate them on."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -40,6 +41,11 @@ def model_tree(kind="se_e2_a", *, seed=0, types=2, fitting=None, model=None, dty
         "model": node,
         "@variables": {"min_nbor_dist": np.array(0.7)},
     }
+
+
+def without_source(model):
+    """`model` as if it had come from no file. Its key for the file's other contents differs once it has been saved."""
+    return dataclasses.replace(model, core=dataclasses.replace(model.core, source_key=np.zeros(4)))
 
 
 def random_structure(atoms=7, *, seed=0, types=2, edge=3.4):

@@ -12,20 +12,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from gradlib._core.arguments import is_traced, static_int
-from gradlib.atomistic._api.potential import Pbc, Potential, Types
-from gradlib.atomistic._engine.sites import Inputs
-from gradlib.atomistic._engine.traced import or_nan
+from gradlib.atomistic._api import arguments
+from gradlib.atomistic._api.potential import Pbc, Potential, Types, traceable
+from gradlib.atomistic._engine import traced
 from gradlib.atomistic._neighbors import updating
+from gradlib.atomistic._neighbors.completing import verified
 from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors, as_floats, checked_geometry
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 
 # An integrator moves the atoms before it updates the list. If `update` searched only once the list was stale, the
 # energy of that step would have had to search for itself already.
 _EARLY = 0.9
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class NeighborList:
     """What jax-md passes around as `neighbor`. A pytree.
@@ -135,8 +136,10 @@ def _energy(
         positions, cell = times(positions, deformation), times(cell, deformation)
 
     neighbors = neighbor.neighbors.update(positions, cell)
-    energy = model.energy(positions, cell, neighbors, fparam=fparam, aparam=aparam)
-    return or_nan(energy, ~neighbors.overflow, Inputs(positions, cell))
+    inputs = arguments.for_traced(model.core, positions, cell, neighbors, fparam, aparam)
+    return traced.or_nan(
+        traced.energy(traceable(model), inputs, verified(neighbors, *inputs[:2])), ~neighbors.overflow, inputs
+    )
 
 
 def _look_fractional(positions: np.ndarray) -> bool:

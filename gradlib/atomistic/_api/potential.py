@@ -24,9 +24,10 @@ from gradlib.atomistic._engine.traced import Check
 from gradlib.atomistic._model import graph_rules, source, table_checks, tables, writing
 from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._neighbors import building
+from gradlib.atomistic._neighbors.completing import completed
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._runtime.forks import jax_can_run
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 from gradlib.atomistic._runtime.warning import warn
 from gradlib.tabulate.hermite import ORDERS
 from gradlib.tabulate.table import Table
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     import ase
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Potential:
     """A DeePMD energy model. A pytree: pass it to compiled functions as an argument. Units are Å and eV.
@@ -312,11 +313,12 @@ class Potential:
     ) -> Array:
         """The total energy, differentiable to any order in the arguments and in the model.
 
-        It is float64 if the model or the positions are. It and its derivatives are NaN if the list may lack a
-        neighbour, if atoms are closer than the tables cover, or if the tables are outdated. `check` says which.
+        It is float64 if the model or the positions are. If the atoms have moved too far for the list, it searches again
+        for this call. It and its derivatives are NaN if the neighbours then do not fit the list, if atoms are closer
+        than the tables cover, or if the tables are outdated. `check` says which.
         """
         inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
-        return traced.energy(traceable(self), inputs, neighbors)
+        return traced.energy(traceable(self), inputs, completed(neighbors, *inputs[:2]))
 
     def atomic_energies(
         self,
@@ -329,7 +331,7 @@ class Potential:
     ) -> Array:
         """The terms of `energy`: [n], in the order of `positions`. All are NaN where it is."""
         inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
-        return traced.atomic_values(traceable(self), inputs, neighbors)
+        return traced.atomic_values(traceable(self), inputs, completed(neighbors, *inputs[:2]))
 
     def hessian_rows(
         self,
@@ -343,21 +345,22 @@ class Potential:
     ) -> Array:
         """The `force_constants` of `atoms`, [len(atoms), n, 3, 3], as a pure function like `energy`.
 
-        It is differentiable in the weights, the positions and the cell, and its memory follows the rows asked for. If
-        the list may lack a neighbour, atoms that matter are closer than the tables cover, or a traced index is out of
-        range, it and its derivatives are NaN.
+        It is differentiable in the weights, the positions and the cell, and its memory follows the rows asked for. It
+        and its derivatives are NaN for the same reasons as `energy`, and if a traced index is out of range.
         """
         inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
-        return hessian_rows(traceable(self), inputs, neighbors, arguments.traced_atoms(atoms, len(inputs.positions)))
+        wanted = arguments.traced_atoms(atoms, len(inputs.positions))
+        return hessian_rows(traceable(self), inputs, completed(neighbors, *inputs[:2]), wanted)
 
     def descriptor(self, positions: ArrayLike, cell: ArrayLike | None, neighbors: Neighbors) -> Array:
         """What the fitting net sees of each atom: [n, features], in the order of `positions`. NaN where `energy` is."""
-        return traced.descriptor(traceable(self), arguments.geometry(self.core, positions, cell, neighbors), neighbors)
+        inputs = arguments.geometry(self.core, positions, cell, neighbors)
+        return traced.descriptor(traceable(self), inputs, completed(neighbors, *inputs[:2]))
 
     def check(self, positions: ArrayLike, cell: ArrayLike | None, neighbors: Neighbors) -> Check:
         """What is amiss with these arguments of `energy`, as flags that work under `jit`, `scan` and `vmap`."""
         model, inputs = jax.lax.stop_gradient((self.core, arguments.geometry(self.core, positions, cell, neighbors)))
-        return traced.check(model, inputs, neighbors, neighbors.is_stale(positions, cell))
+        return traced.check(model, inputs, completed(neighbors, *inputs[:2]), neighbors.is_stale(positions, cell))
 
     # The same potential in other forms
 

@@ -32,7 +32,7 @@ def hessian_rows(model: LocalModel, inputs: Inputs, neighbors: ListRecord, atoms
         return None, fold_blocks(add, rows, model, inputs, _affected(blocks, atoms, n), one_by_one=True)
 
     rows = over_blocks(share, neighbors, model, inputs, atoms, rows)[1].swapaxes(0, 1)
-    return traced.or_nan(rows, in_range & traced.is_right(rows, model, inputs, neighbors), inputs)
+    return traced.or_nan(rows, in_range & traced.is_right(rows, model, neighbors), inputs)
 
 
 def _affected(blocks: Blocks, atoms: Array, n: int) -> Blocks:

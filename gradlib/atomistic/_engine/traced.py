@@ -1,4 +1,7 @@
-"""The pure functions of a model and a list. They cannot raise, so a wrong result is NaN at every order."""
+"""The pure functions of a model and a list. They cannot raise, so a wrong result is NaN at every order.
+
+The list must come from `completed` or `verified`, for the same positions and cell.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -15,16 +18,16 @@ from gradlib.atomistic._engine.protocol import LocalModel, Sites
 from gradlib.atomistic._engine.scanning import fold_blocks
 from gradlib.atomistic._engine.sites import Inputs, gather, nan_if_too_close, on_fastest
 from gradlib.atomistic._engine.sums import Sums, add_blocks
-from gradlib.atomistic._neighbors import staleness
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.sharding import over_blocks, with_auto_axes
-from gradlib.atomistic._runtime.tracing import broadcasting
+from gradlib.atomistic._runtime.tracing import broadcasting, exportable
 from gradlib.atomistic._runtime.tuning import tuning
 
 T = TypeVar("T")
 
 
+@exportable
 class Check(NamedTuple):
     """The result of `Potential.check`.
 
@@ -67,7 +70,7 @@ def energy(model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> Array:
 
     counts = (neighbors.types == jnp.arange(len(model.type_map), dtype=jnp.int32)[:, None]).sum(1).astype(dtype)
     total = over_blocks(share, neighbors, model, inputs)[1] + (counts * model.offsets(dtype, jnp)).sum()
-    return or_nan(total, is_right(total, model, inputs, neighbors), inputs)
+    return or_nan(total, is_right(total, model, neighbors), inputs)
 
 
 @compiled
@@ -75,7 +78,7 @@ def atomic_values(model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> A
     dtype = inputs.positions.dtype
     values = _by_atom(_site_values, (dtype, model.value_shape), model, inputs, neighbors)
     values += model.offsets(dtype, jnp).at[neighbors.types].get(mode="fill", fill_value=0)
-    return or_nan(values, is_right(values, model, inputs, neighbors), inputs)
+    return or_nan(values, is_right(values, model, neighbors), inputs)
 
 
 @compiled
@@ -84,7 +87,7 @@ def descriptor(model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> Arra
         return nan_if_too_close(model.features(layout, sites), model, layout, sites)
 
     features = _by_atom(of_sites, (model.dtype, (model.feature_count,)), model, inputs, neighbors)
-    return or_nan(features, is_right(features, model, inputs, neighbors), inputs)
+    return or_nan(features, is_right(features, model, neighbors), inputs)
 
 
 def _site_values(model: LocalModel, layout: Layout, sites: Sites) -> Array:
@@ -118,7 +121,7 @@ def energy_forces_virial(model: LocalModel, inputs: Inputs, neighbors: ListRecor
     """The energy is without the offsets. The list must not be sharded."""
     start = _no_sums(inputs)._replace(virial=jnp.zeros_like(inputs.cell))
     sums = add_blocks(neighbors.layout, model, inputs, neighbors.blocks, start)
-    holds = is_right(sums.values, model, inputs, neighbors)
+    holds = is_right(sums.values, model, neighbors)
     total, forces, virial = (or_nan(x, holds, inputs) for x in (sums.values, -sums.by_position, sums.virial))
     return total, forces, virial
 
@@ -139,13 +142,9 @@ def or_nan(value: Array, holds: Array, inputs: Inputs) -> Array:
     return value * (1 + taint) + jnp.expm1(taint * everything)
 
 
-def is_right(value: Array, model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> Array:
-    value, model, inputs, neighbors = jax.lax.stop_gradient((value, model, inputs, neighbors))
-    return (
-        staleness.is_complete(neighbors, inputs.positions, inputs.cell)
-        & ~jnp.isnan(value).any()
-        & model.is_consistent()
-    )
+def is_right(value: Array, model: LocalModel, neighbors: ListRecord) -> Array:
+    value, model = jax.lax.stop_gradient((value, model))
+    return (neighbors.margins >= 0).all() & ~jnp.isnan(value).any() & model.is_consistent()
 
 
 def _no_sums(inputs: Inputs) -> Sums:

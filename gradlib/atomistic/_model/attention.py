@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.network import Trainable
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
@@ -17,7 +17,7 @@ _SHIFT = 20.0  # in a smooth model, the score of a pair falls to minus this as e
 _SHORTEST_IN_GRAPH = 1e-6
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Attention(Trainable):
     """The first axis of each array picks the layer."""

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,6 +14,7 @@ from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.site_energy import site_energies, site_features
 from gradlib.atomistic._model.site_hessian import site_hessian
 from gradlib.atomistic._neighbors.layout import Layout, ListSpec
+from gradlib.atomistic._runtime.tracing import pytree
 
 _ON_TANGENTS = (
     "where the tables of this compressed graph end. It follows their tangents there, which is not what it was trained "
@@ -22,7 +22,7 @@ _ON_TANGENTS = (
 )
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DeepModel(Model, LocalModel):
     """It adds no fields to `Model`. `LocalModel` describes the methods."""

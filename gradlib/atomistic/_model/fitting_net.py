@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.network import Networks
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Fitting:
     """An atom's energy is this function of its features, plus the offset of its type.

@@ -3,20 +3,19 @@
 import dataclasses
 from typing import Self, TypeVar
 
-import jax
 import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.fitting_net import Fitting
 from gradlib.atomistic._model.short_range import ShortRange
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 from gradlib.tabulate.table import Table
 
 M = TypeVar("M", bound="Model")
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Narrowing:
     """What differs between a model and its variant on narrow tables."""
@@ -30,7 +29,7 @@ class Narrowing:
     """The fingerprint of the weights that `first_weights` was computed from."""
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """In an ensemble every array has one more leading axis."""

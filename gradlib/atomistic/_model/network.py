@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -50,7 +50,7 @@ class Curves(Protocol):
     def outputs(self) -> int: ...
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Layer(Trainable):
     """`activation(x w + b) * idt`, plus a skip connection, which repeats `x` if the layer doubles its width."""
@@ -74,7 +74,7 @@ class Layer(Trainable):
         return y
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Networks(Trainable):
     """Networks of one shape, their weights stacked on a leading axis. Index it to get one that can be called."""

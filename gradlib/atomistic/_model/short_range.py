@@ -10,13 +10,13 @@ from jax import Array
 from gradlib.atomistic._model.environment import Settings, taken_slots
 from gradlib.atomistic._model.fitting_net import Fitting
 from gradlib.atomistic._neighbors.slots import Slots, squared_lengths
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class ShortRange:
     rows: Array

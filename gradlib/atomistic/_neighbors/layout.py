@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradlib.atomistic._neighbors.slots import Slots, TypePairs, spans
+from gradlib.atomistic._runtime.tracing import exportable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,7 @@ class ListSpec(NamedTuple):
         return Layout(self.type_map, self.cutoffs, as_tuples, self.one_type_per_block)
 
 
+@exportable
 class Blocks(NamedTuple):
     """The atoms in blocks of equal size, with their neighbours. The number of atoms, n, stands for no atom."""
 

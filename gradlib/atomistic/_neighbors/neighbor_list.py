@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -15,9 +14,10 @@ from gradlib._core.arguments import is_traced
 from gradlib.atomistic._neighbors import sharding, staleness, updating
 from gradlib.atomistic._neighbors.layout import ListSpec
 from gradlib.atomistic._neighbors.record import ListRecord
+from gradlib.atomistic._runtime.tracing import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Neighbors(ListRecord):
     """A neighbour list of fixed shape, made by `Potential.neighbors`. It is a pytree, and carries the atoms' types.

@@ -3,19 +3,18 @@
 import dataclasses
 from typing import Any
 
-import jax
 from jax import Array
 from jax.sharding import NamedSharding
 
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Periodicity
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 
 LEAST_SKIN = 0.1
 """In Å. A list reaches this far where its slots allow, whatever its `skin`, so that finite differences are right."""
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class ListRecord:
     """`Neighbors` describes the other fields. An atom whose type is past the last is padding, and is in no block."""

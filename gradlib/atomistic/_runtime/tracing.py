@@ -1,6 +1,7 @@
 """Control flow for traced code, which stays cheap under `vmap` and correctly typed under `shard_map`."""
 
 import functools
+import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +14,18 @@ T = TypeVar("T")
 
 STATIC = {"static": True}
 """The metadata of a dataclass field that is part of the pytree's structure."""
+
+
+def pytree(cls: type[T]) -> type[T]:
+    """Registers a dataclass as a pytree that `jax.export` can serialise."""
+    jax.tree_util.register_dataclass(cls)
+    codec: Any = {"serialize_auxdata": pickle.dumps, "deserialize_auxdata": pickle.loads}
+    return jax.export.register_pytree_node_serialization(cls, serialized_name=f"gradlib.{cls.__name__}", **codec)
+
+
+def exportable(cls: type[T]) -> type[T]:
+    """The same for a named tuple."""
+    return jax.export.register_namedtuple_serialization(cls, serialized_name=f"gradlib.{cls.__name__}")
 
 
 def broadcasting(function: Callable[..., T]) -> Callable[..., T]:

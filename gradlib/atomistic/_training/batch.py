@@ -10,10 +10,12 @@ from jax import Array
 from gradlib.atomistic._api import arguments
 from gradlib.atomistic._api.potential import Potential, traceable
 from gradlib.atomistic._engine import traced
+from gradlib.atomistic._neighbors.completing import verified
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
-from gradlib.atomistic._runtime.tracing import broadcasting
+from gradlib.atomistic._runtime.tracing import broadcasting, exportable, pytree
 
 
+@exportable
 class Labels(NamedTuple):
     """Energy, forces and virial: as labels, as predictions, or as the errors between them."""
 
@@ -22,7 +24,7 @@ class Labels(NamedTuple):
     virial: Any
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Batch:
     """Frames stacked on the first axis of every array, from `Batches`. A pytree: pass it to `jit` as an argument.
@@ -90,7 +92,7 @@ def _predict(batch: Batch, model: Potential) -> Labels:
 def predict_frame(frame: Batch, model: Potential, axis: str | None = None) -> Labels:
     """`frame` is a batch without its first axis. The devices along the mesh's `axis` each have some of its atoms."""
     inputs = arguments.for_traced(model.core, frame.positions, frame.cell, frame.neighbors, frame.fparam, frame.aparam)
-    sums = traced.energy_forces_virial(core := traceable(model), inputs, frame.neighbors)
+    sums = traced.energy_forces_virial(core := traceable(model), inputs, verified(frame.neighbors, *inputs[:2]))
     energy, forces, virial = sums if axis is None else jax.lax.psum(sums, axis)
     offsets = (core.offset_terms() - frame.baseline).sum(0)
     return Labels(energy + offsets.at[frame.neighbors.types].get(mode="fill", fill_value=0).sum(), forces, virial)

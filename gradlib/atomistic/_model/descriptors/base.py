@@ -13,7 +13,7 @@ from gradlib import tabulate
 from gradlib.atomistic._model.environment import Environment, Settings
 from gradlib.atomistic._model.network import Curves, Trainable, at_scalar
 from gradlib.atomistic._neighbors.slots import Slots, TypePairs
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 from gradlib.atomistic.formats.dp import schemas
 from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.tree import Tree
@@ -242,7 +242,7 @@ def register(kind: Kind) -> Kind:
     for schema in kind.schemas:
         schemas.declare(schema)
         _CLASSES[schema.name] = kind
-    return jax.tree_util.register_dataclass(kind)
+    return pytree(kind)
 
 
 def class_of(schema: Schema) -> type[Descriptor]:

@@ -22,7 +22,7 @@ from gradlib.atomistic._model.network import Trainable
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.slots import Slots, spans, squared_lengths
 from gradlib.atomistic._runtime.fusion_barrier import fusion_barrier
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 from gradlib.atomistic.formats.dp import dpa4c_nodes
 from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.tree import Tree
@@ -33,7 +33,7 @@ _LEAST_SPREAD = 1e-12
 _MOST_TYPES_IN_SEGMENTS = 3
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Radial(Trainable):
     """From a distance to the channels and then the modes. Like `Networks` it is a stack, with one member."""
@@ -60,7 +60,7 @@ class Radial(Trainable):
         return self.output.shape[-1]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class TypePairNetwork(Trainable):
     """From two types to the scale, the shift and the weights of the modes, for each channel."""
@@ -70,7 +70,7 @@ class TypePairNetwork(Trainable):
     output: Array
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Readout(Trainable):
     """The matrices that mix the channels of degrees 1 and 2, and pick the coupled ones. None is the identity."""

@@ -17,7 +17,7 @@ from gradlib.atomistic._model.environment import Environment, Segment
 from gradlib.atomistic._model.harmonics import solid_harmonics
 from gradlib.atomistic._model.network import Layer, Networks, Trainable
 from gradlib.atomistic._neighbors.slots import Slots, squared_lengths
-from gradlib.atomistic._runtime.tracing import STATIC
+from gradlib.atomistic._runtime.tracing import STATIC, pytree
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.tree import Tree
@@ -41,7 +41,7 @@ _OPTIONS = GATED_OPTIONS | {
 _SHARED: dict[str, Any] = {"newest_version": 4, "torch_block": "se_atten."}
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Degrees(Trainable):
     gains: Array
