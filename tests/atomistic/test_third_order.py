@@ -156,7 +156,7 @@ def test_too_much_is_refused_before_any_search(model, host_searches):
         model.force_constants(atoms, aparam=[0], order=3)
     with pytest.raises(ValueError, match=r"the Hessian must fit .* takes 72,000\.0 GB.*force_constants\(atoms=\)"):
         model.hessian(np.zeros((10**6, 3)), np.zeros(10**6, int), aparam=[0])
-    with pytest.raises(ValueError, match=r"takes 72,000\.0 GB.*relaxed=False"):
+    with pytest.raises(ValueError, match=r"the sparse Hessian must fit .* takes 72,000\.0 GB.*relaxed=False"):
         model.elastic_constants(np.zeros((10**6, 3)), np.zeros(10**6, int), np.eye(3), aparam=[0])
     assert not host_searches
 

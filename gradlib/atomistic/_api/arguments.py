@@ -29,6 +29,8 @@ Positions: TypeAlias = "ArrayLike | ase.Atoms"
 Types = ArrayLike | Sequence[int] | Sequence[str]
 Pbc = bool | Sequence[bool] | np.ndarray | None
 
+_ROUNDING_OF_Q = 1e-12
+
 PREPARED_CANNOT_BE_TRAINED = (
     "a prepared model cannot be trained, or differentiated in its weights; use the model from before `prepared`, and "
     "change its weights through with_parameters"
@@ -152,6 +154,30 @@ def motion_of(positions: Any, velocities: Any, masses: Any, n: int) -> tuple[np.
         return array
 
     return checked("velocities", velocities, (n, 3)), checked("masses", masses, (n,))
+
+
+def with_masses(model: LocalModel, atoms: Any, fparam: Any, aparam: Any) -> tuple[Structure, np.ndarray]:
+    """`for_host` of an `ase.Atoms`, and its masses."""
+    if not is_atoms(atoms):
+        raise TypeError(f"atoms must be an ase.Atoms, which has the masses, but was a {type(atoms).__name__}")
+    structure, masses = for_host(model, atoms, None, None, None, fparam, aparam), atoms.get_masses()
+    if not atoms.numbers.all() and "masses" not in atoms.arrays:  # ASE would give them a mass of 1
+        raise ValueError("atoms that are not elements must be given their masses, with atoms.set_masses")
+    if len(wrong := masses[~(np.isfinite(masses) & (masses > 0))]):
+        raise ValueError(f"masses must be positive and finite, but held {wrong[0]}")
+    return structure, masses
+
+
+def checked_qpoints(qpoints: Any, pbc: Sequence[bool]) -> np.ndarray:
+    """[count, 3]"""
+    array = floats("qpoints", qpoints)
+    if (array := array.reshape(0, 3) if array.shape == (0,) else array).shape[1:] != (3,):
+        raise ValueError(f"qpoints must have shape (count, 3), but had {array.shape}")
+    if not np.isfinite(array).all():
+        raise ValueError(f"qpoints must be finite, but held {array[~np.isfinite(array)][0]}")
+    if len(wrong := array[(np.abs(array) > _ROUNDING_OF_Q) @ ~np.array(pbc)]):
+        raise ValueError(f"qpoints must be 0 along an open axis, but one was {wrong[0].tolist()} and pbc was {pbc}")
+    return array
 
 
 def checked_atoms(atoms: Any, n: int, name: str = "atoms") -> np.ndarray:

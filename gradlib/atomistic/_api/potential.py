@@ -15,7 +15,16 @@ from gradlib.atomistic import formats
 from gradlib.atomistic._api import arguments, offsets
 from gradlib.atomistic._api.arguments import Pbc, Positions, Types, own_precision
 from gradlib.atomistic._api.frame import Frame
-from gradlib.atomistic._engine import diagnostics, elastic, hessian, packing, third_order, traced
+from gradlib.atomistic._engine import (
+    diagnostics,
+    dynamical,
+    elastic,
+    hessian,
+    hessian_operator,
+    packing,
+    third_order,
+    traced,
+)
 from gradlib.atomistic._engine.forces import Evaluation, Evaluator, heat_flux
 from gradlib.atomistic._engine.hessian_rows import hessian_rows
 from gradlib.atomistic._engine.protocol import LocalModel
@@ -34,6 +43,8 @@ from gradlib.tabulate.table import Table
 
 if TYPE_CHECKING:
     import ase
+    from scipy.sparse import bsr_array
+    from scipy.sparse.linalg import LinearOperator
 
 
 @pytree
@@ -166,8 +177,36 @@ class Potential:
         called as the work goes on.
         """
         structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
-        found = hessian.force_constants(self.core, structure, np.arange(len(structure.types)), progress)
-        return found.reshape(structure.positions.size, structure.positions.size)
+        return hessian.dense(self.core, structure, progress)
+
+    def sparse_hessian(
+        self,
+        positions: Positions,
+        types: Types | None = None,
+        cell: ArrayLike | None = None,
+        *,
+        pbc: Pbc = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+        progress: Progress | None = None,
+    ) -> "bsr_array":
+        """`hessian` as a SciPy sparse array of 3 x 3 blocks. Its time and memory are linear in the number of atoms."""
+        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        return hessian.sparse(self.core, structure, progress)
+
+    def hessian_operator(
+        self,
+        positions: Positions,
+        types: Types | None = None,
+        cell: ArrayLike | None = None,
+        *,
+        pbc: Pbc = None,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+    ) -> "LinearOperator":
+        """`hessian` as a SciPy operator, which stores no matrix. A product costs about two evaluations of forces."""
+        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        return hessian_operator.operator(self.core, structure)
 
     def force_constants(
         self,
@@ -194,13 +233,25 @@ class Potential:
         order = one_of("order", static_int("order", order), (2, 3))
         structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
         wanted = arguments.checked_atoms(atoms, len(structure.types))
-        if order == 3:
-            return third_order.force_constants(self.core, structure, wanted, progress)
-        found = hessian.force_constants(self.core, structure, wanted, progress)
-        by_atom = found.reshape(len(found), len(structure.types), 3, 3)
-        for row, same_memory in zip(found, by_atom):  # in place, since a copy of the whole might not fit
-            same_memory[:] = row.swapaxes(0, 1).copy()
-        return by_atom
+        return (hessian if order == 2 else third_order).force_constants(self.core, structure, wanted, progress)
+
+    def dynamical_matrix(
+        self,
+        atoms: "ase.Atoms",
+        qpoints: ArrayLike,
+        *,
+        fparam: ArrayLike | None = None,
+        aparam: ArrayLike | None = None,
+        progress: Progress | None = None,
+    ) -> np.ndarray:
+        """[len(qpoints), 3n, 3n], complex, in eV/Å²/amu. It is exact at every wave vector, and needs no supercell.
+
+        `qpoints` [count, 3] are in the reciprocal vectors of `atoms.cell`, and must be 0 along an open axis. The masses
+        are those of `atoms`. As in phonopy, the phases are those of the vectors between atoms, not between cells.
+        """
+        structure, masses = arguments.with_masses(self.core, atoms, fparam, aparam)
+        qpoints = arguments.checked_qpoints(qpoints, structure.pbc)
+        return dynamical.matrices(self.core, structure, atoms.cell.array, masses, qpoints, progress)
 
     def elastic_constants(
         self,
@@ -220,8 +271,8 @@ class Potential:
         Birch's stress-strain coefficients, which are symmetric only if the stress is a pressure.
 
         If `relaxed`, the atoms move so that the forces stay as they are, with a warning if those are above 0.01 eV/Å
-        or the atoms are not at a minimum. If not, they are clamped to the cell. The other arguments are those of
-        `hessian`, and all axes must be periodic.
+        or the atoms are not at a minimum, and an error if the iteration for their moves does not converge. If not,
+        they are clamped to the cell. The other arguments are those of `hessian`, and all axes must be periodic.
         """
         relaxed = one_of("relaxed", relaxed, (True, False))
         structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)

@@ -1,12 +1,13 @@
 """Elastic constants, on the host: the derivative of the stress in each strain, minus the effect of moving atoms."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib._core.memory import require_room
-from gradlib.atomistic._engine import hessian
+from gradlib.atomistic._engine import block_pattern, hessian
 from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.runner import Progress, Run, Runner, block_jit, require_finite
 from gradlib.atomistic._engine.sites import Inputs, gather
@@ -21,6 +22,8 @@ _VOIGT = np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])
 _STRAINS = (np.arange(6)[:, None, None] == _VOIGT) * (1 + np.eye(3)) / 2
 """[6, 3, 3]: one unit of each component in Voigt's order, where a shear counts both of its entries."""
 _MOST_FORCE = 0.01  # in eV/Å
+_MOST_ITERATIONS = 20_000
+_ADVICE = "take a smaller cell, or pass relaxed=False"
 
 
 def elastic_constants(model: LocalModel, structure: Structure, relaxed: bool, progress: Progress | None) -> np.ndarray:
@@ -29,7 +32,7 @@ def elastic_constants(model: LocalModel, structure: Structure, relaxed: bool, pr
     if not all(structure.pbc):
         raise ValueError(f"elastic constants need a cell that is periodic along all axes, but pbc was {structure.pbc}")
     if relaxed:
-        require_room("the Hessian that relaxes the atoms", (3 * n, 3 * n), 5, "take a smaller cell, or relaxed=False")
+        block_pattern.require_room_for(structure, max(model.list_spec.cutoffs), _ADVICE)
     if not n:
         return np.zeros((6, 6))
     run = Runner(model, 2).for_structure(structure)[0]
@@ -43,8 +46,8 @@ def elastic_constants(model: LocalModel, structure: Structure, relaxed: bool, pr
                 f"relaxed elastic constants need atoms that are at rest, but a force is {force:.3g} eV/Å; "
                 "relax the positions first, or pass relaxed=False"
             )
-        matrix = hessian.rows_of(run, np.arange(n), progress).reshape(3 * n, 3 * n)
-        stiffness -= _relaxation(matrix, by_position[1:].reshape(6, -1), float(np.finfo(model.dtype).eps))
+        matrix = hessian.sparse_of(run, _ADVICE, progress)
+        stiffness -= _relaxation(matrix, by_position[1:].reshape(6, -1).T, float(np.finfo(model.dtype).eps))
     return stiffness / volume
 
 
@@ -75,15 +78,40 @@ def _kernel(layout: Layout, model: LocalModel, inputs: Inputs, block: Blocks) ->
     return by_strain, jnp.moveaxis(every[:, 0], 0, 2)
 
 
-def _relaxation(matrix: np.ndarray, couplings: np.ndarray, eps: float) -> np.ndarray:
-    """How much the stiffness drops when the atoms move to cancel the forces [6, 3n] that the strains cause."""
-    curvatures, modes = np.linalg.eigh(matrix[3:, 3:])  # one atom is fixed, since a rigid shift changes nothing
-    noise = 100 * eps * np.abs(curvatures).max()  # softer modes, such as a free rotation, do not couple to strain
-    if curvatures[0] < -(eps**0.5) * np.abs(curvatures).max():
+def _relaxation(matrix: Any, couplings: np.ndarray, eps: float) -> np.ndarray:
+    """How much the stiffness drops when the atoms move to cancel the forces [3n, 6] that the strains cause.
+
+    All columns are solved as one system, so that an iteration reads the matrix once. A seventh column holds the forces
+    of a random displacement. It reaches every mode, so that one of negative curvature shows even if no strain moves it.
+    """
+    from scipy.sparse.linalg import LinearOperator, cg
+
+    probe = np.random.default_rng(0).normal(size=len(couplings))
+    forces, lowest = np.column_stack([couplings, matrix @ probe]), 0.0
+    typical = np.linalg.norm(forces[:, -1]) / np.linalg.norm(probe)
+    if not typical:
+        return np.zeros((6, 6))
+
+    def product(flat: np.ndarray) -> np.ndarray:
+        nonlocal lowest
+        directions = flat.reshape(forces.shape)
+        found = matrix @ directions
+        lowest = min(lowest, np.vdot(directions, found) / np.vdot(directions, directions))
+        return found.ravel()
+
+    tolerance, most = eps**0.6, min(_MOST_ITERATIONS, 1000 + 10 * len(forces))
+    system = LinearOperator((forces.size, forces.size), product, dtype=float)
+    moves = cg(system, forces.ravel(), rtol=tolerance, maxiter=most)[0].reshape(forces.shape)
+    if lowest < -(eps**0.5) * typical:
         warn(
-            f"relaxed elastic constants need atoms at a minimum of the energy, but a mode has the curvature "
-            f"{curvatures[0]:.3g} eV/Å²; rattle the atoms and relax them, or pass relaxed=False"
+            f"relaxed elastic constants need atoms at a minimum of the energy, but a displacement has the curvature "
+            f"{lowest:.3g} eV/Å²; rattle the atoms and relax them, or pass relaxed=False"
         )
-    is_stiff = np.abs(curvatures) > noise
-    along_modes = couplings[:, 3:] @ modes[:, is_stiff]
-    return along_modes / curvatures[is_stiff] @ along_modes.T
+    residuals = forces - matrix @ moves
+    if not (left := np.linalg.norm(residuals) / np.linalg.norm(forces)) <= 10 * tolerance:
+        raise ValueError(
+            f"the relaxation of the atoms under strain did not converge: {left:.1e} of the forces is left after up to "
+            f"{most} iterations. The structure is unstable or nearly so; relax it further, or pass relaxed=False"
+        )
+    drop = (moves.T @ (forces + residuals))[:6, :6]  # in this form the error is of second order in the residuals
+    return (drop + drop.T) / 2

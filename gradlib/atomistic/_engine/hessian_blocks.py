@@ -30,14 +30,25 @@ def along_moves(site_hessian: Callable[[Array], Array], block: Blocks, moved: Ar
     return jax.vmap(site_hessian)(jax.lax.collapse(each, 0, 2)).reshape(each.shape)
 
 
-def hessian_blocks(layout: Layout, model: LocalModel, sites: Sites, block: Blocks, moved: Array) -> Array:
-    """The same, a few atoms at a time. It stops at the padding, where `moved` is -1 for all centres."""
+def hessian_blocks(
+    layout: Layout,
+    model: LocalModel,
+    sites: Sites,
+    block: Blocks,
+    moved: Array,
+    arrange: Callable[[Array], Array] = lambda changes: changes,
+) -> Array:
+    """The same, a few atoms at a time. It stops at the padding, where `moved` is -1 for all centres.
+
+    `arrange` may change all axes of the result but the first. It is applied to each step, so padding costs nothing.
+    """
     site_hessian = model.site_hessian(layout, sites)
 
     def add(step: Array, found: Array) -> Array:
         some = jax.lax.dynamic_slice_in_dim(moved, step * MOVED_TOGETHER, MOVED_TOGETHER)
-        changes = along_moves(site_hessian, block, some, model.dtype)
+        changes = arrange(along_moves(site_hessian, block, some, model.dtype))
         return jax.lax.dynamic_update_slice_in_dim(found, changes, step * MOVED_TOGETHER, 0)
 
+    result = jax.eval_shape(arrange, jax.ShapeDtypeStruct((len(moved), 3, *block.index.shape[1:], 3), model.dtype))
     steps = (moved[::MOVED_TOGETHER] >= 0).any(1).sum()
-    return jax.lax.fori_loop(0, steps, add, jnp.zeros((len(moved), 3, *block.index.shape[1:], 3), model.dtype))
+    return jax.lax.fori_loop(0, steps, add, jnp.zeros(result.shape, result.dtype))

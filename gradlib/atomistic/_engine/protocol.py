@@ -28,6 +28,16 @@ class Sites(NamedTuple):
         return Slots(*self[:3], layout.segments)
 
 
+class HessianFactors(NamedTuple):
+    """Each atom's Hessian in its neighbour vectors, as `left @ right.T` plus a 3 x 3 block for each slot."""
+
+    left: Array
+    """[size, slots, 3, rank]"""
+    right: Array
+    own: Array
+    """[size, slots, 3, 3]"""
+
+
 class Variant(NamedTuple):
     """One way to evaluate a model on the host."""
 
@@ -89,6 +99,14 @@ class LocalModel:
         return jax.linearize(
             lambda d: self.pair_gradients(layout, sites._replace(vectors=d[None]))[1][0], sites.vectors[0]
         )[1]
+
+    def hessian_factors(self, layout: Layout, sites: Sites) -> HessianFactors:
+        """The matrix of `site_hessian`, for a model that `has_hessian_factors`."""
+        raise NotImplementedError
+
+    @property
+    def has_hessian_factors(self) -> bool:
+        return False
 
     # Variants: other ways to compute the same values, each for a range of distances.
 

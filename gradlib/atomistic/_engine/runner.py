@@ -75,13 +75,16 @@ class Run(Generic[S]):
             if progress is not None:
                 progress(count, len(tasks))
 
-    def fold(self, kernel: Any, centres: np.ndarray, start: Callable[[], Any]) -> Any:
-        """The sum over blocks, for a `kernel` that adds its block to a total. Each core has a total of its own."""
+    def fold(self, kernel: Any, centres: np.ndarray, start: Callable[[], Any], *shared: Any) -> Any:
+        """The sum over blocks, for a `kernel` that adds its block to a total. Each core has a total of its own.
+
+        The kernel gets the arguments `shared` after the total.
+        """
 
         def add(task: tuple[np.ndarray, int], total: Any) -> Any:
-            return self._call(functions[task[1]], self.source.block(centres[task[0]], task[1])[0], total)
+            return self._call(functions[task[1]], self.source.block(centres[task[0]], task[1])[0], total, *shared)
 
-        functions = self._compile(kernel, centres, 0, lambda _: [start()])
+        functions = self._compile(kernel, centres, 0, lambda _: [start(), *shared])
         totals = jax.device_get(fold_in_parallel(add, self._tasks(centres, max(functions), min(functions)), start))
         return functools.reduce(functools.partial(jax.tree.map, np.add), totals)
 

@@ -53,10 +53,19 @@ class ListSource:
     def block_sizes(self, atoms: int) -> tuple[int, int]:
         return shapes.host_block(atoms), shapes.host_block(atoms)
 
+    def site_atoms(self) -> np.ndarray:
+        """[n, 1 + slots]: each atom, and then the atoms in its slots, with -1 for an empty slot."""
+        centres = np.arange(len(self.types), dtype=np.int32)
+        index = self._rows_of(self.blocks.index, centres)
+        return np.column_stack([centres, np.where(index < len(centres), index, -1)])
+
+    def site_shifts(self) -> np.ndarray:
+        """[n, 1 + slots, 3]: the periodic image of each of the `site_atoms`."""
+        return np.pad(self._rows_of(self.blocks.shifts, np.arange(len(self.types))), [(0, 0), (1, 0), (0, 0)])
+
     def coupled_atoms(self, among: np.ndarray) -> np.ndarray:
         """[n, slots + 1]: for each atom, the atoms `among` that its energy depends on, each once, and then -1."""
-        centres = np.arange(len(self.types), dtype=np.int32)
-        coupled = np.column_stack([self._rows_of(self.blocks.index, centres), centres])
+        coupled = self.site_atoms()
         coupled = np.sort(np.where(np.isin(coupled, among), coupled, -1), axis=1)
         coupled[:, 1:][coupled[:, 1:] == coupled[:, :-1]] = -1  # periodic images move with their atom
         return np.sort(coupled, axis=1)[:, ::-1]

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from gradlib.atomistic._engine.protocol import LocalModel, Sites, Variant
+from gradlib.atomistic._engine.protocol import HessianFactors, LocalModel, Sites, Variant
 from gradlib.atomistic._model import fused_gradients, prepared, table_checks, tables
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.site_energy import site_energies, site_features
-from gradlib.atomistic._model.site_hessian import site_hessian
+from gradlib.atomistic._model.site_hessian import has_factors, hessian_factors, site_hessian
 from gradlib.atomistic._neighbors.layout import Layout, ListSpec
 from gradlib.atomistic._runtime.tracing import pytree
 
@@ -70,6 +70,13 @@ class DeepModel(Model, LocalModel):
         if self.fitting.networks.layers[0].skip:  # the short cut needs all features to go through the first layer
             return super().site_hessian(layout, sites)
         return site_hessian(self, layout, sites)
+
+    def hessian_factors(self, layout: Layout, sites: Sites) -> HessianFactors:
+        return hessian_factors(self, layout, sites)
+
+    @property
+    def has_hessian_factors(self) -> bool:
+        return has_factors(self)
 
     @property
     def extrapolation_warning(self) -> str:  # type: ignore[override]

@@ -4,6 +4,7 @@ A radial descriptor is a small function of a sum A over slots, and the first fit
 table is met once for each slot, that wide layer once for each atom, and a direction costs products with A's Jacobians.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gradlib.atomistic._engine.protocol import Sites
+from gradlib.atomistic._engine.protocol import HessianFactors, Sites
 from gradlib.atomistic._model.descriptors.base import Descriptor
+from gradlib.atomistic._model.descriptors.se_e2_a import SeE2A
+from gradlib.atomistic._model.descriptors.se_r import SeR
 from gradlib.atomistic._model.environment import taken_slots
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.site_energy import with_short_range
@@ -21,6 +24,8 @@ from gradlib.atomistic._neighbors.slots import Slots, spans
 
 Expansion = Callable[[Array], tuple[Array, Array | float]]
 """From a part's displacements [atoms, slots, 3] to a change in the first layer's product, and a term of the energy."""
+
+_product = functools.partial(jnp.matmul, precision="highest")
 
 
 def site_hessian(model: Model, layout: Layout, sites: Sites) -> Callable[[Array], Array]:
@@ -49,6 +54,42 @@ def site_hessian(model: Model, layout: Layout, sites: Sites) -> Callable[[Array]
         return energy(features, sum(changes), vectors + displacements) + sum(terms)
 
     return jax.linearize(jax.grad(alike_in_second_order), jnp.zeros_like(vectors))[1]
+
+
+def has_factors(model: Model) -> bool:
+    """Whether `hessian_factors` applies. It must know the form of the invariants."""
+    is_plain = len(model.parts) == 1 and model.short_range is None and not model.fitting.networks.layers[0].skip
+    return is_plain and isinstance(model.parts[0], SeE2A | SeR)
+
+
+def hessian_factors(model: Model, layout: Layout, sites: Sites) -> HessianFactors:
+    """The fitting net gives `U S Uᵀ`. U is the Jacobian of its first product, and S its Hessian in that product."""
+    vectors, filled, types, centres = jax.tree.map(lambda array: array[0], sites[:4])
+    fparam, aparam = sites.fparam, None if sites.aparam is None else sites.aparam[0]
+    part, slots = model.parts[0], Slots(vectors, filled, types, layout.segments)
+    moments = part.moments(part.environment(slots, centres), centres)
+    features, backward = jax.vjp(part.invariants, moments)
+    w = model.fitting.networks[centres[0]].layers[0].w[: part.size]
+    by_product, curvature = jax.linearize(
+        jax.grad(lambda change: model.fitting(features, centres, fparam, aparam, change).sum()),
+        jnp.zeros((len(centres), w.shape[1]), w.dtype),
+    )
+    by_feature = _product(w, by_product.T).T
+    jacobian, own = _slot_derivatives(part, slots, centres, backward(by_feature)[0])
+    units = jnp.broadcast_to(jnp.eye(w.shape[1], dtype=w.dtype), (len(centres), w.shape[1], w.shape[1]))
+    s = jax.vmap(curvature, 1, 1)(units)
+    if isinstance(part, SeR):
+        u, left, right = _product(jacobian, w), [], []
+    else:  # the features are the products of all moments with the first few
+        axes, w = part.axis_neuron, w.reshape(part.width, part.axis_neuron, -1)
+        by_all = jnp.einsum("acn,mnj->acmj", moments[..., :axes], w, precision="highest")
+        by_first = jnp.einsum("acm,mnj->acnj", moments, w, precision="highest")
+        u = _product(jacobian, jax.lax.collapse(by_all.at[:, :, :axes].add(by_first), 1, 3))
+        rows = jacobian.reshape(len(centres), -1, part.width)
+        left = [_product(rows, by_feature.reshape(len(centres), -1, axes)), rows[..., :axes]]
+        right = left[::-1]
+    factors = ([each.reshape(*vectors.shape, -1) for each in side] for side in ([_product(u, s), *left], [u, *right]))
+    return HessianFactors(*(jnp.concatenate(side, -1) for side in factors), own=own)  # type: ignore[misc]
 
 
 def _plain(part: Callable[[Slots, Array], Array], slots: Slots, centres: Array, w: Array) -> Expansion:
