@@ -63,9 +63,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
             extensions: [scripts/fenced_doctests.py]
             inherited_members:
-              [atomic_virials, dense, dtype, elastic_constants, error, force_constants, has_networks, heat_flux,
-               hessian, hessian_rows,
-               is_tabulated, order, rcut, rows, sel, width]
+              [dtype, error, order, outside, rows, width]
             show_root_toc_entry: false
             show_source: false
             separate_signature: true
