@@ -33,7 +33,7 @@ LAYERS = {
     "cli": 4,
 }
 ATOMISTIC_LAYERS = {"_runtime": 0, "formats": 0, "_neighbors": 1, "_engine": 2, "_model": 3, "_api": 4}
-ATOMISTIC_LAYERS |= {"_training": 5, "_adaptors": 5}
+ATOMISTIC_LAYERS |= {"_training": 5, "_adaptors": 5, "_function_model": 3}
 
 
 def test_importing_touches_no_device_changes_no_setting_and_loads_nothing_heavy():

@@ -1,4 +1,4 @@
-"""DeePMD potentials in JAX, on their networks or on tables, with exact derivatives of every order."""
+"""Potentials in JAX with exact derivatives of every order: DeePMD's, on networks or on tables, and your own."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,10 +6,13 @@ from gradlib.atomistic._adaptors.jax_md import to_jax_md
 from gradlib.atomistic._adaptors.lammps import to_lammps
 from gradlib.atomistic._api.ensemble import stack
 from gradlib.atomistic._api.frame import Frame
+from gradlib.atomistic._api.functions import from_function, neighbor_list
 from gradlib.atomistic._api.loading import demo_model, load
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine.forces import Evaluation
 from gradlib.atomistic._engine.traced import Check
+from gradlib.atomistic._function_model.site import Site
+from gradlib.atomistic._neighbors.edges import Edges
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
 from gradlib.atomistic._training.batch import Batch, Labels
 from gradlib.atomistic._training.batches import Batches
@@ -25,14 +28,18 @@ __all__ = [
     "Batches",
     "Calculator",
     "Check",
+    "Edges",
     "Evaluation",
     "Frame",
     "Labels",
     "Neighbors",
     "Potential",
+    "Site",
     "create",
     "demo_model",
+    "from_function",
     "load",
+    "neighbor_list",
     "read_frames",
     "stack",
     "to_jax_md",

@@ -13,6 +13,8 @@ def require_different_members(models: Sequence[Potential], names: Sequence[str] 
     """Refuses two members with the same weights, in any precision. They would make the deviations too small."""
     weights = [[np.asarray(array).astype(np.float32) for array in jax.tree.leaves(m.parameters)] for m in models]
     for i, j in itertools.combinations(range(len(models)), 2):
+        if models[i].core.functional_form != models[j].core.functional_form:
+            continue
         if len(weights[i]) == len(weights[j]) and all(map(np.array_equal, weights[i], weights[j])):
             pair = f"{names[i]} and {names[j]}" if names else f"members {i} and {j}"
             raise ValueError(

@@ -94,8 +94,8 @@ def test_refusals(unified, tmp_path):
         atomistic.to_lammps(unified.model)
     with pytest.raises(ValueError, match="PyTorch"):
         unified.pickle(tmp_path / "model.pt")
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
-        lammps.restored(2)
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
+        lammps.restored(3)
 
 
 def test_a_file_of_format_1_gives_the_numbers_of_the_release_that_wrote_it():

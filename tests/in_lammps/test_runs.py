@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import ase
+import ase.build
 import ase.io
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from scipy import constants
 from gradlib import atomistic
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.cli import main
+from tests.atomistic import functions
 from tests.atomistic.trees import model_tree, random_structure
 
 pytest.importorskip("lammps.mliap")
@@ -144,6 +146,21 @@ def test_the_printed_pair_style_works_with_an_awkward_name_and_in_a_hybrid_style
     script = start(atoms := tilted_box(), "real", f"pair_style hybrid/overlay zero 2.0 {style}\npair_coeff * * zero")
     lmp(script.replace("* * C", "* * mliap C") + measure("real"), 1)
     assert_like_evaluate(model, atoms, "real")
+
+
+def test_an_eam_from_a_function_runs_on_two_ranks_and_equals_eam_alloy(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    atoms, elements = ase.build.bulk("Cu", a=3.8, cubic=True).repeat((3, 2, 2)), ["Ag", "Cu"]
+    atoms.symbols[::3] = "Ag"
+    atoms.rattle(0.1, seed=1)
+    atoms.wrap()
+    model = functions.read_eam(functions.write_eam("made_up.eam.alloy"))
+    atomistic.to_lammps(model).pickle("eam.pkl")
+    native = start(atoms, style="pair_style eam/alloy", elements=elements).replace("* * Ag", "* * made_up.eam.alloy Ag")
+    ours = start(atoms, style="include eam.pkl.in", elements=elements)
+    lmp(f"{ours}{measure()}clear\n{native}{measure('native')}", 2)
+    assert_like_evaluate(model, atoms)
+    assert_like_evaluate(model, atoms, name="native", atol=1e-6)
 
 
 def test_the_files_of_format_1_run():

@@ -14,16 +14,21 @@ from numpy.typing import ArrayLike
 
 from gradlib._core.files import atomic_write
 from gradlib.atomistic import formats
-from gradlib.atomistic._adaptors import ranks
+from gradlib.atomistic._adaptors import portable_pickle, ranks
 from gradlib.atomistic._adaptors.lammps_units import Units, owner_of, units_of
 from gradlib.atomistic._api.arguments import checked_inputs
+from gradlib.atomistic._api.functions import from_function
 from gradlib.atomistic._api.loading import load, to_tree
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine.forces import PairEvaluator
 from gradlib.atomistic._engine.sources import GivenPairs
+from gradlib.atomistic._function_model.model import FunctionModel
 
-FORMAT_VERSION = 1
-"""The version of FILE and FILE.in. They call `restored` and `included` by name, so both must stay in this module."""
+FORMAT_VERSION = 2
+"""The newest version of FILE and FILE.in. Version 1 holds a DeePMD model, and version 2 a model from a function.
+
+The files call `restored` and `included` by name, so both must stay in this module.
+"""
 
 _HEADING = "# Written by gradlib. Include this file in place of the pair_style line."
 _INCLUDE_FILE = '''{heading}
@@ -71,6 +76,7 @@ class Unified:
     def __init__(self, model: Potential, fparam: Any, aparam: Any) -> None:
         self.model, self._inputs = model, (fparam, aparam)
         self._interface, self._lammps = None, _including[-1] if _including else None
+        self._version = 2 if isinstance(model.core, FunctionModel) else 1
         self.element_types = list(model.type_map)
         self.rcutfac = model.rcut / 2
         self._evaluator = PairEvaluator(model.core, fparam, aparam, ranks.own_cores())
@@ -111,18 +117,22 @@ class Unified:
         if include.is_file() and not include.read_bytes().startswith(_HEADING.encode()):
             raise ValueError(f"cannot write {include}: it exists, and gradlib did not write it; choose another name")
         pickled, paths = pickle.dumps(self), list(dict.fromkeys([os.path.abspath(path), path, os.path.basename(path)]))
-        fields = {"version": FORMAT_VERSION, "checksum": hashlib.sha256(pickled).hexdigest(), "paths": paths}
+        fields = {"version": self._version, "checksum": hashlib.sha256(pickled).hexdigest(), "paths": paths}
         with atomic_write(path) as model_file:
             model_file.write_bytes(pickled)
             with atomic_write(include) as include_file:  # only now, so that an error names the right file
                 include_file.write_text(_INCLUDE_FILE.format(heading=_HEADING, **fields))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles only a .dp file and plain numbers, so that later versions of gradlib, JAX and NumPy can read it."""
+        """Pickles only files, names and plain numbers, so that later versions of gradlib, JAX and NumPy can read it."""
+        if isinstance(core := self.model.core, FunctionModel):
+            function, stored = core.function, portable_pickle.dumps((core.function.function, core.weights))
+            options = {"rcut": function.rcut, "type_map": function.type_map, "dtype": core.dtype.name}
+            return restored, (self._version, stored, options, function.had_x64)
         with tempfile.TemporaryDirectory() as folder, jax.enable_x64(True):
             formats.write_model(path := Path(folder, "model.dp"), to_tree(self.model))
             inputs = (None if values is None else values.ravel().tolist() for values in self._inputs)
-            return restored, (FORMAT_VERSION, path.read_bytes(), *inputs)
+            return restored, (self._version, path.read_bytes(), *inputs)
 
     def _compute(self, data: Any, units: Units) -> None:
         # LAMMPS raises if an empty array is read. With `ghostneigh`, ghost atoms and their pairs come last.
@@ -144,6 +154,11 @@ class Unified:
 def restored(version: int, *contents: Any) -> Unified:
     """Rebuilds a `Unified` when its pickle is loaded."""
     _check_version(version)
+    if version == 2:
+        stored, options, had_x64 = contents
+        ranks.limit_xla_threads()  # before the first array starts JAX
+        with jax.enable_x64(had_x64):
+            return to_lammps(from_function(*portable_pickle.loads(stored), **options))
     model, fparam, aparam = contents
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.dp")).write_bytes(model)

@@ -21,6 +21,7 @@ from gradlib.atomistic._neighbors.structure import Structure, blaming, checked_s
 from gradlib.atomistic._runtime.forks import require_jax
 from gradlib.atomistic.formats.datasets import ase_data
 from gradlib.atomistic.formats.structures import type_names
+from gradlib.tabulate.table import Table
 
 if TYPE_CHECKING:
     import ase
@@ -239,7 +240,14 @@ def own_precision(model: LocalModel) -> Any:
 def require_traceable(model: LocalModel) -> None:
     require_jax()
     if jax.dtypes.canonicalize_dtype(model.dtype) != model.dtype:
-        raise ValueError("this model is float64, which needs jax_enable_x64; turn it on, or load it as float32")
+        raise ValueError("this model is float64, which needs jax_enable_x64; turn it on, or load or make it as float32")
+
+
+def checked_type_map(type_map: Any) -> tuple[str, ...]:
+    names = () if isinstance(type_map, str | set) or not isinstance(type_map, Iterable) else tuple(type_map)
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError(f"type_map must be a list of different symbols, such as ['O', 'H'], but was {type_map!r}")
+    return tuple(map(str, names))
 
 
 def checked_number(name: str, value: Any, *, zero: bool = False) -> float:
@@ -250,16 +258,32 @@ def checked_number(name: str, value: Any, *, zero: bool = False) -> float:
 
 
 def weights_like(present: Any, parameters: Any) -> Any:
-    """`parameters`, which must have the structure and shapes of `present`, in its dtype."""
+    """`parameters`, which must have the structure and shapes of `present`, in its dtypes. Tables may change length."""
     wanted: object = jax.tree.structure(present)
     if wanted != (given := jax.tree.structure(parameters)):
         raise ValueError(f"parameters must have the structure of model.parameters, {wanted}, but had {given}")
 
-    def checked(path: Any, old: Array, new: Any) -> Array:
+    def checked(path: Any, old: Any, new: Any) -> Array | Table:
+        name = f"parameters{jax.tree_util.keystr(path)}"
+        if is_table(old):
+            if (new.knots.shape[:-1], new.width) != (old.knots.shape[:-1], old.width):
+                raise ValueError(f"{name} must have the width and the stack of {old}, but was {new}")
+            return jax.tree.map(own_copy, new if new.dtype == old.dtype else new.astype(old.dtype))
         if jnp.shape(new) != old.shape:
-            name = jax.tree_util.keystr(path)
-            raise ValueError(f"parameters{name} must have shape {old.shape}, but had {jnp.shape(new)}")
-        # JAX may share memory with a NumPy array, and the caller may go on to change that in place.
-        return jnp.asarray(np.array(new) if isinstance(new, np.ndarray) else new, old.dtype)
+            raise ValueError(f"{name} must have shape {old.shape}, but had {jnp.shape(new)}")
+        if not jnp.issubdtype(old.dtype, jnp.inexact) and jnp.issubdtype(jnp.result_type(new), jnp.inexact):
+            raise TypeError(
+                f"{name} must hold {old.dtype} as before, but held floats; make the model with floats there"
+            )
+        return own_copy(new, old.dtype)
 
-    return jax.tree.map_with_path(checked, present, parameters)
+    return jax.tree.map_with_path(checked, present, parameters, is_leaf=is_table)
+
+
+def own_copy(values: Any, dtype: Any = None) -> Array:
+    """JAX may share memory with a NumPy array, and the caller may go on to change that in place."""
+    return jnp.asarray(np.array(values) if isinstance(values, np.ndarray) else values, dtype)
+
+
+def is_table(node: Any) -> bool:
+    return isinstance(node, Table)

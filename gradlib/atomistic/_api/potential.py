@@ -50,7 +50,9 @@ if TYPE_CHECKING:
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Potential:
-    """A DeePMD energy model. A pytree: pass it to compiled functions as an argument. Units are Å and eV.
+    """An energy model, from `load`, `create` or `from_function`. Units are Å and eV.
+
+    It is a pytree: pass it to compiled functions as an argument.
 
     Methods that take a structure, such as `evaluate` and `hessian`, return NumPy values. Those that take a list from
     `neighbors`, such as `energy` and `hessian_rows`, are pure, and work under all of JAX's transformations.
@@ -405,6 +407,7 @@ class Potential:
 
     def descriptor(self, positions: ArrayLike, cell: ArrayLike | None, neighbors: Neighbors) -> Array:
         """What the fitting net sees of each atom: [n, features], in the order of `positions`. NaN where `energy` is."""
+        deepmd("descriptor", self)
         inputs = arguments.geometry(self.core, positions, cell, neighbors)
         return traced.descriptor(traceable(self), inputs, completed(neighbors, *inputs[:2]))
 
@@ -427,7 +430,10 @@ class Potential:
 
     @property
     def parameters(self) -> Any:
-        """The weights and nothing else, in plain dicts and lists. A layer's first axis picks the network."""
+        """The weights and nothing else, or the `parameters` that `from_function` was given.
+
+        Those of a DeePMD model are in plain dicts and lists, and a layer's first axis picks the network.
+        """
         return self.core.parameters
 
     def with_parameters(self, parameters: Any) -> "Potential":
@@ -573,5 +579,5 @@ def single(action: str, potential: Potential) -> LocalModel:
 def deepmd(action: str, potential: Potential) -> DeepModel:
     """The model for an `action` that only a DeePMD model can do."""
     if not isinstance(potential.core, DeepModel):
-        raise ValueError(f"{action} does not apply to this model, which is not a DeePMD model")
+        raise ValueError(f"{action} does not apply to a model from from_function, but only to a DeePMD model")
     return potential.core

@@ -1,6 +1,6 @@
 """All that the engine asks of a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -23,6 +23,8 @@ class Sites(NamedTuple):
     types: Array
     fparam: Array | None
     aparam: Array | None
+    is_atom: Array | None = None
+    """[blocks, size], false for the empty places of a block."""
 
     def slots(self, layout: Layout) -> Slots:
         return Slots(*self[:3], layout.segments)
@@ -68,6 +70,11 @@ class LocalModel:
 
     value_shape: tuple[int, ...] = ()
     """The shape of one atom's value. Virials and second derivatives need a scalar, which is an energy."""
+
+    @property
+    def causes_of_nan(self) -> str:
+        """What the host functions say if a result is not finite."""
+        return f"the model's weights hold NaN, or its values overflow {self.dtype}"
 
     def offset_terms(self, xp: Any = jnp) -> Any:
         """[terms, types, *value_shape]. Their sum is added to each atom's value, in float64 where that is possible."""
@@ -155,6 +162,11 @@ class LocalModel:
 
     @property
     def parameters(self) -> Any:
+        return None
+
+    @property
+    def functional_form(self) -> Hashable:
+        """What tells two models apart if their parameters are equal."""
         return None
 
     def with_parameters(self, parameters: Any) -> Self:

@@ -109,9 +109,11 @@ class Run(Generic[S]):
 
         large, small = (size, size) if size else self.source.block_sizes(len(centres))
         if not size:
-            most = tuning().shared_blocks[-1] if self.model.runs_on_tables else tuning().shared_block_on_networks
-            most = min(most, max(_LEAST_BLOCK, tuning().shared_blocks[-1] // self.model.list_spec.scratch_factor))
-            large, small = min(large, most), min(small, most)
+            spec = self.model.list_spec
+            growth = spec.scaled(1)  # a cheap model needs larger blocks, to hide the cost of a call
+            most = max(_LEAST_BLOCK, spec.scaled(tuning().shared_blocks[-1]))
+            most = most if self.model.runs_on_tables else min(most, tuning().shared_block_on_networks)
+            large, small = min(large * growth, most), min(small * growth, most)
         while True:
             function, scratch_bytes = compiled(small)
             if (excess := scratch_bytes * large / small / tuning().most_scratch) <= 1 or large <= _LEAST_BLOCK or size:
@@ -189,6 +191,4 @@ def may_pool(model: LocalModel, exceeds_sel: bool) -> bool:
 
 def require_finite(model: LocalModel, *results: np.ndarray) -> None:
     if not all(np.isfinite(result).all() for result in results):
-        raise ValueError(
-            f"the result is not finite: the model's weights hold NaN, or its values overflow {model.dtype}"
-        )
+        raise ValueError(f"the result is not finite: {model.causes_of_nan}")

@@ -19,11 +19,11 @@ T = TypeVar("T")
 
 def steps(model: LocalModel, count: int, size: int) -> int:
     """The number of steps for `count` blocks. A step should fit a CPU's cache, or fill an accelerator."""
-    size *= model.list_spec.scratch_factor
-    if count * size <= tuning().one_step:
+    load = size * model.list_spec.scratch_factor
+    if count * load <= tuning().one_step:
         return 1
     atoms = tuning().step_on_tables if model.runs_on_tables else tuning().step_on_networks
-    return -(-count // max(1, atoms // size))
+    return -(-count // max(1, int(atoms // load)))
 
 
 def fold_blocks(

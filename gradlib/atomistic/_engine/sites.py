@@ -39,7 +39,8 @@ def gather(inputs: Inputs, group: Blocks, dtype: Any) -> Sites:
     vectors += times(group.shifts.astype(cell.dtype), cell)
     fparam, aparam = (x if np.ndim(x) < 2 else x.at[group.atoms].get(mode="clip") for x in (fparam, aparam))
     types = None if types is None else types.at[group.index].get(mode="clip")
-    return Sites(vectors.astype(dtype), group.index < len(positions), types, group.types, fparam, aparam)
+    filled, is_atom = group.index < len(positions), group.atoms < len(positions)
+    return Sites(vectors.astype(dtype), filled, types, group.types, fparam, aparam, is_atom)
 
 
 def on_fastest(

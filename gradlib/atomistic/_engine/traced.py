@@ -21,7 +21,7 @@ from gradlib.atomistic._engine.sums import Sums, add_blocks
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.sharding import over_blocks, with_auto_axes
-from gradlib.atomistic._runtime.tracing import broadcasting, exportable
+from gradlib.atomistic._runtime.tracing import broadcasting, exportable, nan_unless
 from gradlib.atomistic._runtime.tuning import tuning
 
 T = TypeVar("T")
@@ -136,10 +136,7 @@ def check(model: LocalModel, inputs: Inputs, neighbors: ListRecord, stale: Array
 
 
 def or_nan(value: Array, holds: Array, inputs: Inputs) -> Array:
-    """`value` if it `is_complete`. If not, it and all its derivatives are NaN, even for an atom with no neighbours."""
-    taint = jnp.where(holds, 0, jnp.nan).astype(value.dtype)
-    everything = (inputs.positions.sum() + inputs.cell.sum()).astype(value.dtype)
-    return value * (1 + taint) + jnp.expm1(taint * everything)
+    return nan_unless(holds, value, inputs.positions, inputs.cell)
 
 
 def is_right(value: Array, model: LocalModel, neighbors: ListRecord) -> Array:

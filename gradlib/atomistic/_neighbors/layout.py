@@ -51,8 +51,8 @@ class ListSpec(NamedTuple):
     sel: tuple[tuple[int, ...], ...]
     """For each part of the descriptor: the most neighbours that count, for each type or in total."""
     one_type_per_block: bool
-    scratch_factor: int = 1
-    """Memory per atom, relative to se_e2_a. Blocks shrink by this factor."""
+    scratch_factor: float = 1
+    """Memory per atom, relative to se_e2_a. The sizes of blocks are divided by this factor."""
     pair_exclude_types: TypePairs = ()
     """Pairs of types that are not neighbours for the model."""
     unseen_pairs: TypePairs = ()
@@ -63,6 +63,10 @@ class ListSpec(NamedTuple):
     @property
     def has_sel_by_type(self) -> bool:
         return any(len(sel) > 1 for sel in self.sel)
+
+    def scaled(self, size: int) -> int:
+        """The size of a block that takes about as much memory as `size` atoms of se_e2_a."""
+        return max(1, int(size / self.scratch_factor))
 
     def layout(self, widths: Any) -> Layout:
         """The layout with `widths` [parts, segments] slots."""

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from gradlib._core.arguments import is_traced
 from gradlib.atomistic._neighbors import sharding, staleness, updating
+from gradlib.atomistic._neighbors.edges import Edges, edges
 from gradlib.atomistic._neighbors.layout import ListSpec
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._runtime.tracing import pytree
@@ -20,7 +21,7 @@ from gradlib.atomistic._runtime.tracing import pytree
 @pytree
 @dataclasses.dataclass(frozen=True, eq=False)
 class Neighbors(ListRecord):
-    """A neighbour list of fixed shape, made by `Potential.neighbors`. It is a pytree, and carries the atoms' types.
+    """A neighbour list of fixed shape, from `Potential.neighbors` or `neighbor_list`. A pytree, with the atoms' types.
 
     Attributes:
         types: [n], indices into the model's `type_map`.
@@ -50,6 +51,13 @@ class Neighbors(ListRecord):
         `Potential.neighbors`. With NaN in the arguments the list stays stale. No gradient flows through a list.
         """
         return updating.updated(self, *checked_geometry(self, positions, cell))
+
+    def edges(self, positions: ArrayLike, cell: ArrayLike | None = None) -> Edges:
+        """The pairs as a flat list of fixed length. It is pure, and the vectors are differentiable in both arguments.
+
+        If the list may lack a pair within the cutoff, all vectors and their derivatives are NaN, and no edge is masked.
+        """
+        return edges(self, *checked_geometry(self, positions, cell))
 
     def sharded(self, mesh: Mesh, axis_name: str | Sequence[str] | None = None) -> "Neighbors":
         """The same list, with its atoms shared among the devices of `mesh`.

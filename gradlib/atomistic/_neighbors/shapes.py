@@ -103,7 +103,7 @@ def growing_slots(needed: np.ndarray, present: Any) -> np.ndarray:
 
 def cheapest_blocks(count_for: Callable[[int], int], spec: ListSpec) -> tuple[int, int]:
     """The number and size of blocks that cost least, if `count_for(size)` blocks are needed of each size."""
-    largest = max(1, tuning().largest_block // spec.scratch_factor)
+    largest = spec.scaled(tuning().largest_block)
     return _cheapest(count_for, (size for size in _BLOCK_SIZES if size <= largest), tuning().block_overhead)
 
 

@@ -47,6 +47,23 @@ def squared_lengths(vectors: Any) -> Array:
     return x * x + y * y + z * z
 
 
+def within_cutoff(vectors: Array, filled: Any, rcut: float) -> tuple[Array, Array, Array]:
+    """The vectors [..., slots, 3], their lengths, and which slots hold a neighbour that is closer than `rcut`.
+
+    The other slots get constant vectors of length `rcut`. No two are parallel, so their angles have derivatives too.
+    """
+    mask = filled & ~(squared_lengths(vectors) >= rcut**2)  # NaN must not be masked
+    vectors = jnp.where(mask[..., None], vectors, (rcut * spread_directions(mask.shape[-1])).astype(vectors.dtype))
+    return vectors, jnp.where(mask, jnp.sqrt(squared_lengths(vectors)), rcut), mask
+
+
+def spread_directions(count: int) -> np.ndarray:
+    """[count, 3]: unit vectors along a spiral that covers the sphere evenly."""
+    heights, angles = np.linspace(-1, 1, count + 2)[1:-1], np.pi * (3 - 5**0.5) * np.arange(1, count + 1)
+    radii = np.sqrt(1 - heights**2)
+    return np.column_stack([radii * np.cos(angles), radii * np.sin(angles), heights])
+
+
 def pair_matrix(pairs: TypePairs, type_count: int) -> np.ndarray:
     """[types, types]: true for each of `pairs`, in both orders."""
     matrix = np.zeros((type_count, type_count), bool)

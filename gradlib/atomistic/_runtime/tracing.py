@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from gradlib._core.rules import vary_alike
@@ -37,6 +38,13 @@ def broadcasting(function: Callable[..., T]) -> Callable[..., T]:
             return function(*args, **options)
 
     return wrapped
+
+
+def nan_unless(holds: Array, value: Array, positions: Array, cell: Array) -> Array:
+    """`value` if it `holds`. If not, it and all its derivatives are NaN, even for an atom with no neighbours."""
+    taint = jnp.where(holds, 0, jnp.nan).astype(value.dtype)
+    everything = (positions.sum() + cell.sum()).astype(value.dtype)
+    return value * (1 + taint) + jnp.expm1(taint * everything)
 
 
 def repeat_while(goes_on: Callable[[T], Array], step: Callable[[T], T], state: T, *closed_over: Any) -> T:

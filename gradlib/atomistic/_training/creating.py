@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from gradlib._core.arguments import static
+from gradlib.atomistic._api.arguments import checked_type_map
 from gradlib.atomistic._api.frame import Frame, checked_frames, structure_for, structure_of
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._api.offsets import fitted_energies
@@ -29,7 +30,6 @@ from gradlib.atomistic._training.config import (
     seeds,
     widest_precision,
 )
-from gradlib.atomistic._training.frames import checked_type_map
 from gradlib.atomistic._training.initial_tree import DataStatistics, initial_tree
 from gradlib.atomistic._training.section import Section
 from gradlib.atomistic.formats.dp.tree import Tree

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from gradlib._core.advice import offering
+from gradlib.atomistic._api.arguments import checked_type_map
 from gradlib.atomistic._api.frame import Frame, spelled_like
 from gradlib.atomistic._neighbors.structure import blaming, checked_structure
 from gradlib.atomistic.formats.datasets import ase_data
@@ -79,13 +80,6 @@ def read_with(
                     raise ValueError("the results in its calculator are those of another structure")
                 frames.append(_checked(entry if isinstance(entry, dict) else reader.read(entry), names, origin, system))
     return frames
-
-
-def checked_type_map(type_map: Any) -> tuple[str, ...]:
-    names = () if isinstance(type_map, str | set) or not isinstance(type_map, Iterable) else tuple(type_map)
-    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise ValueError(f"type_map must be a list of different symbols, such as ['O', 'H'], but was {type_map!r}")
-    return tuple(map(str, names))
 
 
 def _from_disk(

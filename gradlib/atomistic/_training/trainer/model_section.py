@@ -6,13 +6,13 @@ import jax
 import numpy as np
 
 from gradlib.atomistic._api import offsets
+from gradlib.atomistic._api.arguments import checked_type_map
 from gradlib.atomistic._api.frame import Frame, spelled_like
 from gradlib.atomistic._api.loading import from_tree, to_tree
 from gradlib.atomistic._api.potential import Potential, deepmd
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._training import config
 from gradlib.atomistic._training.creating import new_model
-from gradlib.atomistic._training.frames import checked_type_map
 from gradlib.atomistic._training.section import Section
 from gradlib.atomistic._training.trainer.agreement import require_agreement
 from gradlib.atomistic._training.trainer.systems import stored_type_map
