@@ -15,6 +15,7 @@ NAMES = (
     "properties",
     "descriptors",
     "edges",
+    "eam",
     "ops",
     "attention",
 )
