@@ -31,7 +31,10 @@ def locate(knots: Array, x: Array, which: Array | None, ends: Ends = TANGENTS) -
     if are(ends, "periodic").any():  # rounding must not move a point into an end row
         point = jnp.where(has_end(0, "periodic"), jnp.clip(point, _take(fixed, start), _take(fixed, last)), point)
 
-    index = _bisect(fixed, point, start, count - 1)
+    if which is None and _is_worth_a_check(count, x.size):  # on an accelerator, a branch would wait for the host
+        index = jax.lax.platform_dependent(fixed, point, cpu=_search_unless_even, default=_search)
+    else:
+        index = _bisect(fixed, point, start, count - 1)
     is_below, is_above = point < _take(fixed, start), point > _take(fixed, last)
     index += is_above.astype("int32")
     offset = x - _take(flat, index)
@@ -46,6 +49,37 @@ def locate(knots: Array, x: Array, which: Array | None, ends: Ends = TANGENTS) -
     if which is not None:
         offset *= jnp.where((which >= 0) & (which < knots.shape[0]), 1, nan)
     return index + member + (~is_below).astype("int32"), offset
+
+
+def _is_worth_a_check(count: Any, points: Any) -> bool:
+    """Whether there are enough knots and points to ask if the knots are even."""
+    return not any(map(jax.export.is_symbolic_dim, (count, points))) and count > 8 and points >= max(4 * count, 4096)
+
+
+def _search(knots: Array, x: Array) -> Array:
+    return _bisect(knots, x, np.int32(0), len(knots) - 1)
+
+
+@jax.custom_batching.custom_vmap
+def _search_unless_even(knots: Array, x: Array) -> Array:
+    """On knots within a quarter of a row of an even grid, a division leaves only two candidates."""
+    rows = len(knots) - 1
+
+    def in_rows(x: Array) -> Array:
+        return (x - knots[0]) * (rows / (knots[-1] - knots[0]))
+
+    def computed(knots: Array, x: Array) -> Array:
+        return _bisect(knots, x, (in_rows(x) - 0.5).astype("int32").clip(0, rows - 2), 2)
+
+    is_even = (abs(in_rows(knots) - jnp.arange(rows + 1, dtype=knots.dtype)) < 0.25).all()
+    return jax.lax.cond(is_even, computed, _search, knots, x)
+
+
+@_search_unless_even.def_vmap
+def _(size: int, are_batched: list[bool], knots: Array, x: Array) -> tuple[Array, bool]:
+    if are_batched[0]:  # a batched branch would run both ways
+        return jax.vmap(_search, (0, 0 if are_batched[1] else None))(knots, x), True
+    return _search_unless_even(knots, x), True
 
 
 def _bisect(knots: Array, x: Array, start: Any, candidates: Any) -> Array:

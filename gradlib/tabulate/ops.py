@@ -57,7 +57,8 @@ def lookup(
     """
     which = checked_members(table, which)
     x = as_operand("x", x, table.dtype)
-    _broadcast(x=x.shape, which=_shape(which))
+    if which is not None:
+        _broadcast(x=x.shape, which=which.shape)
     order = static_int("order", order, minimum=0)
     return _lookup(table, x, which, order, one_of("implementation", implementation, IMPLEMENTATIONS))
 
@@ -126,25 +127,29 @@ def lifted_contract(
 
 
 def _fused(table: Array, slots: Slots, weights: Array, order: int) -> Array:
-    """`[N, C, M]`, from rows `[rows, T, M]`, `[N, K]` slots and weights `[N, K, C]`."""
-    fixed = slots.implementation, slots.lift
+    """`[N, C, M]`, from coefficients `[*stack, rows, T, M]`, `[N, K]` slots and weights `[N, K, C]`."""
+    fixed = slots.implementation, slots.lift, table.shape[-3]
+
+    def end_to_end(table: Array) -> Array:
+        """Each rule reshapes for itself, because a `scan` would save a reshaped table at every step."""
+        return table.reshape(-1, *table.shape[-2:])
 
     @jax.custom_vjp
     def body(table: Array, row: Array, offset: Array, gate: Array | None, weights: Array) -> Array:
-        return primitives.contract(Slots(row, offset, gate, *fixed), table, {order: weights})
+        return primitives.contract(Slots(row, offset, gate, *fixed), end_to_end(table), {order: weights})
 
     def forward(out: Array, *arguments: Any) -> tuple[Any, ...]:
         return arguments
 
     def backward(saved: tuple[Any, ...], g: Array) -> tuple[Any, ...]:
         table, row, offset, gate, weights = saved
-        slots = Slots(row, offset, gate, *fixed)
-        for_weights, for_offset = primitives.pull(slots, table, weights, g, order)
+        slots, rows = Slots(row, offset, gate, *fixed), end_to_end(table)
+        for_weights, for_offset = primitives.pull(slots, rows, weights, g, order)
         return (
-            primitives.deposit(slots, g, {order: weights}, *table.shape[:2]),
+            primitives.deposit(slots, g, {order: weights}, *rows.shape[:2]).reshape(table.shape),
             None,
             for_offset,
-            None if gate is None else primitives.spread(slots, table, g, {order: weights}),
+            None if gate is None else primitives.spread(slots, rows, g, {order: weights}),
             for_weights,
         )
 
@@ -159,7 +164,7 @@ def _lookup(table: TableRecord, x: Array, which: Array | None, order: int, imple
     def local(table: TableRecord, x: Array, which: Array | None) -> Array:
         row, offset = (a.reshape(x.size, 1) for a in locate(table.knots, x, which, table.ends))
         weights = jnp.full_like(offset, order <= degree)[..., None]
-        out = _fused(_rows(table), Slots(row, offset, None, implementation), weights, min(order, degree))
+        out = _fused(table.coefficients, Slots(row, offset, None, implementation), weights, min(order, degree))
         return out.reshape(*x.shape, table.width)
 
     shape = jnp.broadcast_shapes(x.shape, _shape(which))
@@ -191,7 +196,7 @@ def _contract(
 
         row, offset = locate(table.knots, x, which, table.ends)
         slots = Slots(by_atom(row), by_atom(offset), by_atom(gate), implementation, lift)
-        out = _fused(_rows(table), slots, by_atom(weights), 0)
+        out = _fused(table.coefficients, slots, by_atom(weights), 0)
         return out.reshape(*leading, *out.shape[1:])
 
     shape = jnp.broadcast_shapes(x.shape, weights.shape[:-1], _shape(gate)[:-1], _shape(which))
@@ -231,25 +236,6 @@ def ends_for_points(table: TableRecord) -> ends.Ends:
     return tuple(name if name in ("nan", "periodic") else "tangent" for name in names.tolist())
 
 
-def _rows(table: TableRecord) -> Array:
-    return _with_straight_ends(table.coefficients).reshape(-1, *table.coefficients.shape[-2:])
-
-
-@jax.custom_jvp
-def _with_straight_ends(coefficients: Array) -> Array:
-    """Denies the tangent rows a gradient for their zero terms, which would bend them and can overflow."""
-    return coefficients
-
-
-@_with_straight_ends.defjvp
-def _(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    shape = primals[0].shape
-    xp: Any = jnp if jax.export.is_symbolic_dim(shape[-3]) else np
-    row, power = xp.arange(shape[-3])[:, None, None], xp.arange(shape[-2])[None, :, None]
-    is_free = ((row > 0) & (row < shape[-3] - 1)) | (power < 2)
-    return _with_straight_ends(*primals), jnp.where(jnp.broadcast_to(is_free, shape), tangents[0], 0)
-
-
 def _shape(array: Array | None) -> tuple[int, ...]:
     return () if array is None else array.shape
 
@@ -260,6 +246,11 @@ def _stretch(array: Any, shape: tuple[int, ...]) -> Any:
 
 def as_operand(name: str, value: Any, dtype: np.dtype) -> Array:
     """`value` as an array of the table's dtype. Only integers and Python numbers are converted."""
+    if type(value) is float:
+        return np.asarray(value, dtype)  # type: ignore[return-value]
+    is_array = type(value) is np.ndarray or (isinstance(value, Array) and not jax.typeof(value).weak_type)
+    if is_array and value.dtype == dtype:
+        return value  # a compiled function takes a NumPy array faster than `jnp.asarray` does
     array = jnp.asarray(value)
     is_python = all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(value))
     is_loose = is_python or jax.typeof(array).weak_type or not jnp.issubdtype(array.dtype, jnp.inexact)

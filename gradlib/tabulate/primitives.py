@@ -27,6 +27,7 @@ from gradlib._core.rules import vary_alike
 from gradlib.tabulate.kernels import dispatch
 from gradlib.tabulate.kernels.gating import Gate
 from gradlib.tabulate.kernels.xla_flat import total_of
+from gradlib.tabulate.straight_ends import masked_deposit, straightened
 
 Weights = dict[int, Any]
 
@@ -34,7 +35,8 @@ Weights = dict[int, Any]
 class Slots(NamedTuple):
     """Where the table is read: `row` and `offset` are `[N, K]`, and `gate` is `[N, K, M]` or None.
 
-    The gate's factors are `gate + lift`.
+    The gate's factors are `gate + lift`. `period` is the number of rows of each stacked table, if their end rows are to
+    stay straight.
     """
 
     row: Any
@@ -42,6 +44,7 @@ class Slots(NamedTuple):
     gate: Any
     implementation: str | None
     lift: int = 0
+    period: int | None = None
 
     def with_gate(self, gate: Any) -> "Slots":
         return self._replace(gate=gate, lift=0)
@@ -92,13 +95,15 @@ def _long_push(
 def _bind(primitive: Primitive, slots: Slots, *others: Any, **params: Any) -> list[Array]:
     gate, lift = ((), None) if slots.gate is None else ((slots.gate,), slots.lift)
     operands = vary_alike((slots.row, slots.offset, *gate, *others))
-    return primitive.bind(*operands, lift=lift, implementation=slots.implementation, **params)
+    return primitive.bind(*operands, lift=lift, implementation=slots.implementation, period=slots.period, **params)
 
 
-def _unpack(operands: Sequence[Any], lift: int | None, implementation: str | None) -> tuple[Slots, list[Any]]:
+def _unpack(
+    operands: Sequence[Any], lift: int | None, implementation: str | None, period: Any
+) -> tuple[Slots, list[Any]]:
     row, offset, *others = operands
     gate = None if lift is None else others.pop(0)
-    return Slots(row, offset, gate, implementation, lift or 0), others
+    return Slots(row, offset, gate, implementation, lift or 0, period), others
 
 
 def _primitive(name: str, shapes: Callable[..., list[tuple[int, ...]]], *, weights_from: int | None) -> Primitive:
@@ -116,8 +121,10 @@ def _primitive(name: str, shapes: Callable[..., list[tuple[int, ...]]], *, weigh
             return compiled(**params)(*operands)
 
     @primitive.def_effectful_abstract_eval
-    def _(*types: Any, lift: int | None, implementation: str | None, **params: Any) -> tuple[list[Any], set[Any]]:
-        slots, others = _unpack(types, lift, implementation)
+    def _(
+        *types: Any, lift: int | None, implementation: str | None, period: Any, **params: Any
+    ) -> tuple[list[Any], set[Any]]:
+        slots, others = _unpack(types, lift, implementation, period)
         like = slots.offset  # carries the dtype, the mesh and the axes that vary under shard_map
         atoms = None if name == "deposit" else next(filter(None, (t.sharding.spec[0] for t in types)), None)
         mesh = next((t.sharding.mesh for t in types if not t.sharding.mesh.empty), like.sharding.mesh)
@@ -130,12 +137,14 @@ def _primitive(name: str, shapes: Callable[..., list[tuple[int, ...]]], *, weigh
         return list(map(result, results)), dispatch.effects(name, implementation)
 
     def lower(
-        platform: str, ctx: Any, *values: Any, lift: int | None, implementation: str | None, **params: Any
+        platform: str, ctx: Any, *values: Any, lift: int | None, implementation: str | None, period: Any, **params: Any
     ) -> Any:
         def run(kernel: Callable[..., Any], *operands: Array) -> list[Array]:
-            slots, others = _unpack(operands, lift, implementation)
+            slots, others = _unpack(operands, lift, implementation, period)
             gate = [] if name == "spread" else [None if lift is None else Gate(slots.gate, lift)]
             others = others if weights_from is None else [*others[:weights_from], others[weights_from:]]
+            if name == "deposit" and period is not None:
+                kernel = functools.partial(masked_deposit, kernel, period)
             return jax.tree.leaves(kernel(slots.row, slots.offset, *gate, *others, **params))
 
         return dispatch.lower(name, implementation, platform, ctx, run, values)
@@ -157,13 +166,22 @@ _LONG_WAYS: dict[Primitive, Callable[..., list[Array]]] = {push_p: _long_push, p
 
 
 def _long_way(
-    primitive: Primitive, operands: Sequence[Any], free: Sequence[int], *, lift: Any, implementation: Any, orders: Any
+    primitive: Primitive,
+    operands: Sequence[Any],
+    free: Sequence[int],
+    *,
+    lift: Any,
+    implementation: Any,
+    period: Any,
+    orders: Any,
 ) -> Callable[..., list[Array]]:
     """`push` or `pull` in terms of the other primitives, as a function of the operands at the positions `free`."""
 
     def function(*values: Any) -> list[Array]:
         given = dict(zip(free, values))
-        slots, others = _unpack([given.get(i, operand) for i, operand in enumerate(operands)], lift, implementation)
+        slots, others = _unpack(
+            [given.get(i, operand) for i, operand in enumerate(operands)], lift, implementation, period
+        )
         return _LONG_WAYS[primitive](slots, *others, orders=orders)
 
     return function
@@ -179,12 +197,13 @@ def _weighted_jvp(
     *,
     lift: int | None,
     implementation: str | None,
+    period: int | None,
     orders: tuple[int, ...],
     **params: Any,
 ) -> tuple[list[Array], list[Any]]:
     """The rule of `contract`, `deposit` and `spread`, whose operands are some factors of F, and then the weights."""
-    slots, others = _unpack(primals, lift, implementation)
-    moved, dots = _unpack([_or_none(t) for t in tangents], lift, implementation)
+    slots, others = _unpack(primals, lift, implementation, period)
+    moved, dots = _unpack([_or_none(t) for t in tangents], lift, implementation, period)
     factors, weights = others[: -len(orders)], dict(zip(orders, others[-len(orders) :]))
     out = function(slots, *factors, weights, **params)
 
@@ -197,6 +216,7 @@ def _weighted_jvp(
     terms = [function(slots, *factors, merged, **params)] if merged else []
     for i, dot in enumerate(dots[: len(factors)]):
         if dot is not None:
+            dot = dot if i or function is deposit else straightened(dot, period)
             terms.append(function(slots, *factors[:i], dot, *factors[i + 1 :], weights, **params))
     if moved.gate is not None:
         terms.append(function(slots.with_gate(moved.gate), *factors, weights, **params))
@@ -204,15 +224,21 @@ def _weighted_jvp(
 
 
 def _expand_jvp(
-    primals: Sequence[Any], tangents: Sequence[Any], *, lift: int | None, implementation: Any, orders: tuple[int, ...]
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+    *,
+    lift: int | None,
+    implementation: Any,
+    period: Any,
+    orders: tuple[int, ...],
 ) -> tuple[list[Array], list[Any]]:
-    slots, [table, y] = _unpack(primals, lift, implementation)
-    moved, [table_dot, y_dot] = _unpack([_or_none(t) for t in tangents], lift, implementation)
+    slots, [table, y] = _unpack(primals, lift, implementation, period)
+    moved, [table_dot, y_dot] = _unpack([_or_none(t) for t in tangents], lift, implementation, period)
     raised = () if moved.offset is None else tuple(order + 1 for order in orders)
     out = expand(slots, table, y, orders + raised)
     terms = [{order - 1: out[order] * moved.offset[..., None] for order in raised if order in out}]
     if table_dot is not None:
-        terms.append(expand(slots, table_dot, y, orders))
+        terms.append(expand(slots, straightened(table_dot, period), y, orders))
     if y_dot is not None:
         terms.append(expand(slots, table, y_dot, orders))
     if moved.gate is not None:
@@ -243,6 +269,7 @@ def _transpose(
     *operands: Any,
     lift: int | None,
     implementation: str | None,
+    period: int | None,
     orders: tuple[int, ...],
     **table_shape: int,
 ) -> list[Any]:
@@ -250,12 +277,12 @@ def _transpose(
     given = {d: g for d, g in zip(orders, cotangents) if type(g) is not ad.Zero}
     if not given:
         return [None] * len(operands)
-    slots, others = _unpack(operands, lift, implementation)
+    slots, others = _unpack(operands, lift, implementation, period)
     weights = given if primitive is expand_p else dict(zip(orders, others[-len(orders) :]))
     if primitive is contract_p:
         table, y = others[0], cotangents[0]
     elif primitive is deposit_p:
-        table, y = cotangents[0], others[0]
+        table, y = straightened(cotangents[0], period), others[0]
     else:
         table, y = others[:2]
         slots = slots.with_gate(cotangents[0]) if primitive is spread_p else slots

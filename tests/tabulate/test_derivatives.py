@@ -9,7 +9,7 @@ import pytest
 from gradlib import Table
 from gradlib.tabulate import contract, lookup, primitives
 from gradlib.tabulate.locating import locate
-from tests.quick import quick_jit
+from tests.quick import quick_jit, slow_unless
 from tests.tabulate.oracle import KNOTS, assert_close, plain_contract, plain_lookup, random_table, slots
 
 FWD, REV = jax.jacfwd, jax.jacrev
@@ -128,6 +128,23 @@ def test_the_gradient_in_x_transposes_in_whatever_it_is_linear_in(free):
 
     got = quick_jit(jax.linear_transpose(ours, given[free]))(x)
     assert_close(got, quick_jit(lambda value: jax.vjp(plain, value)[1](x))(given[free]))
+
+
+@pytest.mark.parametrize("modes", slow_unless([(REV,)], [(REV,), (FWD,), (REV, REV), (FWD, REV), (REV, FWD)]))
+def test_a_few_points_in_a_long_stack_leave_every_end_row_straight(modes):
+    rng = np.random.default_rng(6)
+    members, x = [random_table(rng, 1).padded(9) for _ in range(2)], np.array([-2.0, 0.5, 3.0])
+    direction = rng.normal(size=(2, 2, 11, 6, 1))
+
+    def loss(read, s):
+        stack = Table.stack(members)
+        return jnp.sin(read(Table(stack.knots, stack.coefficients + jnp.tensordot(s, direction, 1)), x + s[0])).sum()
+
+    def plain(stack, x):
+        return plain_lookup(Table(KNOTS, jnp.delete(stack.coefficients[1], np.arange(1, 5), axis=0)), x)
+
+    want = nest([FWD] * len(modes), functools.partial(loss, plain))
+    assert_close(nest(modes, functools.partial(loss, functools.partial(lookup, which=1))), want)
 
 
 def test_a_gradient_claims_no_error():

@@ -57,6 +57,29 @@ def test_rows_are_found_on_and_beside_any_knots(widths):
     assert_close(lookup(table, x), jax.jit(plain_lookup)(table, x))
 
 
+@settings(max_examples=8)
+@given(seed=st.integers(0, 999), unevenness=st.sampled_from([0, 0.12, 0.45]))
+def test_many_points_find_their_rows_whether_or_not_the_knots_are_even(seed, unevenness):
+    rng = np.random.default_rng(seed)
+    knots = (np.arange(20) + unevenness * rng.uniform(-1, 1, 20)) * rng.uniform(0.1, 1) - 3
+    table, beside = random_table(rng, 1, knots), [np.nextafter(knots, side) for side in (-99, 99)]
+    x = np.resize(np.concatenate([knots, *beside, rng.uniform(-9, 29, 999)]), 4096)
+    assert_close(lookup(table, x), jax.jit(plain_lookup)(table, x))
+    assert np.isfinite(lookup(table, np.resize([-1e300, 1e300, np.nan], 4096))[:3, 0]).tolist() == [True, True, False]
+
+
+@pytest.mark.slow
+def test_many_points_on_even_knots_under_vmap_and_grad(rng):
+    stack = Table.stack([random_table(rng, 1, np.linspace(0, 2, 20) ** power) for power in (1, 2)])
+    x = rng.uniform(-1, 5, (2, 4096))
+
+    def both(read):
+        gradient = jax.grad(lambda table, x: jnp.sin(read(table, x)).sum(), (0, 1))
+        return quick_jit(lambda: (jax.vmap(gradient)(stack, x), jax.vmap(gradient, (None, 0))(stack[0], x)))()
+
+    assert_close(both(lookup), both(plain_lookup))
+
+
 def test_float32_next_to_knots():
     table = Table.fit(lambda x: jnp.sin(x)[None], -1.0, 30.0, tol=1e-5, dtype="float32")
     knots = np.asarray(table.knots)

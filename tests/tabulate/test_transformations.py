@@ -201,6 +201,17 @@ def test_tables_are_built_on_a_symbolic_number_of_knots():
     assert_close(quick_jit(exported.call)(knots), quick_jit(rebuilt)(knots), 1e-10)
 
 
+@pytest.mark.parametrize("stack", slow_unless([(2,)], [(), (2,)]))
+def test_the_gradient_through_a_scan_does_not_save_the_table_at_each_step(stack):
+    table = Table(jax.ShapeDtypeStruct((*stack, 1001), float), jax.ShapeDtypeStruct((*stack, 1002, 6, 1), float))
+
+    def last(table):
+        return jax.lax.scan(lambda y, _: (y + table(y, which=1 if stack else None)[0], None), 0.1, length=500)[0]
+
+    plan = quick_jit(jax.grad(last)).lower(table).compile().memory_analysis()
+    assert plan.temp_size_in_bytes < 10 * table.coefficients.size * 8
+
+
 def test_memory_has_no_slots_by_width_term_at_second_order():
     atoms, count, width = 2048, 128, 128
     table = Table(jax.ShapeDtypeStruct((65,), float), jax.ShapeDtypeStruct((66, 6, width), float))
