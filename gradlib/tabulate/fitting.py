@@ -66,18 +66,6 @@ class Fitter:
 
     def _obstacle(self, last: _Attempt, asked: str) -> str | None:
         """Why no number of rows could meet the target, if that is known."""
-        if self._is_periodic:
-            gap = abs(self._scanned[-1] - self._scanned[0])
-            if isinstance(self._target, Bounds):
-                excess = self._target.excess(gap[None, None], self._scanned[None, -1:], self._scanned[None, :0])[0]
-            else:
-                excess = self._sizes.relative(gap, self._scanned[-1]) / self._target
-            if (excess[: self._order + 1] > _ACCEPT).any() and getattr(self._target, "atol", True):
-                order = int(np.argmax(excess[: self._order + 1]))
-                return (
-                    f"cannot meet {asked} with outside='periodic': the {QUANTITIES[order]} of fn differs by "
-                    f"{gap[order].max():.2g} between the two ends. Give the period exactly, or raise the tolerance"
-                )
         if isinstance(self._target, Bounds) and not self._target.atol:
             points = np.union1d(last.knots, self._scan)
             signs = np.sign(self._sample(points)[:, : self._order + 1])
@@ -88,6 +76,17 @@ class Fitter:
                     f"cannot meet {asked}: the {QUANTITIES[order]} of fn passes through zero near "
                     f"x = {points[point]:.6g} (output {output}), where rtol alone allows no error at all. Give atol as "
                     "well, or tol in place of rtol"
+                )
+        if self._is_periodic:
+            gap, at_end = abs(self._scanned[-1] - self._scanned[0]), self._scanned[None, -1:]
+            if isinstance(self._target, Bounds):
+                excess = self._target.excess(gap[None, None], at_end, at_end)[0, : self._order + 1]
+            else:
+                excess = self._sizes.relative(gap, self._scanned[-1])[: self._order + 1] / self._target
+            if excess.max() > _ACCEPT:
+                return (
+                    f"cannot meet {asked} with outside='periodic': the {QUANTITIES[excess.argmax()]} of fn differs by "
+                    f"{gap[excess.argmax()].max():.2g} between the ends. Give the period exactly"
                 )
         return None
 

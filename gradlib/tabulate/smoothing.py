@@ -17,6 +17,7 @@ _DEGREE = 5
 _WITHIN_ROUNDING = 1.9  # standard deviations; the error of rounding is at most the root of 3
 _FAR = 3  # standard deviations
 _SHARE_OF_WORST = 0.01  # a bad row disturbs those around it, which may need no knot once it has one
+_KNOTS_OF_A_JUMP = 8  # a spline needs more than this to follow one
 _OPEN_SEAM = 8  # standard deviations
 
 
@@ -26,7 +27,7 @@ def fitted(x: Any, y: Any, deviation: Any, is_periodic: bool) -> tuple[np.ndarra
     sites, first, site_of = np.unique(x, return_index=True, return_inverse=True)
     if len(sites) < (least := 4 if is_periodic else 2):
         raise ValueError(f"x must hold {least} or more different points, but held {len(sites)}")
-    splines = []
+    curves = []
     for column, values in enumerate(y.T):
         # Samples at one point count as their weighted mean.
         given = np.ones_like(values) if deviation is None else _at_least_rounding(deviation[:, column], values)
@@ -42,11 +43,46 @@ def fitted(x: Any, y: Any, deviation: Any, is_periodic: bool) -> tuple[np.ndarra
         errors = _at_least_rounding(errors, means)
         if is_periodic:
             _join_ends(points, means, errors, column)
-        splines.append(_spline(points, means, errors, is_periodic))
+        curves.append(_curve(points, means, errors, is_periodic))
 
-    knots = np.unique(np.concatenate([spline.t for spline in splines]).clip(sites[0], sites[-1]))
-    terms = np.array([[spline(knots, p) / math.factorial(p) for p in range(_DEGREE + 1)] for spline in splines]).T
+    knots = np.unique(np.concatenate([curve.x for curve in curves]))
+    terms = np.stack([_taylor_terms(curve, knots) for curve in curves], axis=-1)
     return knots, hermite.with_tangents(terms[:-1], terms[0, :2], terms[-1, :2])
+
+
+def _curve(x: np.ndarray, y: np.ndarray, errors: np.ndarray, is_periodic: bool) -> interpolate.PPoly:
+    """The spline of one column. A constant end, like the zeros beyond a cutoff, is left out if that saves many knots.
+
+    Such an end often begins with a jump in the value or a derivative, around which one spline would ripple.
+    """
+    spline, first, stop = _spline(x, y, errors, is_periodic), 0, len(x)
+    changes = np.flatnonzero(np.diff(y)) + 1
+    for side in (0, -1) if changes.size and not is_periodic else ():
+        part = slice(first, changes[-1]) if side else slice(changes[0], stop)
+        if len(x[part]) > _DEGREE and len(x[part]) < stop - first - 1:
+            shorter = _spline(x[part], y[part], errors[part], is_periodic)
+            if len(shorter.t) + _KNOTS_OF_A_JUMP < len(spline.t):
+                spline, first, stop = shorter, part.start, part.stop
+
+    knots = np.unique(spline.t.clip(x[first], x[stop - 1]))
+    terms = _taylor_terms(spline, knots)
+    rows, at_ends = terms[:-1], terms[[0, -1], :3] * [1, 1, 2]
+    if first:
+        points = x[[0, first - 1, first]]
+        knots, rows = np.append(points[:-1], knots), np.vstack([_rows(points, [[y[0], 0, 0]] * 2 + [at_ends[0]]), rows])
+    if stop < len(x):
+        points = x[[stop - 1, stop, -1]]
+        knots, rows = np.append(knots, points[1:]), np.vstack([rows, _rows(points, [at_ends[1]] + [[y[-1], 0, 0]] * 2)])
+    return interpolate.PPoly(rows.T[::-1], knots)
+
+
+def _rows(knots: np.ndarray, samples: list[Any]) -> np.ndarray:
+    """`[rows, terms]` that match a value, a slope and a curvature at each knot."""
+    return hermite.interpolate(knots, np.array(samples)[..., None], is_exact=True)[1:-1, :, 0]
+
+
+def _taylor_terms(curve: Any, x: np.ndarray) -> np.ndarray:
+    return np.stack([curve(x, power) / math.factorial(power) for power in range(_DEGREE + 1)], axis=1)
 
 
 def _spline(x: np.ndarray, y: np.ndarray, errors: np.ndarray, is_periodic: bool) -> interpolate.BSpline:

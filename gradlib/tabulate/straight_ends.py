@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -36,8 +37,9 @@ def masked_deposit(
 
 
 def _masked(terms: Array, row: Array | None = None, *, period: int) -> Array:
-    place = (jnp.arange(terms.shape[-3]) if row is None else row)[:, None, None] % period
-    is_free = ((place > 0) & (place < period - 1)) | (jnp.arange(terms.shape[-2]) < 2)[None, :, None]
+    xp: Any = jnp if jax.export.is_symbolic_dim(terms.shape[-3]) else np
+    place = (xp.arange(terms.shape[-3]) if row is None else row)[:, None, None] % period
+    is_free = ((place > 0) & (place < period - 1)) | (np.arange(terms.shape[-2]) < 2)[None, :, None]
     return jnp.where(jnp.broadcast_to(is_free, terms.shape), terms, 0)
 
 

@@ -51,8 +51,19 @@ def test_the_three_functions_of_an_eam_file():
     columns = np.stack([density(r) * (r < 4.4), r * pair(r) * (r < 3.25)], axis=1)
     found = by_scipy(Table.from_data(r, six_digits(columns), outside="zero"))(r, 2)
     for column, exact, cutoff in (0, density, 4.4), (1, pair * np.polynomial.Polynomial([0, 1]), 3.25):
-        away = abs(r - cutoff) > 0.05  # the curvature jumps at the cutoff, and a table's cannot
+        away = abs(r - cutoff) > r[1]  # the curvature jumps at the cutoff, and a table's cannot
         assert_close(found[away, column], (exact.deriv(2)(r) * (r < cutoff))[away], 2e-3)
+
+
+@pytest.mark.parametrize("rounded", [six_digits, lambda y: y.round(6)], ids=["digits", "decimals"])
+def test_a_capped_and_truncated_pair_does_not_ripple(rounded):
+    r = np.linspace(0, 7, 4000)
+    (value, curvature), inside = morse(r.clip(1.5)), (r > 1.5) & (r < 5.5)
+    curve = by_scipy(table := Table.from_data(r, rounded(value * (r < 5.5))))
+    assert_close(curve(r, 2)[:, 0], curvature * inside, 2e-3)
+    knots = np.asarray(table.knots)[1:-1]
+    for order in range(3):
+        np.testing.assert_allclose(curve(np.nextafter(knots, 0), order), curve(knots, order), atol=1e-6)
 
 
 def test_a_steep_wall_hides_no_error_in_the_well():

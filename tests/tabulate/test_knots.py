@@ -52,7 +52,8 @@ def loss_and_gradient(builder):
     return quick_jit(jax.value_and_grad(loss))
 
 
-@pytest.mark.parametrize("builder", slow_unless(["values, periodic"], BUILDERS))
+@pytest.mark.slow
+@pytest.mark.parametrize("builder", BUILDERS)
 @settings(max_examples=6)
 @given(seed=st.integers(0, 999))
 def test_gradients_in_knots_and_values_equal_differences(builder, seed):

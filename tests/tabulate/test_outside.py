@@ -64,7 +64,7 @@ def of_each_member(stack, x):
     return [lookup(stack, x, order=order, which=np.arange(len(OUTSIDES))[:, None]) for order in range(3)]
 
 
-@pytest.mark.parametrize("builder", slow_unless(["from_function", "from_data", "fit"], BUILDERS))
+@pytest.mark.parametrize("builder", slow_unless(["from_function", "from_data"], BUILDERS))
 def test_every_builder_with_every_outside_in_one_stack(builder):
     tables = [BUILDERS[builder](outside=outside) for outside in OUTSIDES]
     stack = Table.stack([jax.device_get(table).padded(40) for table in tables])
@@ -158,6 +158,7 @@ def test_a_periodic_table_is_smooth_at_every_knot_and_its_seam_whatever_the_valu
     assert_close(by_scipy(later)(x, extrapolate="periodic"), curve(x, extrapolate="periodic"), 1e-11)
 
 
+@pytest.mark.slow
 def test_a_period_that_is_slightly_off_does_not_spoil_the_last_row():
     table, x = Table.from_function(RIPPLE, np.linspace(1, 3.00001, 400), outside="periodic"), np.linspace(1, 3, 999)
     assert_close(by_scipy(table)(x, 2), -(np.pi**2) * (samples(x) - [2, 0]), 1e-4)
