@@ -28,9 +28,10 @@ def masked_deposit(
     kernel: Callable[..., Array], period: int, row: Array, *others: Any, rows: int, **params: Any
 ) -> Array:
     """The gradient that a `deposit` kernel gives, without those terms."""
-    if any(map(jax.export.is_symbolic_dim, (rows, row.size))) or 2 * row.size > rows:
+    if any(map(jax.export.is_symbolic_dim, (rows, row.size))) or rows != period or 2 * row.size > rows:
         return _masked(kernel(row, *others, rows=rows, **params), period=period)
-    # Each of a few slots gets a row of its own. XLA then adds those into a running total, in place.
+    # Each of a few slots gets a row of its own. XLA then adds those into a running total, in place. It cannot do so
+    # for a stack, whose gradient is reshaped first.
     own = kernel(jnp.arange(row.size, dtype="int32").reshape(row.shape), *others, rows=row.size, **params)
     total = jnp.zeros((rows, *own.shape[1:]), own.dtype)
     return total.at[row.ravel()].add(_masked(own, row.ravel(), period=period), wrap_negative_indices=False)

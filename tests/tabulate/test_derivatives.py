@@ -138,7 +138,7 @@ def test_the_gradient_in_x_transposes_in_whatever_it_is_linear_in(free):
 
 
 @pytest.mark.parametrize("modes", slow_unless([(REV,)], [(REV,), (FWD,), (REV, REV), (FWD, REV), (REV, FWD)]))
-def test_a_few_points_in_a_long_stack_leave_every_end_row_straight(modes):
+def test_a_few_points_in_a_long_table_or_stack_leave_every_end_row_straight(modes):
     rng = np.random.default_rng(6)
     members, x = [random_table(rng, 1).padded(9) for _ in range(2)], np.array([-2.0, 0.5, 3.0])
     direction = rng.normal(size=(2, 2, 11, 6, 1))
@@ -151,7 +151,8 @@ def test_a_few_points_in_a_long_stack_leave_every_end_row_straight(modes):
         return plain_lookup(Table(members[1].knots[4:], jnp.delete(stack.coefficients[1], np.arange(1, 5), axis=0)), x)
 
     want = nest([FWD] * len(modes), functools.partial(loss, plain))
-    assert_close(nest(modes, functools.partial(loss, functools.partial(lookup, which=1))), want)
+    for read in functools.partial(lookup, which=1), lambda stack, x: lookup(stack[1], x):
+        assert_close(nest(modes, functools.partial(loss, read)), want)
 
 
 def test_a_gradient_claims_no_error():
