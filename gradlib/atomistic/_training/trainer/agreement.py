@@ -22,6 +22,7 @@ from gradlib.atomistic.formats.short_range_table import read_short_range_table
 
 _SE_ATTEN_V2 = {"type": "se_atten", "tebd_input_mode": "strip", "smooth_type_embedding": True}
 _PAIR_TABLE = ("use_srtab", *nodes.ZBL_OPTIONS)
+_CHECKED_ELSEWHERE = ("type_map", "fitting_net.atom_ener", *_PAIR_TABLE)
 
 
 def require_agreement(section: Section, model: DeepModel, types: list[int]) -> None:
@@ -76,11 +77,7 @@ def _other_values(given: Section, own: dict[str, Any]) -> Iterator[tuple[Section
     # The two keys that come first change the meaning of others.
     for key in sorted(given.entries, key=lambda key: key not in ("type", "stripped_type_embedding")):
         value, own_value = given.entries[key], own.get(key)
-        is_checked_elsewhere = given.name(key).removeprefix("model.") in (
-            "type_map",
-            "fitting_net.atom_ener",
-            *_PAIR_TABLE,
-        )
+        is_checked_elsewhere = given.name(key).removeprefix("model.") in _CHECKED_ELSEWHERE
         if value is None or is_checked_elsewhere or (key == "sel" and own_value and str(value).startswith("auto")):
             continue
         if isinstance(own_value, dict):
@@ -98,9 +95,8 @@ def _other_values(given: Section, own: dict[str, Any]) -> Iterator[tuple[Section
 
 def _is_rounded(value: Any, own_value: Any) -> bool:
     """A TensorFlow graph holds its cutoffs in float32."""
-    return (
-        isinstance(value, int | float) and isinstance(own_value, float) and abs(value - own_value) <= 1e-6 * abs(value)
-    )
+    are_numbers = isinstance(value, int | float) and isinstance(own_value, float)
+    return are_numbers and abs(value - own_value) <= 1e-6 * abs(value)
 
 
 def _check_pair_table(section: Section, model: DeepModel, types: list[int]) -> None:

@@ -23,12 +23,8 @@ def owning_files(options: TrainingInput, output: str | None, inputs: list[str]) 
             f"cannot write {output}: it must end in .dp or .yaml, from which `dp convert-backend` makes the others"
         )
     outputs += map(str, [options.curve_path, picture_path(options.curve_path)])
-    data = [
-        path
-        for section in (options.training_data, options.validation_data)
-        if section
-        for path in section.items("systems")
-    ]
+    sections = filter(None, [options.training_data, options.validation_data])
+    data = [path for section in sections for path in section.items("systems")]
     inputs = [*inputs, *data, *(path.partition("#")[0] for path in data), options.model.text("use_srtab", "")]
     for path in map(Path, outputs):
         if checkpoints.step_of(path, prefix) is not None:
