@@ -34,7 +34,10 @@ class TableRecord:
     knots: Float[Array, "*stack rows+1"]
     coefficients: Float[Array, "*stack rows+2 terms M"]
     seal: Float[Array, "*stack 5"] = _UNMEASURED
-    """The three errors, and a checksum of the table that they were measured on. Zeros if they never were."""
+    """The three errors, and a checksum of the table that they were measured on. Zeros if they never were.
+
+    Users' checkpoints store this leaf under its name, so the name must stay.
+    """
     ends: Ends = dataclasses.field(default=TANGENTS, metadata={"static": True})
 
     def __post_init__(self) -> None:

@@ -82,6 +82,12 @@ def test_a_prepared_model_runs_on_tables_only_up_to_their_order(wide):
         jax.eval_shape(lambda model: model.prepared(), wide)
 
 
+def test_a_model_can_be_prepared_while_another_function_is_traced(wide):
+    model, made = wide.with_parameters(wide.parameters), []
+    jax.eval_shape(lambda: made.append(model.prepared()))
+    assert made[0].is_tabulated and not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(made))
+
+
 def test_a_prepared_model_refuses_to_be_trained(wide):
     prepared, arguments = wide.prepared(), (FEW[0], FEW[2], wide.neighbors(*FEW))
     for attempt in (

@@ -425,7 +425,7 @@ class Potential:
         If the model's tables do not serve that order, it runs on the networks. Host functions need no such call.
         """
         order = static_int("order", order, minimum=0)
-        with own_precision(single("prepared", static("the model", self))):
+        with own_precision(single("prepared", static("the model", self))), jax.core.eval_context():
             return Potential(self.core.prepared(order), is_prepared=True)
 
     @property

@@ -143,7 +143,7 @@ class Runner:
 
     @functools.cached_property
     def _variants(self) -> list[Variant]:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), jax.core.eval_context():  # they are kept, so they must not be traced
             return list(self.model.host_variants(self._order))
 
     def with_retries(

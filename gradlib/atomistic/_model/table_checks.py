@@ -25,7 +25,7 @@ from gradlib.tabulate.record import TableError, with_error
 
 # Errors of the slope beyond this, and beyond four times `tol`, are NaN in compiled code. The error in the forces is
 # about a tenth of it. A tighter bound would stop training runs that move the weights between two refits of the knots.
-_WORST_TRACED_SLOPE = 5e-4
+_WORST_TRACED_SLOPE = 2e-4
 
 
 def fingerprint(arrays: Any, xp: Any) -> Any:
