@@ -30,12 +30,11 @@ from gradlib.atomistic._engine.hessian_rows import hessian_rows
 from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.runner import Progress
 from gradlib.atomistic._engine.traced import Check
-from gradlib.atomistic._model import graph_rules, source, table_checks, tables, writing
+from gradlib.atomistic._model import graph_rules, table_checks, tables, writing
 from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.completing import completed
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
-from gradlib.atomistic._runtime.forks import jax_can_run
 from gradlib.atomistic._runtime.tracing import STATIC, pytree
 from gradlib.atomistic._runtime.warning import warn
 from gradlib.tabulate.hermite import ORDERS
@@ -549,18 +548,6 @@ class Potential:
 
     def __repr__(self) -> str:
         return f"Potential({self.core!r}{', prepared' * self.is_prepared})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """In NumPy arrays, since JAX's own would be unpickled as float32 wherever `jax_enable_x64` is off."""
-        keys = np.reshape(self.core.source_key, (-1, 4)) if isinstance(self.core, DeepModel) else ()  # type: ignore[arg-type]
-        return vars(self) | {"core": jax.device_get(self.core), "sources": list(map(source.recalled, keys))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for each in state["sources"]:
-            source.remembered(each)
-        with jax.enable_x64(True):  # a forked worker that raised here would leave its caller waiting
-            core = jax.device_put(state["core"]) if jax_can_run() else state["core"]
-        vars(self).update(core=core, is_prepared=state["is_prepared"])
 
 
 def traceable(potential: Potential) -> LocalModel:

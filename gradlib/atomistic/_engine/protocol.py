@@ -10,6 +10,7 @@ from jax import Array
 
 from gradlib.atomistic._neighbors.layout import Layout, ListSpec
 from gradlib.atomistic._neighbors.slots import Slots
+from gradlib.atomistic._runtime.forks import jax_can_run
 
 
 class Sites(NamedTuple):
@@ -180,3 +181,13 @@ class LocalModel:
     @property
     def default_fparam(self) -> Array | None:
         return None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """In NumPy arrays, since JAX's own would be unpickled as float32 wherever `jax_enable_x64` is off."""
+        return vars(jax.device_get(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if jax_can_run():  # a forked worker that raised here would leave its caller waiting
+            with jax.enable_x64(True):
+                vars(self).update(vars(jax.device_put(self)))

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._engine.protocol import HessianFactors, LocalModel, Sites, Variant
-from gradlib.atomistic._model import fused_gradients, prepared, table_checks, tables
+from gradlib.atomistic._model import fused_gradients, prepared, source, table_checks, tables
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.site_energy import site_energies, site_features
 from gradlib.atomistic._model.site_hessian import has_factors, hessian_factors, site_hessian
@@ -34,6 +34,15 @@ class DeepModel(Model, LocalModel):
         )  # or it is a tree of axes
         form = ("tabulated" if self.is_tabulated else "dense") + (f", ensemble of {shape[0]}" if shape else "")
         return f"{kinds}, type_map={list(self.type_map)}, rcut={self.rcut:g}, sel={sel}, dtype={dtype}, {form}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        keys = np.asarray(self.source_key).reshape(-1, 4)
+        return super().__getstate__() | {"sources": list(map(source.recalled, keys))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for each in state.pop("sources"):
+            source.remembered(each)
+        super().__setstate__(state)
 
     @property
     def list_spec(self) -> ListSpec:
