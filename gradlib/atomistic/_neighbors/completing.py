@@ -107,7 +107,9 @@ def _all_pairs(
     limits = -_ROUNDING * np.square(layout.cutoffs, dtype=np.float32)
     left_out = scores[np.arange(shape[0]), :, widths] >= limits[:, None, None]
     kind, rank = np.nonzero(np.arange(shape[2]) < widths.max(0)[:, None])
-    rows = jnp.where(scores[..., None] >= limits.min(), found, np.int32([n, 0, 0, 0]))[kind, :, rank].swapaxes(0, 1)
+    rows = jnp.where(scores[..., None] >= limits.min(), found, np.array([n, 0, 0, 0], np.int32))[
+        kind, :, rank
+    ].swapaxes(0, 1)
     return rows[..., 0], rows[..., 1:], ((radius <= _LARGEST_RADIUS) & ~left_out.any()).astype(jnp.int32)
 
 

@@ -12,21 +12,24 @@ from jax import Array
 from gradlib._core.rules import vary_alike
 
 T = TypeVar("T")
+C = TypeVar("C", bound=type)
 
 STATIC = {"static": True}
 """The metadata of a dataclass field that is part of the pytree's structure."""
 
 
-def pytree(cls: type[T]) -> type[T]:
+def pytree(cls: C) -> C:
     """Registers a dataclass as a pytree that `jax.export` can serialise."""
     jax.tree_util.register_dataclass(cls)
     codec: Any = {"serialize_auxdata": pickle.dumps, "deserialize_auxdata": pickle.loads}
-    return jax.export.register_pytree_node_serialization(cls, serialized_name=f"gradlib.{cls.__name__}", **codec)
+    jax.export.register_pytree_node_serialization(cls, serialized_name=f"gradlib.{cls.__name__}", **codec)
+    return cls
 
 
-def exportable(cls: type[T]) -> type[T]:
+def exportable(cls: C) -> C:
     """The same for a named tuple."""
-    return jax.export.register_namedtuple_serialization(cls, serialized_name=f"gradlib.{cls.__name__}")
+    jax.export.register_namedtuple_serialization(cls, serialized_name=f"gradlib.{cls.__name__}")
+    return cls
 
 
 def broadcasting(function: Callable[..., T]) -> Callable[..., T]:

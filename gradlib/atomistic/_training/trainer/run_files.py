@@ -1,7 +1,6 @@
 """The files that a run writes. They are never its inputs, and no other run may use them at the same time."""
 
 import contextlib
-import fcntl
 import itertools
 import os
 from collections.abc import Iterator
@@ -51,6 +50,8 @@ def _locked(path: Path) -> Iterator[None]:
     lock = path.with_name(f".{path.name}.lock")
     with lock.open("a") as file:
         try:
+            import fcntl
+
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(file.fileno()), lock.stat()):  # its last owner has just removed it
                 raise BlockingIOError
@@ -58,12 +59,13 @@ def _locked(path: Path) -> Iterator[None]:
             raise ValueError(
                 f"{path} is in use by another run; wait until that run ends, or start this one in another folder"
             ) from None
-        except OSError as error:  # some clusters' file systems have no locks
-            warn(f"the run cannot lock its files ({error.strerror}); do not start another run in the same folder")
+        except (OSError, ImportError) as error:  # Windows and some clusters' file systems have no such locks
+            warn(f"the run cannot lock its files ({error}); do not start another run in the same folder")
         try:
             yield
         finally:
-            lock.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                lock.unlink()
 
 
 def set_aside_earlier_run(options: TrainingInput) -> None:
