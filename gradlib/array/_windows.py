@@ -12,7 +12,7 @@ from jax.core import max_dim, min_dim
 from gradlib.array._operands import Shape
 
 
-class Run(NamedTuple):
+class AxisRange(NamedTuple):
     """Positions along one axis, like a `range` whose numbers may be the symbolic sizes of `jax.export`."""
 
     first: int
@@ -20,7 +20,7 @@ class Run(NamedTuple):
     step: int = 1
 
     @classmethod
-    def of(cls, item: slice, n: int) -> "Run":
+    def of(cls, item: slice, n: int) -> "AxisRange":
         """The positions that `item` takes of `n`."""
         step = item.step or 1
         lowest, highest = (0, n) if step > 0 else (-1, n - 1)
@@ -46,17 +46,17 @@ class Window:
     """The positions `runs` of an array of shape `whole`, seen as an array of `shape`."""
 
     whole: Shape
-    runs: tuple[Run, ...]
+    runs: tuple[AxisRange, ...]
     shape: Shape
 
     @classmethod
-    def of(cls, whole: Sequence[int], runs: Sequence[Run]) -> "Window":
+    def of(cls, whole: Sequence[int], runs: Sequence[AxisRange]) -> "Window":
         return cls(tuple(whole), tuple(runs), tuple(run.length for run in runs))
 
     @classmethod
     def inside(cls, whole: Sequence[int], margins: Sequence[Shape]) -> "Window":
         """What is left of `whole` within one `(before, after)` for each axis."""
-        return cls.of(whole, [Run(a, max_dim(0, n - a - b)) for n, (a, b) in zip(whole, margins, strict=True)])
+        return cls.of(whole, [AxisRange(a, max_dim(0, n - a - b)) for n, (a, b) in zip(whole, margins, strict=True)])
 
     def cut(self, array: jax.Array) -> jax.Array:
         starts, stops, steps = ([run.rising()[i] for run in self.runs] for i in range(3))
@@ -64,12 +64,14 @@ class Window:
 
     def embed(self, part: jax.Array, fill: jax.Array | None = None) -> jax.Array:
         """`part` in its place, and `fill` or 0 elsewhere."""
-        widths = [(start, n - stop, step - 1) for (start, stop, step), n in zip(map(Run.rising, self.runs), self.whole)]
+        widths = [
+            (start, n - stop, step - 1) for (start, stop, step), n in zip(map(AxisRange.rising, self.runs), self.whole)
+        ]
         return lax.pad(self._as_box(part), part.dtype.type(0) if fill is None else fill, widths)
 
     def replace(self, array: jax.Array, part: jax.Array) -> jax.Array:
         """`array` with `part`, which may need broadcasting, in its place."""
-        part, spans = jnp.broadcast_to(part, self.shape), list(map(Run.rising, self.runs))
+        part, spans = jnp.broadcast_to(part, self.shape), list(map(AxisRange.rising, self.runs))
         if all(step == 1 for _, _, step in spans):
             return lax.dynamic_update_slice(array, self._as_box(part), [start for start, _, _ in spans])
         return jnp.where(self.embed(jnp.ones(self.shape, bool)), self.embed(part), array)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_int, static_ints
 from gradlib.array._operands import Operand, Shape, alike, as_array, per_axis, require_broadcast
-from gradlib.array._windows import Run, Window
+from gradlib.array._windows import AxisRange, Window
 
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 
@@ -26,7 +26,7 @@ def slice(input_: Operand, begin: Sequence[int], size: Sequence[int]) -> jax.Arr
     """
     x = as_array("input_", input_)
     starts, sizes = per_axis("begin", begin, x.ndim, minimum=0), per_axis("size", size, x.ndim, minimum=-1)
-    runs = [Run(start, n - start if length == -1 else length) for start, length, n in zip(starts, sizes, x.shape)]
+    runs = [AxisRange(start, n - start if length == -1 else length) for start, length, n in zip(starts, sizes, x.shape)]
     if any(run.first > n or run.first + run.length > n for run, n in zip(runs, x.shape)):
         raise ValueError(f"begin and size must stay inside shape {x.shape}, but were {list(starts)} and {list(sizes)}")
     return _cut(x, Window.of(x.shape, runs))
@@ -166,7 +166,7 @@ def _strided_window(
     gap = items.index(...) if ... in items else len(items)
     items[gap : gap + 1] = [builtins.slice(None)] * (len(whole) - used)
 
-    runs: list[Run] = []
+    runs: list[AxisRange] = []
     shape = []
     for item in items:
         if item is None:
@@ -174,10 +174,10 @@ def _strided_window(
             continue
         n = whole[len(runs)]
         if isinstance(item, builtins.slice):
-            runs.append(Run.of(item, n))
+            runs.append(AxisRange.of(item, n))
             shape.append(runs[-1].length)
         elif -n <= item < n:
-            runs.append(Run(item + n if item < 0 else item, 1))
+            runs.append(AxisRange(item + n if item < 0 else item, 1))
         else:
             raise ValueError(f"begin must lie in [{-n}, {n}) where it shrinks axis {len(runs)}, but was {item}")
     return Window(whole, tuple(runs), tuple(shape))

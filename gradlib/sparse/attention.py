@@ -12,7 +12,7 @@ from gradlib._core.arguments import one_of
 from gradlib.sparse.arguments import attention_mask, finite_scale, float_arrays, require_shape
 from gradlib.sparse.pattern import Pattern
 from gradlib.sparse.screening import screened
-from gradlib.sparse.slots import Keys, Slots, dots, mix, softmax, softmax_gradient, spread, widen
+from gradlib.sparse.slots import Keys, SlotScores, dots, mix, softmax, softmax_gradient, spread, widen
 
 _MOST_BANDS = 4
 _FEWEST_ROWS_IN_A_BAND = 256
@@ -72,7 +72,7 @@ def fixed_sparse_attention(
     causal = bool(one_of("causal", causal, (True, False)))
     bands = _bands(pattern, causal)
 
-    def probabilities(q: jax.Array, k: jax.Array, mask: jax.Array | None) -> list[Slots]:
+    def probabilities(q: jax.Array, k: jax.Array, mask: jax.Array | None) -> list[SlotScores]:
         local, distant = pattern.slot_masks(mask, causal)
         return [
             softmax(
@@ -100,7 +100,7 @@ def fixed_sparse_attention(
             dv.append(spread(p, g[:, :, band.rows]))
         return factor * jnp.concatenate(dq, 2), factor * _joined(dk, pattern), _joined(dv, pattern), None
 
-    q, k, v, lost = screened(pattern, Slots(*pattern.slot_masks(mask, causal)), q, k, v)
+    q, k, v, lost = screened(pattern, SlotScores(*pattern.slot_masks(mask, causal)), q, k, v)
     return apply(body, widen(q), widen(k), widen(v), mask, forward=forward, backward=backward).astype(v.dtype) + lost
 
 

@@ -8,7 +8,7 @@ from gradlib._core import apply, op
 from gradlib.sparse.arguments import finite_scale, float_arrays, require_shape, slot_mask
 from gradlib.sparse.pattern import Pattern
 from gradlib.sparse.screening import screened
-from gradlib.sparse.slots import Keys, Slots, dots, mix, softmax, softmax_gradient, spread, widen
+from gradlib.sparse.slots import Keys, SlotScores, dots, mix, softmax, softmax_gradient, spread, widen
 
 
 @op("mindspore:MatmulDDS", "mindspore:MatmulDDSGrad")
@@ -62,19 +62,19 @@ def matmul_dds(
     global_mask = slot_mask("global_mask", global_mask, "[B, H, S, G]", (*q.shape[:3], pattern.global_slots))
 
     @jax.custom_vjp
-    def body(q: jax.Array, k: jax.Array, masks: tuple[jax.Array | None, jax.Array | None]) -> Slots:
+    def body(q: jax.Array, k: jax.Array, masks: tuple[jax.Array | None, jax.Array | None]) -> SlotScores:
         return softmax(dots(scale * q, Keys(k, pattern.stripes(k)), pattern.block_size), *masks)
 
-    def forward(p: Slots, q: jax.Array, k: jax.Array, masks: object) -> tuple[jax.Array, jax.Array, Slots]:
+    def forward(p: SlotScores, q: jax.Array, k: jax.Array, masks: object) -> tuple[jax.Array, jax.Array, SlotScores]:
         return q, k, p
 
-    def backward(saved: tuple[jax.Array, jax.Array, Slots], dp: Slots) -> tuple[jax.Array, jax.Array, None]:
+    def backward(saved: tuple[jax.Array, jax.Array, SlotScores], dp: SlotScores) -> tuple[jax.Array, jax.Array, None]:
         q, k, p = saved
         dz = softmax_gradient(p, dp)
         dk = spread(dz, q)
         return scale * mix(dz, Keys(k, pattern.stripes(k))), scale * (dk.own + pattern.unstripe(dk.stripes)), None
 
-    q, k, lost = screened(pattern, Slots(_is_open(local_mask), _is_open(global_mask)), q, k)
+    q, k, lost = screened(pattern, SlotScores(_is_open(local_mask), _is_open(global_mask)), q, k)
     p = apply(body, widen(q), widen(k), (local_mask, global_mask), forward=forward, backward=backward)
     return p.local.astype(q.dtype) + lost, p.distant.astype(q.dtype) + lost
 
@@ -114,18 +114,18 @@ def dsd_matmul(
     require_shape("global_prob", global_prob, "[B, H, S, G]", (*v.shape[:3], pattern.global_slots))
 
     @jax.custom_vjp
-    def body(p: Slots, v: jax.Array) -> jax.Array:
+    def body(p: SlotScores, v: jax.Array) -> jax.Array:
         return mix(p, Keys(v, pattern.stripes(v)))
 
-    def forward(out: jax.Array, p: Slots, v: jax.Array) -> tuple[Slots, jax.Array]:
+    def forward(out: jax.Array, p: SlotScores, v: jax.Array) -> tuple[SlotScores, jax.Array]:
         return p, v
 
-    def backward(saved: tuple[Slots, jax.Array], g: jax.Array) -> tuple[Slots, jax.Array]:
+    def backward(saved: tuple[SlotScores, jax.Array], g: jax.Array) -> tuple[SlotScores, jax.Array]:
         p, v = saved
         dv = spread(p, g)
         return dots(g, Keys(v, pattern.stripes(v)), pattern.block_size), dv.own + pattern.unstripe(dv.stripes)
 
-    weights = Slots(widen(local_prob), widen(global_prob))
+    weights = SlotScores(widen(local_prob), widen(global_prob))
     return apply(body, weights, widen(v), forward=forward, backward=backward).astype(v.dtype)
 
 

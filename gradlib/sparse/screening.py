@@ -6,10 +6,10 @@ import numpy as np
 
 from gradlib._core.rules import vary_alike
 from gradlib.sparse.pattern import Pattern
-from gradlib.sparse.slots import Keys, Slots, dots
+from gradlib.sparse.slots import Keys, SlotScores, dots
 
 
-def screened(pattern: Pattern, is_open: Slots, q: jax.Array, *keys: jax.Array) -> list[jax.Array]:
+def screened(pattern: Pattern, is_open: SlotScores, q: jax.Array, *keys: jax.Array) -> list[jax.Array]:
     """`q` and each of `keys` with zeros for what is not finite; and a term [B, H, S, 1] for each query's result.
 
     That is NaN if the query meets such a number in a slot that `is_open`, and otherwise zero.

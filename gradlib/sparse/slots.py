@@ -9,7 +9,7 @@ import jax.numpy as jnp
 _einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
-class Slots(NamedTuple):
+class SlotScores(NamedTuple):
     """One number for each query and slot."""
 
     local: jax.Array  # [B, H, R, L]
@@ -28,40 +28,40 @@ def widen(x: jax.Array) -> jax.Array:
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 
 
-def dots(rows: jax.Array, keys: Keys, block_size: int) -> Slots:
+def dots(rows: jax.Array, keys: Keys, block_size: int) -> SlotScores:
     """The inner product of each row with the key in each of its slots."""
     local = _einsum("bhnid,bhncd->bhnic", _in_blocks(rows, block_size), _in_blocks(keys.own, block_size))
-    return Slots(local.reshape(*rows.shape[:3], block_size), _einsum("bhid,bhgd->bhig", rows, keys.stripes))
+    return SlotScores(local.reshape(*rows.shape[:3], block_size), _einsum("bhid,bhgd->bhig", rows, keys.stripes))
 
 
-def mix(weights: Slots, keys: Keys) -> jax.Array:
+def mix(weights: SlotScores, keys: Keys) -> jax.Array:
     """For each row, the weighted sum of the keys in its slots."""
     block_size = weights.local.shape[3]
     local = _einsum("bhnic,bhncd->bhnid", _in_blocks(weights.local, block_size), _in_blocks(keys.own, block_size))
     return local.reshape(keys.own.shape) + _einsum("bhig,bhgd->bhid", weights.distant, keys.stripes)
 
 
-def spread(weights: Slots, rows: jax.Array) -> Keys:
+def spread(weights: SlotScores, rows: jax.Array) -> Keys:
     """For each key, the weighted sum of the rows that see it: the transpose of `mix`."""
     block_size = weights.local.shape[3]
     own = _einsum("bhnic,bhnid->bhncd", _in_blocks(weights.local, block_size), _in_blocks(rows, block_size))
     return Keys(own.reshape(rows.shape), _einsum("bhig,bhid->bhgd", weights.distant, rows))
 
 
-def softmax(scores: Slots, local_mask: jax.Array | None, global_mask: jax.Array | None) -> Slots:
+def softmax(scores: SlotScores, local_mask: jax.Array | None, global_mask: jax.Array | None) -> SlotScores:
     """One softmax over both kinds of slot. A row with no open slot gives zeros, and so do all its derivatives."""
     masked = _masked(scores.local, local_mask), _masked(scores.distant, global_mask)
     largest = jnp.maximum(*(jax.lax.stop_gradient(z).max(-1, keepdims=True, initial=-jnp.inf) for z in masked))
     closed = largest == -jnp.inf
-    weights = Slots(*(jnp.exp(z - jnp.where(closed, 0, largest)) for z in masked))
+    weights = SlotScores(*(jnp.exp(z - jnp.where(closed, 0, largest)) for z in masked))
     share = 1 / jnp.where(closed, 1, _row_sums(*weights))
-    return Slots(*(w * share for w in weights))
+    return SlotScores(*(w * share for w in weights))
 
 
-def softmax_gradient(p: Slots, dp: Slots) -> Slots:
+def softmax_gradient(p: SlotScores, dp: SlotScores) -> SlotScores:
     """The gradient of the scores, from the probabilities and their gradient."""
     mean = _row_sums(p.local * dp.local, p.distant * dp.distant)
-    return Slots(p.local * (dp.local - mean), p.distant * (dp.distant - mean))
+    return SlotScores(p.local * (dp.local - mean), p.distant * (dp.distant - mean))
 
 
 def _masked(scores: jax.Array, mask: jax.Array | None) -> jax.Array:

@@ -19,7 +19,7 @@ from gradlib._core.meshes import under_any_sharding
 from gradlib.tabulate import ends, primitives
 from gradlib.tabulate.kernels.dispatch import IMPLEMENTATIONS, Implementation
 from gradlib.tabulate.locating import locate
-from gradlib.tabulate.primitives import Slots
+from gradlib.tabulate.primitives import Locations
 from gradlib.tabulate.record import TableRecord, table_dtype
 
 
@@ -126,7 +126,7 @@ def lifted_contract(
     return _contract(table, x, weights, gate, which, one_of("implementation", implementation, IMPLEMENTATIONS), lift)
 
 
-def _fused(table: Array, slots: Slots, weights: Array, order: int) -> Array:
+def _fused(table: Array, slots: Locations, weights: Array, order: int) -> Array:
     """`[N, C, M]`, from coefficients `[*stack, rows, T, M]`, `[N, K]` slots and weights `[N, K, C]`."""
     fixed = slots.implementation, slots.lift, table.shape[-3]
 
@@ -136,14 +136,14 @@ def _fused(table: Array, slots: Slots, weights: Array, order: int) -> Array:
 
     @jax.custom_vjp
     def body(table: Array, row: Array, offset: Array, gate: Array | None, weights: Array) -> Array:
-        return primitives.contract(Slots(row, offset, gate, *fixed), end_to_end(table), {order: weights})
+        return primitives.contract(Locations(row, offset, gate, *fixed), end_to_end(table), {order: weights})
 
     def forward(out: Array, *arguments: Any) -> tuple[Any, ...]:
         return arguments
 
     def backward(saved: tuple[Any, ...], g: Array) -> tuple[Any, ...]:
         table, row, offset, gate, weights = saved
-        slots, rows = Slots(row, offset, gate, *fixed), end_to_end(table)
+        slots, rows = Locations(row, offset, gate, *fixed), end_to_end(table)
         for_weights, for_offset = primitives.pull(slots, rows, weights, g, order)
         return (
             primitives.deposit(slots, g, {order: weights}, *rows.shape[:2]).reshape(table.shape),
@@ -164,7 +164,7 @@ def _lookup(table: TableRecord, x: Array, which: Array | None, order: int, imple
     def local(table: TableRecord, x: Array, which: Array | None) -> Array:
         row, offset = (a.reshape(x.size, 1) for a in locate(table.knots, x, which, table.ends))
         weights = jnp.full_like(offset, order <= degree)[..., None]
-        out = _fused(table.coefficients, Slots(row, offset, None, implementation), weights, min(order, degree))
+        out = _fused(table.coefficients, Locations(row, offset, None, implementation), weights, min(order, degree))
         return out.reshape(*x.shape, table.width)
 
     shape = jnp.broadcast_shapes(x.shape, _shape(which))
@@ -195,7 +195,7 @@ def _contract(
             return array if array is None else array.reshape(math.prod(leading), *array.shape[len(leading) :])
 
         row, offset = locate(table.knots, x, which, table.ends)
-        slots = Slots(by_atom(row), by_atom(offset), by_atom(gate), implementation, lift)
+        slots = Locations(by_atom(row), by_atom(offset), by_atom(gate), implementation, lift)
         out = _fused(table.coefficients, slots, by_atom(weights), 0)
         return out.reshape(*leading, *out.shape[1:])
 

@@ -32,7 +32,7 @@ from gradlib.tabulate.straight_ends import masked_deposit, straightened
 Weights = dict[int, Any]
 
 
-class Slots(NamedTuple):
+class Locations(NamedTuple):
     """Where the table is read: `row` and `offset` are `[N, K]`, and `gate` is `[N, K, M]` or None.
 
     The gate's factors are `gate + lift`. `period` is the number of rows of each stacked table, if their end rows are to
@@ -46,45 +46,45 @@ class Slots(NamedTuple):
     lift: int = 0
     period: int | None = None
 
-    def with_gate(self, gate: Any) -> "Slots":
+    def with_gate(self, gate: Any) -> "Locations":
         return self._replace(gate=gate, lift=0)
 
 
-def contract(slots: Slots, table: Array, weights: Weights) -> Array:
+def contract(slots: Locations, table: Array, weights: Weights) -> Array:
     """`[N, C, M]`, from a table `[rows, T, M]` and weights `[N, K, C]`."""
     return _bind(contract_p, slots, table, *weights.values(), orders=tuple(weights))[0]
 
 
-def expand(slots: Slots, table: Array, y: Array, orders: Iterable[int]) -> Weights:
+def expand(slots: Locations, table: Array, y: Array, orders: Iterable[int]) -> Weights:
     """`[N, K, C]` for each of `orders`, from a table and `y = [N, C, M]`. Orders that vanish are left out."""
     orders = tuple(order for order in sorted(set(orders)) if order < table.shape[1])
     return dict(zip(orders, _bind(expand_p, slots, table, y, orders=orders)))
 
 
-def deposit(slots: Slots, y: Array, weights: Weights, rows: int, terms: int) -> Array:
+def deposit(slots: Locations, y: Array, weights: Weights, rows: int, terms: int) -> Array:
     """`[rows, terms, M]`: the gradient for the table."""
     return _bind(deposit_p, slots, y, *weights.values(), orders=tuple(weights), rows=rows, terms=terms)[0]
 
 
-def spread(slots: Slots, table: Array, y: Array, weights: Weights) -> Array:
+def spread(slots: Locations, table: Array, y: Array, weights: Weights) -> Array:
     """`[N, K, M]`: the gradient for the gate."""
     return _bind(spread_p, slots.with_gate(None), table, y, *weights.values(), orders=tuple(weights))[0]
 
 
-def pull(slots: Slots, table: Array, weights: Array, y: Array, order: int) -> list[Any]:
+def pull(slots: Locations, table: Array, weights: Array, y: Array, order: int) -> list[Any]:
     """The gradients of `contract` with weights of one `order`: for those weights, and for the offset."""
     if order == table.shape[1] - 1:
         return [expand(slots, table, y, [order])[order], None]
     return _bind(pull_p, slots, table, weights, y, orders=(order, order + 1))
 
 
-def _long_pull(slots: Slots, table: Array, weights: Array, y: Array, *, orders: tuple[int, int]) -> list[Array]:
+def _long_pull(slots: Locations, table: Array, weights: Array, y: Array, *, orders: tuple[int, int]) -> list[Array]:
     values, slopes = expand(slots, table, y, orders).values()
     return [values, (slopes * weights).sum(-1)]
 
 
 def _long_push(
-    slots: Slots, table: Array, weights: Array, weights_dot: Array, offset_dot: Array, *, orders: tuple[int, int]
+    slots: Locations, table: Array, weights: Array, weights_dot: Array, offset_dot: Array, *, orders: tuple[int, int]
 ) -> list[Array]:
     return [contract(slots, table, dict(zip(orders, (weights_dot, weights * offset_dot[..., None]))))]
 
@@ -92,7 +92,7 @@ def _long_push(
 # Operands are (row, offset, [gate], *others). The parameter `lift` is None if there is no gate.
 
 
-def _bind(primitive: Primitive, slots: Slots, *others: Any, **params: Any) -> list[Array]:
+def _bind(primitive: Primitive, slots: Locations, *others: Any, **params: Any) -> list[Array]:
     gate, lift = ((), None) if slots.gate is None else ((slots.gate,), slots.lift)
     operands = vary_alike((slots.row, slots.offset, *gate, *others))
     return primitive.bind(*operands, lift=lift, implementation=slots.implementation, period=slots.period, **params)
@@ -100,10 +100,10 @@ def _bind(primitive: Primitive, slots: Slots, *others: Any, **params: Any) -> li
 
 def _unpack(
     operands: Sequence[Any], lift: int | None, implementation: str | None, period: Any
-) -> tuple[Slots, list[Any]]:
+) -> tuple[Locations, list[Any]]:
     row, offset, *others = operands
     gate = None if lift is None else others.pop(0)
-    return Slots(row, offset, gate, implementation, lift or 0, period), others
+    return Locations(row, offset, gate, implementation, lift or 0, period), others
 
 
 def _primitive(name: str, shapes: Callable[..., list[tuple[int, ...]]], *, weights_from: int | None) -> Primitive:

@@ -117,7 +117,7 @@ def test_the_gradient_in_x_transposes_in_whatever_it_is_linear_in(free):
     rng = np.random.default_rng(5)
     table, (x, weights) = random_table(rng, 3), slots(rng, 2, 4, 2)
     x = x.clip(KNOTS[0], KNOTS[-1])
-    slots_ = primitives.Slots(*locate(table.knots, x, None), rng.normal(size=(2, 4, 3)), None)
+    slots_ = primitives.Locations(*locate(table.knots, x, None), rng.normal(size=(2, 4, 3)), None)
     given = {
         "coefficients": table.coefficients,
         "weights": weights,

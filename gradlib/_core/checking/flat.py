@@ -34,7 +34,7 @@ class Leaf:
         return self.name + index + ((".real", ".imag")[part] if self.dtype.kind == "c" else "")
 
 
-class Layout:
+class FlatLayout:
     """Leaves laid end to end."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:
@@ -77,7 +77,12 @@ class FlatFunction:
     """
 
     def __init__(
-        self, traceable: Callable[[Any], jax.Array], point: np.ndarray, inputs: Layout, outputs: list[Leaf], x64: bool
+        self,
+        traceable: Callable[[Any], jax.Array],
+        point: np.ndarray,
+        inputs: FlatLayout,
+        outputs: list[Leaf],
+        x64: bool,
     ) -> None:
         def backward(x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
             value, pull = jax.vjp(traceable, x)
@@ -86,7 +91,7 @@ class FlatFunction:
         self.point, self.inputs, self._x64, self._traceable_backward = point, inputs, x64, backward
         self._forward = _Program(traceable, x64, point)
         self.value = self(point)
-        self.outputs = Layout(outputs)  # only now, because the first call may be what finds them
+        self.outputs = FlatLayout(outputs)  # only now, because the first call may be what finds them
         self.magnitude = float(np.abs(self.value).max(initial=0))
         self.eps = max(inputs.eps, self.outputs.eps, self._forward.eps)
 
@@ -99,7 +104,7 @@ class FlatFunction:
         for i, x in given.items():
             dtype = np.dtype(complex if x.dtype.kind == "c" else float) if widened else x.dtype
             leaves.append(Leaf("args" + jax.tree_util.keystr(named[i][0]), named[i][0][0].idx, x.shape, dtype))
-        inputs, outputs = Layout(leaves), list[Leaf]()
+        inputs, outputs = FlatLayout(leaves), list[Leaf]()
         if not inputs.size:
             raise ValueError("there is nothing to check: the arguments hold no floats (write 1.0 for 1)")
 
@@ -133,7 +138,7 @@ class FlatFunction:
         gradient = FlatFunction(
             lambda joined: self._traceable_backward(joined[:size], joined[size:])[1],
             np.concatenate([self.point, cotangent]),
-            Layout(self.inputs.leaves + cotangents),
+            FlatLayout(self.inputs.leaves + cotangents),
             [dataclasses.replace(x, name=f"gradient({x.name})") for x in self.inputs.leaves],
             self._x64,
         )

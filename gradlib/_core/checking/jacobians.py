@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradlib._core.checking.differences import Line, Samples, Slopes, measure
-from gradlib._core.checking.flat import FlatFunction, Layout
+from gradlib._core.checking.flat import FlatFunction, FlatLayout
 
 SINGLE_ENTRIES = 256  # about how many inputs, and how many outputs, are taken one by one
 GROUPS = 16  # into how many parts a larger array is cut
@@ -66,7 +66,7 @@ class Groups:
             self._labels[group] = label
 
     @classmethod
-    def covering(cls, layout: Layout, values: np.ndarray, weights: np.ndarray) -> "Groups":
+    def covering(cls, layout: FlatLayout, values: np.ndarray, weights: np.ndarray) -> "Groups":
         """Every finite entry. A group stays within one leaf, and holds values of like magnitude."""
         allowance = max(4, SINGLE_ENTRIES // len(layout.leaves))
         members: list[np.ndarray] = []

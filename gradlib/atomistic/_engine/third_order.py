@@ -19,7 +19,7 @@ from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._neighbors import symmetry
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure
-from gradlib.atomistic._neighbors.symmetry import Motions, Site, Symmetry
+from gradlib.atomistic._neighbors.symmetry import Motions, SiteSymmetry, Symmetry
 from gradlib.atomistic._runtime.tuning import tuning
 
 _MOST_IN_TASK = 48
@@ -29,7 +29,7 @@ _COPIED_TOGETHER = 64  # second atoms of a row
 class _Plan(NamedTuple):
     """The work for one atom: an entry for each centre, or several if it has more second atoms than a task takes."""
 
-    site: Site
+    site: SiteSymmetry
     centres: np.ndarray
     second: np.ndarray
     """[entries, _MOST_IN_TASK], padded with -1."""
@@ -111,7 +111,7 @@ def _plan(atom: int, coupled: np.ndarray, crystal: Symmetry | None) -> _Plan:
     return _Plan(site, np.array(centres), np.array(padded))
 
 
-def _weights(site: Site, centre: int, second: np.ndarray) -> np.ndarray:
+def _weights(site: SiteSymmetry, centre: int, second: np.ndarray) -> np.ndarray:
     """For each pair: 0 unless it is the first of its orbit, and then one over the number of symmetries that fix it.
 
     If the second atom is a copy of the first, the two may also change places, by the translation between them.
@@ -124,7 +124,7 @@ def _weights(site: Site, centre: int, second: np.ndarray) -> np.ndarray:
     return (every.min(0) == pairs) / (every == pairs).sum(0)
 
 
-def _shifts_of(site: Site, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _shifts_of(site: SiteSymmetry, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Which atoms are copies of the site's own, and the images [those, n] of the translations that take them to it."""
     is_copy = np.isin(second, site.copies)
     return is_copy, site.shifts[np.searchsorted(site.copies, second[is_copy])]
@@ -152,7 +152,7 @@ def _kernel(
     return jnp.einsum("xjyasz,kas->ajkxyz", changes, signs(block, third, model.dtype), precision="highest")
 
 
-def _add_site(row: np.ndarray, site: Site, centre: int, second: Any, third: Any, found: np.ndarray) -> None:
+def _add_site(row: np.ndarray, site: SiteSymmetry, centre: int, second: Any, third: Any, found: np.ndarray) -> None:
     """Adds one centre's terms to `row`, with weights such that the sum over the site's group counts each term once."""
     j, k = second[second >= 0], third[third >= 0]
     terms = found[: len(j), : len(k)] * _weights(site, centre, j).reshape(-1, 1, 1, 1, 1)

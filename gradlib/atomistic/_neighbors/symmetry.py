@@ -28,7 +28,7 @@ def identity(atoms: int) -> Motions:
     return Motions(np.eye(3)[None], np.arange(atoms)[None])
 
 
-class Site(NamedTuple):
+class SiteSymmetry(NamedTuple):
     """The site symmetry of one atom, and the translations of the crystal."""
 
     atom: int
@@ -40,9 +40,9 @@ class Site(NamedTuple):
     """[copies, n], the images under those translations."""
 
 
-def lone_site(atom: int, atoms: int) -> Site:
+def lone_site(atom: int, atoms: int) -> SiteSymmetry:
     """The site of an atom in a structure with no symmetry."""
-    return Site(atom, identity(atoms), np.array([atom]), identity(atoms).images)
+    return SiteSymmetry(atom, identity(atoms), np.array([atom]), identity(atoms).images)
 
 
 class Symmetry:
@@ -59,7 +59,7 @@ class Symmetry:
         matrices, _, images = self._matches(self._matrices, np.full(len(self._matrices), atom), target)
         return self._motions(matrices, images)
 
-    def around(self, atom: int) -> Site:
+    def around(self, atom: int) -> SiteSymmetry:
         n = len(self._labels)
         matrices, _, images = self._matches(self._matrices, np.full(len(self._matrices), atom), atom)
         _, copies, shifts = self._matches(np.broadcast_to(np.eye(3), (n, 3, 3)), np.arange(n), atom)
@@ -67,7 +67,7 @@ class Symmetry:
         is_closed = len(np.unique((matrices[:, None] @ matrices).reshape(-1, 9), axis=0)) == len(matrices) > 0
         if not (is_closed and np.isin(np.vstack([images, shifts])[:, copies], copies).all()):
             return lone_site(atom, n)
-        return Site(atom, self._motions(matrices, images), copies, shifts)
+        return SiteSymmetry(atom, self._motions(matrices, images), copies, shifts)
 
     def _motions(self, matrices: np.ndarray, images: np.ndarray) -> Motions:
         return Motions(np.linalg.inv(self._cell) @ matrices @ self._cell, images)

@@ -146,7 +146,7 @@ def test_xla_takes_symbolic_shapes(cpu):
     case = oracle.make_case([1, 3], 4, 2, 3, (0,), False, "float32")
 
     def run(row, offset, weights):
-        return primitives.contract(primitives.Slots(row, offset, None, None), case.table, {0: weights})
+        return primitives.contract(primitives.Locations(row, offset, None, None), case.table, {0: weights})
 
     arguments = case.row, case.offset, case.weights[0]
     exported = jax.export.export(jax.jit(run))(*jax.export.symbolic_args_specs(arguments, "atoms, slots, ..."))

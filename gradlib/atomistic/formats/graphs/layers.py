@@ -16,7 +16,7 @@ _SAMPLES = np.linspace(-12, 12, 97)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layer:
+class GraphLayer:
     product: GraphNode
     input: GraphNode
     output: GraphNode
@@ -31,13 +31,13 @@ class Layer:
         y = y if self.idt is None else y * self.idt
         return y + np.tile(x, y.shape[-1] // x.shape[-1]) if self.resnet else y
 
-    def scaled(self, factor: float) -> "Layer":
+    def scaled(self, factor: float) -> "GraphLayer":
         return dataclasses.replace(self, w=factor * self.w, b=None if self.b is None else factor * self.b)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Network:
-    layers: tuple[Layer, ...]
+    layers: tuple[GraphLayer, ...]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         for layer in self.layers:
@@ -73,7 +73,7 @@ class Network:
         if first.resnet:  # the skip connection needs all inputs, so a new first layer adds the fixed ones
             w, b = np.delete(np.eye(len(first.w)), span, axis=0), np.zeros(len(first.w))
             b[span] = values
-            first, others = Layer(first.product, first.input, first.input, first.w, b), [first, *others]
+            first, others = GraphLayer(first.product, first.input, first.input, first.w, b), [first, *others]
         else:
             w, b = np.delete(first.w, span, axis=0), values @ first.w[span] + (0 if first.b is None else first.b)
         return Network((dataclasses.replace(first, w=w.astype(first.w.dtype), b=b.astype(first.w.dtype)), *others))
@@ -91,9 +91,9 @@ class _Matcher:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._origins: dict[GraphNode, GraphNode] = {}
-        self._stages: dict[GraphNode, Layer] = {}
+        self._stages: dict[GraphNode, GraphLayer] = {}
         self._formulas: dict[GraphNode, tuple[GraphNode, list[GraphNode]]] = {}
-        self.layers: dict[GraphNode, Layer] = {}
+        self.layers: dict[GraphNode, GraphLayer] = {}
 
     def visit(self, node: GraphNode) -> None:
         inputs = self._inputs(node)
@@ -110,9 +110,9 @@ class _Matcher:
     def _rank(self, node: GraphNode) -> int:
         return self._graph.constant(node).ndim if node.op == "Const" else -1
 
-    def _affine(self, node: GraphNode, inputs: list[GraphNode]) -> Layer | None:
+    def _affine(self, node: GraphNode, inputs: list[GraphNode]) -> GraphLayer | None:
         if node.op == "MatMul" and len(inputs) == 2 and self._rank(inputs[1]) == 2:
-            layer = Layer(node, inputs[0], node, self._graph.constant(inputs[1]), None)
+            layer = GraphLayer(node, inputs[0], node, self._graph.constant(inputs[1]), None)
         elif node.op in ADDITIONS and [each.op for each in inputs] == ["MatMul", "Const"] and inputs[0] in self._stages:
             layer = dataclasses.replace(self._stages[inputs[0]], b=self._graph.constant(inputs[1]).ravel())
         else:
@@ -120,7 +120,7 @@ class _Matcher:
         self._formulas[node] = node, []
         return layer
 
-    def _activation(self, node: GraphNode, inputs: list[GraphNode]) -> Layer | None:
+    def _activation(self, node: GraphNode, inputs: list[GraphNode]) -> GraphLayer | None:
         """Recognises an activation by its values at sample points, because gelu and silu take several nodes."""
         formulas = [self._formulas[each] for each in inputs if each in self._formulas]
         starts = {start for start, _ in formulas}
@@ -140,7 +140,7 @@ class _Matcher:
                 return dataclasses.replace(self._stages[start], activation=name)
         return None
 
-    def _idt(self, node: GraphNode, inputs: list[GraphNode]) -> Layer | None:
+    def _idt(self, node: GraphNode, inputs: list[GraphNode]) -> GraphLayer | None:
         if node.op != "Mul" or len(inputs) != 2 or inputs[0] not in self._stages or self._rank(inputs[1]) < 1:
             return None
         layer = self._stages[inputs[0]]
@@ -148,7 +148,7 @@ class _Matcher:
             return None
         return dataclasses.replace(layer, idt=self._graph.constant(inputs[1]).ravel())
 
-    def _skip(self, node: GraphNode, inputs: list[GraphNode]) -> Layer | None:
+    def _skip(self, node: GraphNode, inputs: list[GraphNode]) -> GraphLayer | None:
         if node.op not in ADDITIONS or len(inputs) != 2:
             return None
         for skipped, branch in itertools.permutations(inputs):
@@ -168,7 +168,7 @@ def find_networks(graph: Graph, ordered: list[GraphNode]) -> list[Network]:
     with np.errstate(all="ignore"):
         for node in ordered:
             matcher.visit(node)
-    by_end: dict[GraphNode, tuple[Layer, ...]] = {}
+    by_end: dict[GraphNode, tuple[GraphLayer, ...]] = {}
     consumers = collections.Counter(layer.input for layer in matcher.layers.values())
     for layer in matcher.layers.values():
         by_end[layer.output] = (*(by_end.pop(layer.input, ()) if consumers[layer.input] == 1 else ()), layer)
