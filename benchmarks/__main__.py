@@ -13,6 +13,7 @@ NAMES = (
     "dynamics",
     "prepared",
     "properties",
+    "second_order",
     "descriptors",
     "edges",
     "eam",

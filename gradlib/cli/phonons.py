@@ -1,4 +1,4 @@
-"""Compute a crystal's exact force constants, as files for phonopy and phono3py, and draw its phonons.
+"""Compute a crystal's exact phonons and thermal properties, and write files for phonopy and phono3py.
 
 STRUCTURE is a relaxed unit cell, in a file that ASE reads. It needs phonopy: pip install "gradlib[phonons]".
 """
@@ -8,11 +8,11 @@ import importlib.util
 from pathlib import Path
 
 from gradlib._core.files import check_outputs
-from gradlib.cli.arguments import add_parameters, add_reading, positive_integer
+from gradlib.cli.arguments import add_parameters, add_reading, positive_integer, positive_number
 from gradlib.cli.models import add_dtype, add_model
 
 FILES = {
-    2: ("phonopy.yaml", "FORCE_CONSTANTS", "band.yaml", "total_dos.dat", "phonons.png"),
+    2: ("phonopy.yaml", "FORCE_CONSTANTS", "band.yaml", "total_dos.dat", "thermal_properties.yaml", "phonons.png"),
     3: ("phono3py.yaml", "fc2.hdf5", "fc3.hdf5"),
 }
 """Those that each order adds."""
@@ -26,8 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("A", "B", "C"),
         type=positive_integer,
         nargs=3,
-        required=True,
-        help="the copies of the cell along each of its vectors",
+        help="the copies of the cell in the files for phonopy and phono3py (default: the fewest that give 0.01 THz)",
     )
     parser.add_argument("-o", "--output", metavar="FOLDER", required=True, help="where to write; it is made if need be")
     parser.add_argument(
@@ -39,6 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive_integer,
         nargs=3,
         help="the wave vectors for the density of states, along the primitive cell's axes (default: by its size)",
+    )
+    parser.add_argument(
+        "--symprec",
+        metavar="DISTANCE",
+        type=positive_number,
+        default=1e-3,
+        help="a symmetry that holds to within this many Å is made exact (default: 0.001)",
     )
     parser.add_argument("--frame", type=int, default=-1, help="the frame to take, counted from 0 (default: the last)")
     add_reading(parser)

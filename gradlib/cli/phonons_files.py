@@ -14,30 +14,32 @@ from phonopy.phonon.band_structure import BandStructure
 from phonopy.phonon.dos import TotalDos
 
 from gradlib._core.files import atomic_write
+from gradlib.cli.phonons_spectra import Spectra
 
 
-def write(paths: dict[str, Path], phonon: Phonopy, constants: dict[int, np.ndarray]) -> None:
-    bands, states = phonon.band_structure, phonon.total_dos
-    assert bands is not None and states is not None
+def write(paths: dict[str, Path], found: Spectra, phonon: Phonopy, third: np.ndarray | None) -> None:
+    bands, states, second = found.bands, found.states, phonon.force_constants
+    assert second is not None
     atoms = phonon.primitive.p2s_map
     writers: dict[str, Callable[[Path], object]] = {
         "phonopy.yaml": lambda path: phonon.save(path, settings={"force_constants": True}),
         # phonopy's own runs replace phonopy.yaml by one without the constants.
-        "FORCE_CONSTANTS": lambda path: write_FORCE_CONSTANTS(constants[2], path, atoms),
+        "FORCE_CONSTANTS": lambda path: write_FORCE_CONSTANTS(second, path, atoms),
         "band.yaml": lambda path: bands.write_yaml(filename=path),
         "total_dos.dat": lambda path: states.write(filename=path),
+        "thermal_properties.yaml": lambda path: found.thermal.write_yaml(filename=path),
         "phonons.png": lambda path: _picture(bands, states).savefig(path, format="png", dpi=150),
         # phono3py reads these three, but need not be installed to write them.
         "phono3py.yaml": lambda path: phonon.save(path, settings={"force_constants": False}),
-        "fc2.hdf5": lambda path: _write_hdf5(path, "force_constants", constants[2], atoms),
-        "fc3.hdf5": lambda path: _write_hdf5(path, "fc3", constants[3], atoms),
+        "fc2.hdf5": lambda path: _write_hdf5(path, "force_constants", second, atoms),
+        "fc3.hdf5": lambda path: _write_hdf5(path, "fc3", third, atoms),
     }
     with contextlib.ExitStack() as stack:
         for name, path in paths.items():
             writers[name](stack.enter_context(atomic_write(path)))
 
 
-def _write_hdf5(path: Path, key: str, constants: np.ndarray, atoms: np.ndarray) -> None:
+def _write_hdf5(path: Path, key: str, constants: np.ndarray | None, atoms: np.ndarray) -> None:
     """Goes through memory, because the HDF5 library does not recover from a full disk."""
     with h5py.File(buffer := io.BytesIO(), "w") as file:
         file.create_dataset(key, data=constants, compression="gzip")

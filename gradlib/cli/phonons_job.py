@@ -1,34 +1,26 @@
-"""The work of `gradlib phonons`: the constants of phonopy's own supercell, and its bands and density of states."""
+"""The work of `gradlib phonons`: exact spectra, and the force constants of a supercell for phonopy and phono3py."""
 
 import argparse
-import itertools
-import math
 import warnings
 from pathlib import Path
 
 import ase
 import numpy as np
 from ase import units
-from ase.cell import Cell
-from ase.dft.kpoints import parse_path_string
-from phonopy import Phonopy
-from phonopy.phonon.mesh import Mesh
-from phonopy.structure.atoms import PhonopyAtoms
-from phonopy.structure.cells import guess_primitive_matrix
 
 from gradlib import atomistic
-from gradlib._core.memory import require_room
 from gradlib.atomistic.formats.datasets import ase_data
-from gradlib.atomistic.formats.structures import type_names
-from gradlib.cli import console, phonons_files
+from gradlib.cli import console, phonons_crystal, phonons_files, phonons_spectra, phonons_supercell
 from gradlib.cli.evaluating.frames import checked_frames, with_parameters
 from gradlib.cli.models import load_model
+from gradlib.cli.phonons_spectra import TEMPERATURES, ExactPhonons, Spectra
+from gradlib.cli.phonons_supercell import MOST_ERROR
 
 _MOST_FORCE = 0.01  # eV/Å
 _MOST_STRESS = 0.5  # GPa
 _LEAST_IMAGINARY = 0.05  # THz: rounding leaves less than this of the three zeros
-_MESH_LENGTH = 60.0  # Å: along each axis, the mesh is that of a crystal this long
-_POINTS_ON_SEGMENT = 51
+_LEAST_MOVE = 1e-8  # Å: a smaller one is rounding
+_ROOM_TEMPERATURE = 300.0  # K
 
 
 def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
@@ -37,29 +29,45 @@ def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
     with checked_frames([model], argparse.Namespace(**vars(args), **chosen)) as (_, frames):
         frame = next(frames)
     with console.working_on(frame.place):
-        if not frame.atoms.pbc.all() or not len(frame.atoms):
-            raise ValueError("it must be a crystal: atoms in a cell that is periodic along all three axes")
-        if not frame.atoms.numbers.all():
-            raise ValueError("its atoms must be elements, for their masses; give a file that names them, and --types")
         atoms = _with_aparam_column(model, frame.structure)
         aparam = atoms.arrays["aparam"] if model.numb_aparam else None
-        if args.order == 3:  # now, since phonopy takes long over a large supercell
-            p, n = len(_phonopy(atoms, aparam, [1, 1, 1]).primitive), len(atoms) * math.prod(args.supercell)
-            require_room("the third-order force constants", (p, n, n, 3, 3, 3), 1.25, "take a smaller --supercell")
-        force, stress = _unrest(model, atoms)
-        phonon = _phonopy(atoms, aparam, args.supercell)
-        constants = {order: _constants(model, phonon, atoms, order) for order in range(2, args.order + 1)}
-        phonon.force_constants = constants[2]
-        lowest, highest = _run_spectra(phonon, args.mesh)
+        crystal = phonons_crystal.prepared(atoms, aparam, model.rcut, args.symprec)
+        exact = ExactPhonons(model, crystal)
+        phonons_supercell.require_manageable(exact, args.supercell or [1, 1, 1], args.order)
+        force, stress = _unrest(model, crystal.atoms)
+        found = phonons_spectra.spectra(exact, crystal.is_periodic, args.mesh)
+        _warn_if_unstable(found)
+        copies, phonon, in_supercell, error = phonons_supercell.chosen(exact, crystal, found, args.supercell)
+        if error > MOST_ERROR:
+            advice = (
+                "leave out --supercell, or take a larger one"
+                if args.supercell
+                else "a larger one is too slow for phonopy"
+            )
+            _warn(
+                f"the supercell is too small: phonopy's frequencies from it will be up to {error:.2g} THz off; {advice}"
+            )
+        third = None
+        if args.order == 3:
+            phonons_supercell.require_manageable(exact, copies, 3)
+            with console.progress("force constants of order 3") as report:
+                supercell = crystal.part_of(phonon, primitive=False)
+                third = model.force_constants(supercell, atoms=phonon.primitive.p2s_map, order=3, progress=report)
 
     Path(args.output).mkdir(exist_ok=True)
-    phonons_files.write(paths, phonon, constants)
-    group = phonon.symmetry.get_international_table()
+    phonons_files.write(paths, found, phonon, third)
+    shape = {1: ", a wire", 2: ", a slab", 3: ""}[crystal.is_periodic.sum()]
     print(f"{args.model}: {console.describe(model)}")
-    print(f"{frame.place}: {frame.atoms.get_chemical_formula()}" + (f", {group}" if group else ""))
+    print(f"{frame.place}: {frame.atoms.get_chemical_formula()}, {crystal.space_group}{shape}")
+    if crystal.moved > _LEAST_MOVE:
+        print(f"To make that symmetry exact, atoms and cell vectors were moved by up to {crystal.moved:.1g} Å")
     print(f"\nAtoms: {len(phonon.primitive)} in the primitive cell, {len(phonon.supercell)} in the supercell")
     print(f"Largest force: {force:.2g} eV/Å. Largest stress: {stress:.2g} GPa")
-    print(f"Frequencies: {_frequency(lowest)} to {_frequency(highest)} THz")
+    print(f"Frequencies: {_range(found.frequencies)}")
+    print(_thermal_summary(found))
+    print(
+        f"Supercell: {' '.join(map(str, copies))}, which gives {_range(in_supercell)}, with errors up to {error:.2g} THz"
+    )
     print(f"\nWrote {', '.join(paths)} in {args.output}")
 
 
@@ -82,54 +90,27 @@ def _unrest(model: atomistic.Potential, atoms: ase.Atoms) -> tuple[float, float]
     return force, stress
 
 
-def _phonopy(atoms: ase.Atoms, aparam: np.ndarray | None, supercell: list[int]) -> Phonopy:
-    masses = atoms.arrays.get("masses")
-    unit = PhonopyAtoms(symbols=list(atoms.symbols), cell=atoms.cell.array, positions=atoms.positions, masses=masses)
-    # phonopy takes atoms of one element to be alike, so isotopes, types and atom parameters rule out its symmetry.
-    types = np.unique(type_names.names_of(atoms), return_inverse=True)[1]
-    kinds = np.column_stack([atoms.numbers, types, *(column for column in (masses, aparam) if column is not None)])
-    is_plain = len(np.unique(kinds, axis=0)) == len(np.unique(atoms.numbers))
-    primitive = guess_primitive_matrix(unit) if is_plain else np.eye(3)
-    return Phonopy(unit, supercell, primitive_matrix=primitive, is_symmetry=is_plain)
-
-
-def _constants(model: atomistic.Potential, phonon: Phonopy, unit: ase.Atoms, order: int) -> np.ndarray:
-    supercell = phonon.supercell
-    originals = [supercell.u2u_map[atom] for atom in supercell.s2u_map]
-    atoms = ase.Atoms(cell=supercell.cell, pbc=True, info=unit.info)
-    atoms.arrays = {name: column[originals] for name, column in unit.arrays.items()} | {
-        "positions": supercell.positions
-    }
-    with console.progress(f"force constants of order {order}") as report:
-        rows = phonon.primitive.p2s_map
-        return model.force_constants(atoms, atoms=rows, order=order, progress=report)
-
-
-def _run_spectra(phonon: Phonopy, mesh: list[int] | None) -> tuple[float, float]:
-    """Leaves the bands and the density of states in `phonon`, and gives the lowest and the highest frequency."""
-    path = Cell(phonon.primitive.cell).bandpath(npoints=0)
-    stretches = parse_path_string(path.path)
-    ends = [pair for names in stretches for pair in itertools.pairwise(names)]
-    joined = [i < len(names) - 2 for names in stretches for i in range(len(names) - 1)]
-    points = [np.linspace(path.special_points[a], path.special_points[b], _POINTS_ON_SEGMENT) for a, b in ends]
-    labels = [name.replace("G", "Γ") for names in stretches for name in names]
-    with console.progress("bands and density of states") as report:
-        report(0, 3)
-        phonon.run_band_structure(points, path_connections=joined, labels=labels)
-        report(1, 3)
-        phonon.run_mesh(mesh or _MESH_LENGTH, is_gamma_center=True)
-        report(2, 3)
-        phonon.run_total_dos()
-    bands, on_mesh = phonon.band_structure, phonon.mesh
-    assert bands is not None and isinstance(on_mesh, Mesh)
-    frequencies = np.concatenate([*bands.frequencies, on_mesh.frequencies])
-    if (lowest := frequencies.min()) < -_LEAST_IMAGINARY:
-        where = np.concatenate([*bands.qpoints, on_mesh.qpoints])[frequencies.min(1).argmin()]
+def _warn_if_unstable(found: Spectra) -> None:
+    if (lowest := found.frequencies.min()) < -_LEAST_IMAGINARY:
+        where = found.qpoints[found.frequencies.min(1).argmin()]
         _warn(
             f"there are imaginary modes, down to {_frequency(lowest)} THz at q = {(where.round(3) + 0.0).tolist()}: "
-            "the crystal is unstable, or the supercell is too small"
+            "the crystal is unstable, and the thermal properties leave these modes out"
         )
-    return lowest, frequencies.max()
+
+
+def _thermal_summary(found: Spectra) -> str:
+    assert found.thermal.thermal_properties is not None
+    row = np.searchsorted(TEMPERATURES, _ROOM_TEMPERATURE)
+    kelvins, free_energy, entropy, capacity = (column[row] for column in found.thermal.thermal_properties)
+    return (
+        f"At {kelvins:g} K, for a mole of primitive cells: free energy {free_energy:.3f} kJ, "
+        f"entropy {entropy:.2f} J/K, heat capacity {capacity:.2f} J/K"
+    )
+
+
+def _range(frequencies: np.ndarray) -> str:
+    return f"{_frequency(frequencies.min())} to {_frequency(frequencies.max())} THz"
 
 
 def _frequency(signed: float) -> str:
