@@ -65,9 +65,8 @@ def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
     print(f"Largest force: {force:.2g} eV/Å. Largest stress: {stress:.2g} GPa")
     print(f"Frequencies: {_range(found.frequencies)}")
     print(_thermal_summary(found))
-    print(
-        f"Supercell: {' '.join(map(str, copies))}, which gives {_range(in_supercell)}, with errors up to {error:.2g} THz"
-    )
+    size = " ".join(map(str, copies))
+    print(f"Supercell: {size}, which gives {_range(in_supercell)}, with errors up to {error:.2g} THz")
     print(f"\nWrote {', '.join(paths)} in {args.output}")
 
 

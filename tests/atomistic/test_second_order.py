@@ -6,8 +6,9 @@ import pytest
 from ase.build import bulk
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import minimize
 from scipy.sparse import bsr_array
-from scipy.sparse.linalg import eigsh
+from scipy.sparse.linalg import aslinearoperator, eigsh
 
 from gradlib._core.advice import offering
 from gradlib.atomistic._api.loading import from_tree
@@ -107,6 +108,15 @@ def test_the_operator_serves_scipy_and_keeps_its_structure(model):
     assert calls == [(i + 1, len(calls)) for i in range(len(calls))] != []
     atoms.positions[0] += 0.3
     assert_close(eigsh(operator, 2, which="LA", v0=np.arange(72.0))[0], np.linalg.eigvalsh(dense)[-2:], 1e-10)
+    shifted, ones = operator + aslinearoperator(2 * np.linalg.norm(dense) * np.eye(72)), np.ones(72)
+    found = minimize(
+        lambda x: (x @ (shifted @ x) / 2 - x @ ones, shifted @ x - ones),
+        0 * ones,
+        jac=True,
+        hess=lambda _: shifted,
+        method="Newton-CG",
+    )
+    assert_close(shifted @ found.x, ones, 1e-4)
     for vector in np.arange(72), np.arange(72) * (1 + 2j):
         assert_close(operator.T @ vector, dense @ vector)
 

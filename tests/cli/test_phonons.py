@@ -77,6 +77,10 @@ def test_phonopy_and_phono3py_read_the_files(gradlib, model, crystal, monkeypatc
 @pytest.mark.filterwarnings("ignore:numpy.dot received")
 def test_the_spectra_are_those_of_a_wide_supercell_whatever_the_supercell(gradlib, model, crystal, monkeypatch):
     """The atoms differ in their parameters, and phonopy must keep them apart even where it imposes its symmetry."""
+    unstable, model = atomistic.load(model), Path("stable.dp").resolve()
+    weights = unstable.parameters
+    weights["fitting"][-1]["w"] *= -1
+    unstable.with_parameters(weights).save(model)
     assert gradlib("phonons", model, crystal, *OPTIONS, "--supercell", 1, 1, 1).status == 0
     (qpoints, exact), thermal = bands(), yaml.safe_load(Path("out/thermal_properties.yaml").read_text())
     states = np.loadtxt("out/total_dos.dat")
@@ -91,7 +95,7 @@ def test_the_spectra_are_those_of_a_wide_supercell_whatever_the_supercell(gradli
 
     wide = phonopy.Phonopy(loaded.unitcell, [5, 5, 5], "P")
     structure = wide.supercell.positions, wide.supercell.symbols, wide.supercell.cell
-    wide.force_constants = atomistic.load(model.resolve()).force_constants(
+    wide.force_constants = atomistic.load(model).force_constants(
         *structure, aparam=np.repeat([0, 2], 125), atoms=[0, 125]
     )
     wide.run_qpoints(qpoints)
