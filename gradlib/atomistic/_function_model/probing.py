@@ -94,8 +94,12 @@ def _traced(function: SiteFunction, parameters: Any, dtype: np.dtype) -> Jaxpr:
 
 
 def _arrays(jaxpr: Jaxpr) -> Iterator[Any]:
-    """The type of every array that `jaxpr` computes."""
-    for equation in jaxpr.eqns:
+    """The type of every array that `jaxpr` computes and uses. A table under `vmap` leaves large unused ones."""
+    used = set(map(id, jaxpr.outvars))
+    for equation in reversed(jaxpr.eqns):
+        if used.isdisjoint(map(id, equation.outvars)):
+            continue
+        used.update(map(id, equation.invars))
         yield from (result.aval for result in equation.outvars if hasattr(result.aval, "shape"))
         for inner in jaxprs_in_params(equation.params):
             yield from _arrays(inner)
