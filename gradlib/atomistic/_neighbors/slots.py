@@ -4,9 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from gradlib.atomistic._runtime.fusion_barrier import fusion_barrier
 
 TypePairs = tuple[tuple[int, int], ...]
 
@@ -52,9 +55,15 @@ def within_cutoff(vectors: Array, filled: Any, rcut: float) -> tuple[Array, Arra
 
     The other slots get constant vectors of length `rcut`. No two are parallel, so their angles have derivatives too.
     """
-    mask = filled & ~(squared_lengths(vectors) >= rcut**2)  # NaN must not be masked
+    squares = fusion_barrier(jnp.where(filled, _squares(vectors), rcut**2))  # or each use would gather the atoms again
+    mask = ~(squares >= rcut**2)  # NaN must not be masked
     vectors = jnp.where(mask[..., None], vectors, (rcut * spread_directions(mask.shape[-1])).astype(vectors.dtype))
-    return vectors, jnp.where(mask, jnp.sqrt(squared_lengths(vectors)), rcut), mask
+    return vectors, jnp.where(mask, jnp.sqrt(squares), rcut), mask
+
+
+# The transpose of this rule is one product. That of JAX's own rule stacks three arrays, which a CPU does slowly.
+_squares = jax.custom_jvp(squared_lengths)
+_squares.defjvps(lambda tangent, _, vectors: 2 * (vectors * tangent).sum(-1))
 
 
 def spread_directions(count: int) -> np.ndarray:

@@ -15,6 +15,7 @@ __all__ = ["contract", "deposit", "expand", "spread"]
 # In table values. Below these, a fused loop gains less than it costs to compile.
 _LEAST_FUSED_CONTRACT = 2**21
 _LEAST_FUSED_EXPAND = 2**18
+_LEAST_FUSED_LOOKUP = 2**14
 # Beyond these, a loop's sums no longer fit the vector registers.
 _MOST_FUSED_COMPONENTS = 5
 _MOST_FUSED_SUMS = 12
@@ -35,7 +36,7 @@ def contract(
 def expand(
     row: Array, offset: Array, gate: Gate | None, table: Array, y: Array, *, orders: tuple[int, ...]
 ) -> list[Array]:
-    if row.size * table.shape[2] >= _LEAST_FUSED_EXPAND and y.shape[1] * len(orders) <= _MOST_FUSED_SUMS:
+    if _is_large(row, table) and y.shape[1] * len(orders) <= _MOST_FUSED_SUMS:
         return fused.expand(row, offset, gate, table, y, orders)
     return products.expand(row, offset, gate, table, y, orders=orders)
 
@@ -47,4 +48,8 @@ def spread(
 
 
 def _apart_if_large(function: Callable[[], Array], row: Array, table: Array) -> Array:
-    return apart(function, row) if row.size * table.shape[2] >= _LEAST_FUSED_EXPAND else function()
+    return apart(function, row) if _is_large(row, table) else function()
+
+
+def _is_large(row: Array, table: Array) -> bool:
+    return row.size * table.shape[2] >= (_LEAST_FUSED_LOOKUP if row.shape[1] == 1 else _LEAST_FUSED_EXPAND)
