@@ -10,6 +10,7 @@ nav:
   - Start: index.md
   - Potentials:
       - potentials.md
+      - your-own-potential.md
       - training.md
       - dynamics.md
       - lammps.md

@@ -89,9 +89,7 @@ def _in_whole_steps(lists: np.ndarray, step: int) -> np.ndarray:
 
 def _block_size(run: Run[ListSource], centres: np.ndarray) -> int:
     """Larger blocks spread the cost of a call, but waste work on a few centres and memory on a heavy descriptor."""
-    return tuning().hessian_block * (
-        2 if len(centres) > _MANY_CENTRES and run.model.list_spec.scratch_factor == 1 else 1
-    )
+    return tuning().hessian_block * (run.model.list_spec.scaled(2) if len(centres) > _MANY_CENTRES else 1)
 
 
 @block_jit
