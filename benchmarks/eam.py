@@ -1,6 +1,7 @@
 """An EAM from `from_function` against those of jax-md, matscipy and LAMMPS, all on one file.
 
-jax-md needs a JAX below 0.12.2. A peer that is not installed is left out, and LAMMPS runs if `--lammps` names it.
+jax-md needs a JAX below 0.12.2, and matscipy's Hessian a NumPy above 2.0.0.
+A peer that is not installed is left out, and LAMMPS runs if `--lammps` names it.
 """
 
 import argparse

@@ -28,7 +28,7 @@ def assert_like_ase(edges, atoms, rcut=RCUT):
     assert (np.diff(centers) >= 0).all() and (others[~mask] == centers[~mask]).all()
 
 
-@pytest.mark.parametrize("pbc", [True, (True, False, True)])
+@pytest.mark.parametrize("pbc", [True, pytest.param((True, False, True), marks=pytest.mark.slow)])
 def test_the_edges_are_those_of_ase(pbc):
     for atoms in (random_atoms(seed, pbc) for seed in range(5)):
         neighbors = atomistic.neighbor_list(atoms, RCUT, skin=0.4, capacity=40)

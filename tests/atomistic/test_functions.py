@@ -87,11 +87,6 @@ def expected():
     ), by_parameters
 
 
-@pytest.fixture(scope="module")
-def hessian():
-    return np.asarray(jax.jit(jax.hessian(plain_energy, 1))(PARAMETERS, POSITIONS))
-
-
 def assert_same_results(atoms, model, calculator, atol):
     ours, theirs = atoms.copy(), atoms.copy()
     ours.calc, theirs.calc = atomistic.Calculator(model), calculator
@@ -137,12 +132,14 @@ def test_the_pure_energy_equals_plain_autodiff_in_the_geometry_and_the_parameter
         assert_close(by_model.parameters[name], expected[1][name])
 
 
-def test_the_hessian_equals_plain_autodiff(model, hessian):
-    assert_close(model.hessian(*STRUCTURE), hessian.reshape(15, 15))
-
-
 @pytest.mark.slow
-def test_the_other_second_derivatives_equal_plain_autodiff(model, hessian):
+def test_second_derivatives_equal_plain_autodiff(model):
+    hessian = np.asarray(jax.jit(jax.hessian(plain_energy, 1))(PARAMETERS, POSITIONS))
+    matrix, masses = hessian.reshape(15, 15), as_atoms().get_masses().repeat(3)
+    assert_close(model.hessian(*STRUCTURE), matrix)
+    assert_close(model.sparse_hessian(*STRUCTURE).toarray(), matrix)
+    assert_close(model.hessian_operator(*STRUCTURE) @ masses, matrix @ masses)
+    assert_close(model.dynamical_matrix(as_atoms(), [[0, 0, 0]])[0], matrix / np.sqrt(np.outer(masses, masses)))
     rows = jax.jit(Potential.hessian_rows)(
         model.prepared(2), POSITIONS, CELL, model.neighbors(*STRUCTURE), np.array([3])
     )

@@ -64,20 +64,19 @@ def zero_if_masked(function: SiteFunction, parameters: Any, zero: Array) -> Arra
 def _tried(function: SiteFunction, parameters: Any, zero: Array) -> tuple[Array, Array]:
     """The energies [2, types, sites] with few and with many masked slots, and where the two differ."""
     type_count, (site_count, slots) = len(function.type_map), _DISTANCES.shape
-    center_types, distances = (
-        np.arange(type_count, dtype=np.int32).repeat(site_count),
-        np.tile(_DISTANCES, (type_count, 1)),
-    )
+    center_types = np.arange(type_count, dtype=np.int32).repeat(site_count)
+    distances = np.tile(_DISTANCES, (type_count, 1))
     vectors = (function.rcut * distances[..., None] * spread_directions(slots)).astype(zero.dtype)
     types = (center_types[:, None] + np.arange(slots, dtype=np.int32)) % type_count
     few = vectors, np.ones(types.shape, bool), types
-    many = (np.pad(array, [(0, 0), _ADDED_SLOTS, (0, 0)][: array.ndim]) for array in few)
+    vectors, filled, types = (np.pad(array, [(0, 0), _ADDED_SLOTS, (0, 0)][: array.ndim]) for array in few)
+    many = vectors, filled, types
     with jax.default_matmul_precision("highest"):
         a, b = (function(parameters, *each, center_types).reshape(type_count, site_count) for each in (few, many))
 
     # The order of the sums differs. Terms may cancel, so the rounding is judged against at least 1 eV.
     dtypes = {array.dtype for array in _arrays(_traced(function, parameters, zero.dtype)) if not array.weak_type}
-    eps = max(float(jnp.finfo(dtype).eps) for dtype in dtypes if jnp.issubdtype(dtype, jnp.floating))
+    eps = max(float(jnp.finfo(dtype).eps) for dtype in (zero.dtype, *dtypes) if jnp.issubdtype(dtype, jnp.floating))
     agree = jnp.abs(a - b) <= eps ** (2 / 3) * jnp.maximum(jnp.abs(a), 1)
     return jnp.stack([a, b]), ~agree & (jnp.isfinite(a) | jnp.isfinite(b))  # a made-up site may lie beyond a table
 

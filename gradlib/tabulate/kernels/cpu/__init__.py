@@ -52,4 +52,5 @@ def _apart_if_large(function: Callable[[], Array], row: Array, table: Array) -> 
 
 
 def _is_large(row: Array, table: Array) -> bool:
-    return row.size * table.shape[2] >= (_LEAST_FUSED_LOOKUP if row.shape[1] == 1 else _LEAST_FUSED_EXPAND)
+    is_narrow_lookup = row.shape[1] == 1 and table.shape[2] <= 4  # matrix products serve it badly
+    return row.size * table.shape[2] >= (_LEAST_FUSED_LOOKUP if is_narrow_lookup else _LEAST_FUSED_EXPAND)
