@@ -45,6 +45,7 @@ def test_a_file_gives_deepmds_values(name):
 @pytest.mark.parametrize("name", BEYOND_ORACLE)
 def test_a_tree_keeps_every_number_and_option(name):
     model = atomistic.load(MODELS / name)
+    assert np.array_equal(from_tree(to_tree(model)).core.source_key, model.core.source_key)
     for each in model, without_source(model):
         again = from_tree(to_tree(each))
         assert jax.tree.structure(again) == jax.tree.structure(model)

@@ -44,7 +44,7 @@ def test_new_weights_are_what_is_saved(tmp_path, name):
     model = from_tree(model_tree("se_atten_v2"))
     model = model.with_parameters(jax.tree.map(lambda w: np.asarray(w) + 0.25, model.parameters))
     model.save(tmp_path / name)
-    assert_same_leaves(without_source(atomistic.load(tmp_path / name)), without_source(model))
+    assert_same_leaves(atomistic.load(tmp_path / name), model)
 
 
 def test_float32_keeps_the_offsets_exact_and_says_its_precision():

@@ -44,7 +44,7 @@ def model_tree(kind="se_e2_a", *, seed=0, types=2, fitting=None, model=None, dty
 
 
 def without_source(model):
-    """`model` as if it had come from no file. Its key for the file's other contents differs once it has been saved."""
+    """`model`, with a key that leads to no file's other contents."""
     return dataclasses.replace(model, core=dataclasses.replace(model.core, source_key=np.zeros(4)))
 
 

@@ -1,5 +1,6 @@
 """Potentials from files."""
 
+import dataclasses
 import os
 from importlib import resources
 
@@ -8,7 +9,7 @@ from jax.typing import DTypeLike
 
 from gradlib.atomistic import formats
 from gradlib.atomistic._api.potential import Potential, deepmd
-from gradlib.atomistic._model import reading, writing
+from gradlib.atomistic._model import reading, source, writing
 from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._runtime.forks import require_jax
 from gradlib.atomistic.formats.dp.tree import Tree
@@ -32,7 +33,9 @@ def load(path: str | os.PathLike[str], dtype: DTypeLike | None = None) -> Potent
 def from_tree(tree: Tree, name: str = "the model", dtype: DTypeLike | None = None) -> Potential:
     """The model in DeePMD's top-level `tree`. Errors and warnings call it `name`."""
     require_jax()
-    return Potential(DeepModel(**vars(reading.from_tree(tree, name, reading.checked_dtype(dtype)))))
+    model, float64_model = reading.from_tree(tree, name, reading.checked_dtype(dtype))
+    key = jax.device_put(source.remembered(writing.source_of(model, tree, float64_model)).astype(model.dtype))
+    return Potential(dataclasses.replace(DeepModel(**vars(model)), source_key=key))
 
 
 def to_tree(model: Potential) -> Tree:

@@ -11,7 +11,7 @@ from gradlib.atomistic._model import graph_rules, network_nodes, short_range, ta
 from gradlib.atomistic._model.descriptors.base import Context, read_descriptor
 from gradlib.atomistic._model.fitting_net import Fitting, split_exactly
 from gradlib.atomistic._model.model import Model
-from gradlib.atomistic._model.source import FORMAT_VERSION, Source, remembered
+from gradlib.atomistic._model.source import FORMAT_VERSION
 from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
@@ -22,8 +22,8 @@ MAX_TABLE_ROWS = 2**16
 MAX_TABLE_BYTES = 2**31
 
 
-def from_tree(tree: Tree, name: str, dtype: np.dtype | None) -> Model:
-    """The model in DeePMD's top-level `tree`, with NumPy arrays in place. Errors and warnings call it `name`."""
+def from_tree(tree: Tree, name: str, dtype: np.dtype | None) -> tuple[Model, Model | None]:
+    """The model in DeePMD's top-level `tree`, and its `Source.float64_model`. Errors and warnings call it `name`."""
     try:
         root = Node(tree)
         exact = _model(root)
@@ -37,8 +37,7 @@ def from_tree(tree: Tree, name: str, dtype: np.dtype | None) -> Model:
             f"{name} holds float64 weights, which are read as float32 because jax_enable_x64 is off; call "
             'jax.config.update("jax_enable_x64", True) first, or pass dtype="float32"'
         )
-    key = remembered(Source.of(tree, jax.tree.map(np.array, exact) if is_rounded else None))
-    return dataclasses.replace(model, source_key=jax.device_put(key.astype(model.dtype)))
+    return model, jax.tree.map(np.array, exact) if is_rounded else None
 
 
 def checked_dtype(dtype: DTypeLike | None) -> np.dtype | None:

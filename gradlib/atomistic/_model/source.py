@@ -29,7 +29,9 @@ class Source(NamedTuple):
     @classmethod
     def of(cls, tree: Tree, float64_model: Any = None) -> "Source":
         script = {"model_def_script": tree.get("model_def_script")}
-        return cls(json.dumps({**_skeleton(tree), **script}, default=_plain, skipkeys=True), float64_model)
+        return cls(
+            json.dumps({**_skeleton(tree), **script, "time": None}, default=_plain, skipkeys=True), float64_model
+        )
 
     def tree(self) -> Tree | None:
         return json.loads(self.text) if self.text else None
@@ -40,7 +42,7 @@ _SOURCES: dict[tuple[float, ...], Source] = {}
 
 def remembered(source: Source) -> np.ndarray:
     """The key of `source`: a hash of its contents, in four numbers that float32 holds exactly."""
-    digest = hashlib.sha256(source.text.encode())
+    digest = hashlib.sha256(json.dumps(source.tree(), sort_keys=True).encode())
     for array in jax.tree.leaves(source.float64_model):
         digest.update(array.tobytes())
     key = np.frombuffer(digest.digest()[:8], "<u2").astype(np.float32)

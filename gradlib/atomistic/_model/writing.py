@@ -10,14 +10,14 @@ import numpy as np
 from gradlib.atomistic._model import network_nodes, reading, tables
 from gradlib.atomistic._model.fitting_net import Fitting
 from gradlib.atomistic._model.model import Model, without_tables
-from gradlib.atomistic._model.source import FORMAT_VERSION, recalled
+from gradlib.atomistic._model.source import FORMAT_VERSION, Source, recalled
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
 
 
-def to_tree(model: Model) -> Tree:
+def to_tree(model: Model, source: Source | None = None) -> Tree:
     """DeePMD's top-level tree for `model`, with NumPy arrays in place."""
-    source, model = recalled(model.source_key), jax.tree.map(np.asarray, model)
+    source, model = source or recalled(model.source_key), jax.tree.map(np.asarray, model)
     ours = _our_entries(model)
     if source.float64_model is not None and model.dtype == np.float32:
         model = _with_unrounded_weights(model, source.float64_model)
@@ -45,6 +45,12 @@ def to_tree(model: Model) -> Tree:
     if model.min_nbor_dist > 0:
         tree["@variables"] = {"min_nbor_dist": np.array(model.min_nbor_dist, np.float64)}
     return tree | {"backend": "gradlib", "time": str(datetime.datetime.now(datetime.UTC)), "gradlib": ours}
+
+
+def source_of(model: Model, tree: Tree, float64_model: Model | None) -> Source:
+    """The source of a model that was read from `tree`, as saving would write it. So saving and loading keep its key."""
+    written = to_tree(without_tables(model) if model.has_networks else model, Source.of(tree, float64_model))
+    return Source.of(written, float64_model)
 
 
 def _with_unrounded_weights(model: Model, original: Model) -> Model:
