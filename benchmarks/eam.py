@@ -8,6 +8,7 @@ import argparse
 import functools
 import importlib.util
 import tempfile
+import timeit
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
@@ -141,13 +142,13 @@ def sizes(model: Potential) -> None:
     timings, rows = harness.race(runs, repeats=3), []
     for name, atoms in structures.items():
         hessian, n = functools.partial(model.sparse_hessian, atoms), len(atoms)
-        timing = harness.race({name: hessian}, repeats=2)[name]
         tracemalloc.start()
-        hessian()
+        hessian()  # it also compiles
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
+        seconds = timeit.timeit(hessian, number=1)
         step = timings[name].per(n * STEPS), f"{runs[name].bytes() / n / 1e3:.3g} kB"
-        rows.append((name, *step, timing.per(n), f"{peak / n / 1e3:.3g} kB"))
+        rows.append((name, *step, f"{1e3 * seconds / n:.3g} ms", f"{peak / n / 1e3:.3g} kB"))
     header = "atoms", "a step", "its memory", "the Hessian", "its memory"
     harness.print_table("The EAM at ten times the size, per atom", header, rows)
 

@@ -31,10 +31,12 @@ def write_eam(path, elements=("Cu", "Ag"), points=2000):
 
 
 def eam(tables, site):
-    """`radial` has the density and r times the pair energy, for each type of centre and then of neighbour."""
-    pairs = site.center_type * len(tables["embedding"].knots) + site.types
+    """`radial` has the density and r times the pair energy. For an alloy, the tables are stacks."""
+    own = pairs = None
+    if tables["embedding"].knots.ndim > 1:
+        own, pairs = site.center_type, site.center_type * len(tables["embedding"].knots) + site.types
     density, r_phi = jnp.unstack(tables["radial"](site.distances, which=pairs), axis=-1)
-    embedding = tables["embedding"](jnp.where(site.mask, density, 0).sum(), which=site.center_type)[0]
+    embedding = tables["embedding"](jnp.where(site.mask, density, 0).sum(), which=own)[0]
     return embedding + jnp.where(site.mask, r_phi / site.distances, 0).sum() / 2
 
 
@@ -45,7 +47,8 @@ def read_eam(path):
         for i, j in np.ndindex(file.Nelements, file.Nelements)
     ]
     embedding = [Table.from_data(file.rho, values) for values in file.embedded_data]
-    tables = {"radial": Table.stack(radial), "embedding": Table.stack(embedding)}
+    joined = Table.stack if file.Nelements > 1 else lambda tables: tables[0]
+    tables = {"radial": joined(radial), "embedding": joined(embedding)}
     return atomistic.from_function(eam, tables, rcut=file.cutoff, type_map=file.elements)
 
 
