@@ -68,11 +68,10 @@ def _tried(function: SiteFunction, parameters: Any, zero: Array) -> tuple[Array,
     distances = np.tile(_DISTANCES, (type_count, 1))
     vectors = (function.rcut * distances[..., None] * spread_directions(slots)).astype(zero.dtype)
     types = (center_types[:, None] + np.arange(slots, dtype=np.int32)) % type_count
-    few = vectors, np.ones(types.shape, bool), types
-    vectors, filled, types = (np.pad(array, [(0, 0), _ADDED_SLOTS, (0, 0)][: array.ndim]) for array in few)
-    many = vectors, filled, types
+    few: Any = vectors, np.ones(types.shape, bool), types, center_types
+    many: Any = [np.pad(array, [(0, 0), _ADDED_SLOTS, (0, 0)][: array.ndim]) for array in few]
     with jax.default_matmul_precision("highest"):
-        a, b = (function(parameters, *each, center_types).reshape(type_count, site_count) for each in (few, many))
+        a, b = (function(parameters, *each).reshape(type_count, -1) for each in (few, many))
 
     # The order of the sums differs. Terms may cancel, so the rounding is judged against at least 1 eV.
     dtypes = {array.dtype for array in _arrays(_traced(function, parameters, zero.dtype)) if not array.weak_type}
