@@ -52,6 +52,13 @@ def pytest_cmdline_main(config):
         option.numprocesses, option.maxprocesses, option.dist = "auto", 4, "loadfile"
 
 
+def pytest_configure(config):
+    """Compiled programs are kept on disk, for other modules and for later runs. `pytest --cache-clear` drops them."""
+    if hasattr(config, "cache"):
+        jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("jax")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
 def pytest_make_parametrize_id(val, argname):
     """File contents make unreadable names, and those of archives hold a time on which workers would disagree."""
     return argname if isinstance(val, bytes) or (isinstance(val, str) and len(val) > 80) else None
