@@ -74,7 +74,7 @@ def test_phonopy_and_phono3py_read_the_files(gradlib, model, crystal, monkeypatc
     assert (picture[..., 2] - picture[..., 0] > 0.3).mean() > 0.005  # the blue of the curves
 
 
-@pytest.mark.filterwarnings("ignore:numpy.dot received")
+@pytest.mark.filterwarnings("ignore:numpy.dot received", "ignore:a TensorFlow graph")
 def test_the_spectra_are_those_of_a_wide_supercell_whatever_the_supercell(gradlib, model, crystal, monkeypatch):
     """The atoms differ in their parameters, and phonopy must keep them apart even where it imposes its symmetry."""
     unstable, model = atomistic.load(model), Path("stable.dp").resolve()
