@@ -112,8 +112,9 @@ def _symmetrize(atoms: ase.Atoms, kinds: np.ndarray, tolerance: float) -> tuple[
     """Makes exact the symmetry that holds within `tolerance`. Returns the space group and the largest move."""
     ideal = ase.Atoms(positions=atoms.positions, cell=atoms.cell, pbc=True)
     ideal.arrays["numbers"] = kinds
+    crystal = ideal.cell.tolist(), ideal.get_scaled_positions().tolist(), kinds.tolist()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # spglib will raise in place of None
-        if spglib.get_symmetry_dataset((ideal.cell, ideal.get_scaled_positions(), kinds), tolerance) is None:
+        if spglib.get_symmetry_dataset(crystal, tolerance) is None:
             raise ValueError(f"no symmetry can be found within {tolerance:g} Å; give a smaller --symprec")
         found = refine_symmetry(ideal, tolerance)
     shifts = (ideal.get_scaled_positions(wrap=False) - atoms.get_scaled_positions(wrap=False) + 0.5) % 1 - 0.5

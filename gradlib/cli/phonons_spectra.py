@@ -87,7 +87,7 @@ def spectra(exact: ExactPhonons, is_periodic: np.ndarray, mesh_numbers: list[int
 
 
 def _bands(exact: Any, is_periodic: np.ndarray) -> BandStructure:
-    path = Cell(exact.primitive.cell).bandpath(npoints=0, pbc=is_periodic)
+    path = Cell(exact.primitive.cell).bandpath(npoints=0, pbc=is_periodic.tolist())
     stretches = parse_path_string(path.path)
     ends = [pair for names in stretches for pair in itertools.pairwise(names)]
     joined = [i < len(names) - 2 for names in stretches for i in range(len(names) - 1)]

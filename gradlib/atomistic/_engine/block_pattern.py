@@ -48,8 +48,8 @@ def require_room_for(structure: Structure, cutoff: float, advice: str) -> None:
     for probe in positions[rng.choice(n, _PROBES)]:
         vectors = sample - probe
         vectors -= (vectors @ inverse).round() @ lattice
-        count += np.count_nonzero(np.einsum("ij,ij->i", vectors, vectors) < (_USUAL_REACH * cutoff) ** 2)
-    _require_room(int(count) * n**2 // (_PROBES * len(sample)), advice)
+        count += int((np.einsum("ij,ij->i", vectors, vectors) < (_USUAL_REACH * cutoff) ** 2).sum())
+    _require_room(count * n**2 // (_PROBES * len(sample)), advice)
 
 
 def _require_room(blocks: int, advice: str) -> None:

@@ -22,9 +22,7 @@ from gradlib.atomistic._runtime.tuning import tuning
 
 _MANY_CENTRES = 512
 _FACTOR_STEP = 8  # the number of places is rounded up to this, so that similar structures share a compilation
-_LEAST_SHARE_FOR_FACTORS = (
-    0.5  # if the atoms to move are fewer than this share of the neighbours, moving them is faster
-)
+_LEAST_SHARE_FOR_FACTORS = 0.5  # of the neighbours. If fewer atoms have to move, moving them is faster
 
 
 class Term(NamedTuple):

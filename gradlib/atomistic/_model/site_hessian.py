@@ -78,7 +78,7 @@ def hessian_factors(model: Model, layout: Layout, sites: Sites) -> HessianFactor
     jacobian, own = _slot_derivatives(part, slots, centres, backward(by_feature)[0])
     units = jnp.broadcast_to(jnp.eye(w.shape[1], dtype=w.dtype), (len(centres), w.shape[1], w.shape[1]))
     s = jax.vmap(curvature, 1, 1)(units)
-    if isinstance(part, SeR):
+    if not isinstance(part, SeE2A):
         u, left, right = _product(jacobian, w), [], []
     else:  # the features are the products of all moments with the first few
         axes, w = part.axis_neuron, w.reshape(part.width, part.axis_neuron, -1)
