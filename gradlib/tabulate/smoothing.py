@@ -82,7 +82,10 @@ def _rows(knots: np.ndarray, samples: list[Any]) -> np.ndarray:
 
 
 def _taylor_terms(curve: Any, x: np.ndarray) -> np.ndarray:
-    return np.stack([curve(x, power) / math.factorial(power) for power in range(_DEGREE + 1)], axis=1)
+    # Before SciPy 1.17, a B-spline writes outside its memory when it is asked for a derivative beyond its degree.
+    degree = curve.k if isinstance(curve, interpolate.BSpline) else _DEGREE
+    terms = np.stack([curve(x, power) / math.factorial(power) for power in range(degree + 1)], axis=1)
+    return np.pad(terms, ((0, 0), (0, _DEGREE - degree)))
 
 
 def _spline(x: np.ndarray, y: np.ndarray, errors: np.ndarray, is_periodic: bool) -> interpolate.BSpline:
