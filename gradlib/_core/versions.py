@@ -55,6 +55,20 @@ def keep_loop_threaded(index: jax.Array) -> jax.Array:
     return index if jax.__version_info__ < (0, 12) else jnp.sort(jnp.stack([index, index + 1]))[0]
 
 
+def mosaic_kernel(mosaic_gpu: Any, body: Any, outputs: Any, scratch: Any, **options: Any) -> Any:
+    """`mosaic_gpu.kernel`, whose arguments have other names in JAX 0.10.1."""
+    if jax.__version_info__ < (0, 10, 2):
+        return mosaic_gpu.kernel(body, out_shape=outputs, scratch_shapes=scratch, **options)
+    return mosaic_gpu.kernel(body, out_type=outputs, scratch_types=scratch, **options)
+
+
+def shift_right(value: Any, bits: int) -> Any:
+    """`value >> bits` inside a Mosaic GPU kernel. JAX 0.10.1 cannot lower a shift there, but an exact division."""
+    if jax.__version_info__ < (0, 10, 2) and isinstance(value, jax.core.Tracer):
+        return jax.lax.div(value & -(1 << bits), jnp.int32(1 << bits))
+    return value >> bits
+
+
 def mosaic_ref_type(mosaic_gpu: Any, *, write: bool) -> Any:
     """The type of a ref that inline Mosaic GPU code takes. From JAX 0.12 it must say whether the code writes."""
     declares_writes = "write" in inspect.signature(mosaic_gpu.RefType).parameters

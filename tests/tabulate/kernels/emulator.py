@@ -77,6 +77,9 @@ class EmulatedWarp:
     def ballot(self, flag):
         return (np.broadcast_to(flag, 32).astype("int64") << LANES).sum().astype("int32")
 
+    def lanes_before(self):
+        return (2 ** np.arange(32) - 1).astype("int32")
+
     def popcount(self, word):
         return np.bitwise_count(word.astype("uint32")).astype("int32")
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from jax import Array, ShapeDtypeStruct
 
+from gradlib._core.versions import shift_right
 from gradlib.tabulate.kernels.gating import Gate
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.gpu import warps
@@ -58,7 +59,7 @@ def expand(
         lane, zero = pt.thread_index() & (LANES - 1), pt.constant(0, dtype)
         # Which of a batch's sums ends up in this lane.
         my_component = pt.block_index()[1] * group + (lane & (group - 1))
-        my_slot = (lane >> log2(group)) & (batch - 1)
+        my_slot = shift_right(lane, log2(group)) & (batch - 1)
 
         def one_slice(atom: Any, run_start: Any, slice_: Any) -> None:
             starts = channels.starts(slice_, lane)
@@ -113,14 +114,14 @@ def expand(
                 write(i * batch + my_slot, sums, weight, lane < group * batch)
                 return ahead, held, sums
 
-            batches = (run_start >> log2(batch)) + 1
+            batches = shift_right(run_start, log2(batch)) + 1
             no_row = warps.no_row(table.shape[1], channels, orders, zero)
             *_, sums = pt.loop(batches, one_batch, (read_batch(0), no_row, [zero] * len(orders)))
 
             if gate_ref is None:
                 # The last slot summed lies in the last run, so all later slots have its result.
                 repeated = [pt.shuffle(total, group * (batch - 1) + (lane & (group - 1))) for total in sums]
-                first, stride = batches * batch + (lane >> log2(group)), LANES // group
+                first, stride = batches * batch + shift_right(lane, log2(group)), LANES // group
                 count = ceil_div(pt.maximum(slots - batches * batch, 0), stride)
                 pt.loop(count, lambda i, _: write(first + i * stride, repeated, read_along(first + i * stride), True))
 

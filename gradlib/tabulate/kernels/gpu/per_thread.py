@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
-from gradlib._core.versions import mosaic_ref_type
+from gradlib._core.versions import mosaic_kernel, mosaic_ref_type
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
 _AXES = "slow", "middle", "fast"
@@ -45,7 +45,7 @@ def launch(
     params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0)
     scratch = [plgpu.SMEM(s.shape, s.dtype) for s in shared]
     mesh: Any = {"grid": grid, "grid_names": _AXES, "num_threads": warpgroups, "thread_name": "warpgroup"}
-    return list(plgpu.kernel(kernel, out_type=outputs, scratch_types=scratch, compiler_params=params, **mesh)(*leaves))
+    return list(mosaic_kernel(plgpu, kernel, outputs, scratch, compiler_params=params, **mesh)(*leaves))
 
 
 def block_index() -> list[Any]:
@@ -94,6 +94,11 @@ def ballot(flag: Any) -> Any:
     """An int32 whose bit `l` is the `flag` of lane `l`."""
     code = "{ .reg .pred p; setp.ne.s32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }"
     return _ptx(code, ["int32"], jnp.where(flag, jnp.int32(1), jnp.int32(0)))[0]
+
+
+def lanes_before() -> Any:
+    """A word with a bit set for each lane of the warp that comes before this one."""
+    return _ptx("mov.u32 $0, %lanemask_lt;", ["int32"])[0]
 
 
 def popcount(word: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jax import Array, ShapeDtypeStruct
 
+from gradlib._core.versions import shift_right
 from gradlib.tabulate.kernels.gating import Gate
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.gpu import warps
@@ -78,7 +79,7 @@ def _for_each_point(body: Callable[..., None], inputs: Any, outputs: Any, orders
 
     def kernel(row_ref: Any, offset_ref: Any, gate_ref: Any, table_ref: Any, *others: Any) -> None:
         thread = pt.thread_index()
-        wanted = pt.block_index()[2] * per_block + (thread >> log2(channels.lanes))
+        wanted = pt.block_index()[2] * per_block + shift_right(thread, log2(channels.lanes))
         point = pt.minimum(wanted, points - 1)  # spare lanes must still take part in shuffles
         row, offset = warps.read_slot(row_ref, offset_ref, point, 0, rows, "global.nc")
         finite = warps.without_infinity(offset)

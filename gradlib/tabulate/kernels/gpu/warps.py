@@ -10,6 +10,7 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+from gradlib._core.versions import shift_right
 from gradlib.tabulate.kernels.gating import Gate, read_gate
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.horner import taylor_terms
@@ -81,7 +82,7 @@ def for_each_atom(body: Callable[[Any], None], atoms: int, warpgroups: int) -> N
     blocks = blocks_for(atoms)
     warps = 4 * warpgroups * blocks
     # A shuffle from lane 0 tells ptxas that the warp never diverges on a value.
-    first = pt.shuffle(pt.thread_index() >> 5, 0) * blocks + pt.block_index()[2]
+    first = pt.shuffle(shift_right(pt.thread_index(), 5), 0) * blocks + pt.block_index()[2]
     count = pt.select(first < atoms % warps, pt.constant(1, "int32"), 0) + atoms // warps
     pt.loop(count, lambda i, _: body(i * warps + first))
 
@@ -149,7 +150,7 @@ def keep_one(low: Any, high: Any, lane: Any, mask: int) -> Any:
 
 def ceil_div(a: Any, b: int) -> Any:
     """If `a` is not static, `b` must be a power of two."""
-    return (a + b - 1) // b if isinstance(a, int) else (a + (b - 1)) >> log2(b)
+    return (a + b - 1) // b if isinstance(a, int) else shift_right(a + (b - 1), log2(b))
 
 
 def log2(n: int) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jax import Array
 
+from gradlib._core.versions import shift_right
 from gradlib.atomistic._model.descriptors.se_e2_a_gpu import shared_memory
 from gradlib.atomistic._model.descriptors.se_e2_a_gpu.shared_memory import Operands, Staged
 from gradlib.atomistic._model.environment import Settings
@@ -30,7 +31,7 @@ def pair_gradients(settings: Settings, operands: Operands, moments: Array, by_fe
             """Finishes the sums of which lane `l` has a part: number `l & 3` of item `first + (l >> 2) % count`."""
             total = warps.sum_over_lanes(parts, 4 * count, LANES)
             pt.sync_warp()
-            item = first + ((lane >> 2) & (count - 1))
+            item = first + (shift_right(lane, 2) & (count - 1))
             pt.store(staged.fours, item, lane & 3, [total], space="shared", where=lane < 4 * count)
             pt.sync_warp()
 

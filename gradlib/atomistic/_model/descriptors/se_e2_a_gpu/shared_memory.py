@@ -97,7 +97,7 @@ def read_slot(settings: Settings, refs: Operands, atom: Any, centre: Any, number
 def stage(settings: Settings, refs: Operands, staged: Staged, thread: Any, centre: Any, slot: Slot, s: Any) -> Any:
     """Writes the live slots to shared memory, in order. Returns their count, and the item that holds this slot."""
     lane, live = thread & (LANES - 1), pt.ballot(slot.is_live)
-    count, before = pt.popcount(live), pt.popcount(live & ((1 << lane) - 1))
+    count, before = pt.popcount(live), pt.popcount(live & pt.lanes_before())
     item = thread - lane + pt.select(slot.is_live, before, count + lane - before)
     row, offset = _locate(refs.knots, network_of(settings, centre, slot.type), s)
     pt.sync_warp()
