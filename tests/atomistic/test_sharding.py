@@ -64,7 +64,8 @@ def test_a_large_structure_is_split_and_only_forces_and_energy_are_communicated(
     assert_close(step(tabulated, positions, cell, sharded), (want.energy, -want.forces))
     collectives = re.findall(r"= (.*) (all-[a-z-]+|collective-permute|reduce-scatter)\(", step.as_text())
     assert {name for _, name in collectives} == {"all-reduce"}
-    assert sorted(re.findall(r"\w+\[[\d,]*\]", str(collectives))) == ["f64[1452,3]", "f64[]"]
+    # The integer says whether the neighbors fit on every device.
+    assert sorted(re.findall(r"\w+\[[\d,]*\]", str(collectives))) == ["f64[1452,3]", "f64[]", "s32[]"]
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def test_vasps_output(tmp_path, name, write, layout):
 @pytest.mark.parametrize(
     "keys",
     [
-        'energy=-2 free_energy=-3 virial="1 2 3 2 4 5 3 5 6"',
+        'energy=-2 virial="1 2 3 2 4 5 3 5 6"',
         'Energy=-2 stress="1 2 3 4 5 6" stress-unit=kbar',
         'free_energy=-2 stresses="1 2 3 2 4 5 3 5 6" energy_unit=Ry force_unit=kcal/mol/angstrom',
         'energy=-2 virials="1 2 3 2 4 5 3 5 6" energy-unit=hartree force-unit=a.u.',

@@ -151,7 +151,7 @@ def test_frames_that_the_model_cannot_hold_are_reported(by_size):
     sparse = atomistic.create(CONFIG, frames[:2], key=jax.random.key(0))
     with pytest.warns(UserWarning, match=r"slots for in 2 of the frames, first in .*frame 10: sel is"):
         atomistic.Batches(sparse, frames[:2] + frames[10:])
-    fast = dataclasses.replace(by_size[0], min_distance=np.float64(1.5))
+    fast = by_size[0].tabulated(1e-3, 1.5)
     with pytest.warns(UserWarning, match=r"closer than the tables cover .*frame 11: .*min_distance below 0\.9"):
         atomistic.Batches(fast, frames[11:])
 
