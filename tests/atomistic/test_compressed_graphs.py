@@ -75,6 +75,7 @@ def test_a_file_of_format_3_opens_whole():
     assert_model_gives_reference(atomistic.load(path), NAME, 1e-12)
 
 
+@pytest.mark.slow
 def test_beyond_the_tables_it_follows_their_tangents_and_warns(model):
     inputs, _ = references(NAME)["roomy"]
     positions, distance = inputs["positions"].copy(), 0.8 * float(model.min_distance)

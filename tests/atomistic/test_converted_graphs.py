@@ -18,6 +18,7 @@ def converted(*args, out_std=1, **options):
     return tree | {"backend": "TensorFlow"}
 
 
+@pytest.mark.slow
 def test_exclusions_skips_cutoffs_and_too_small_a_sel_are_the_graphs():
     assert_model_gives_reference(atomistic.load(MODELS / "v3_exclude_one_side.dp.gz"), "v3_exclude_one_side", 1e-11)
 

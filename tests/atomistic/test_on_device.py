@@ -175,6 +175,7 @@ def test_too_small_a_capacity_is_reported_and_a_skewed_cell_is_left_to_the_host(
     assert len(host_searches) == 2
 
 
+@pytest.mark.slow
 def test_the_search_finds_what_vesin_finds_in_any_cell_under_vmap_and_shard_map(model):
     neighbors = model.neighbors(1.2 * POSITIONS, TYPES, 1.2 * CELL, capacity=200)
     mesh = jax.make_mesh((min(2, jax.device_count()),), ("atoms",), axis_types=(jax.sharding.AxisType.Auto,))

@@ -58,6 +58,7 @@ def wide():
     return from_tree(ONE_TYPE).tabulated()
 
 
+@pytest.mark.slow
 def test_a_prepared_model_has_the_same_second_derivatives_descriptor_and_file(wide, tmp_path):
     prepared, (positions, _, cell), neighbors = wide.prepared(), FEW, wide.neighbors(*FEW)
     first, second = np.random.default_rng(0).normal(size=(2, 3, 3))

@@ -81,6 +81,7 @@ def test_float64_weights_that_were_read_with_x64_off_are_saved_unrounded(tmp_pat
     np.testing.assert_allclose(changed.core.offsets(), exact.core.offsets() + 1, rtol=1e-14)
 
 
+@pytest.mark.slow
 def test_tables_of_order_3_are_saved_as_version_2_and_give_the_networks_third_derivatives(tmp_path):
     model = atomistic.load(VERSION_1.with_name("potential_v2.dp"))
     model.with_parameters(model.parameters).tabulated(1e-6).save(tmp_path / "again.yaml")

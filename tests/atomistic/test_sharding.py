@@ -83,6 +83,7 @@ def test_second_derivatives_through_tables(frames, tabulated):
     assert_close(got, quick_jit(derivatives)(tabulated, positions, cell, neighbors))
 
 
+@pytest.mark.slow
 def test_update_check_and_descriptor_on_one_axis_of_two():
     model, (positions, types, cell) = small_model(), shaken_crystal((3, 3, 4))
     mesh = mesh_of(AxisType.Auto, other=2, atoms=2)
@@ -123,6 +124,7 @@ def test_sharded_frames_under_plain_jit(frames, kind):
     assert_close(quick_jit(jax.vmap(derivatives, (None, 0, 0, 0)))(small_model(), *batch), want)
 
 
+@pytest.mark.slow
 def test_frames_under_shard_map_with_updates_and_one_gradient(frames):
     (positions, cells, lists), ((by_frame, _), _) = frames
     model, mesh = small_model(), mesh_of(AxisType.Explicit, frames=4)
@@ -140,6 +142,7 @@ def test_frames_under_shard_map_with_updates_and_one_gradient(frames):
     assert_close(quick_jit(jax.grad(mapped))(model.parameters, *batch), jax.tree.map(lambda g: g.sum(0), by_frame))
 
 
+@pytest.mark.slow
 def test_fewer_atoms_than_devices():
     model, positions = small_model(), jnp.array([[0, 0, 0], [1.0, 0.3, 0]])
     neighbors = model.neighbors(positions, [0, 1]).sharded(mesh_of(AxisType.Auto, atoms=4))

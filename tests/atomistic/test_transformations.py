@@ -113,6 +113,7 @@ def test_a_loss_on_forces_has_the_oracles_gradient_through_tables(in_steps):
         assert np.vdot(got, direction) == pytest.approx((ends[1] - ends[0]) / (2 * h), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_ensemble_pads_its_tables_and_maps(model):
     trees = [TREE, model_tree(seed=1, exclude_types=[[0, 0]]) | {"model_def_script": {"descriptor": {"seed": 1}}}]
     members = [model, from_tree(trees[1]).tabulated(1e-8, 0.05)]

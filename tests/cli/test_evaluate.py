@@ -189,6 +189,7 @@ def test_batches_keep_the_order_of_the_frames_and_bound_their_number(gradlib, mo
     assert sizes == [3, 3, 2]
 
 
+@pytest.mark.slow
 def test_a_warning_names_its_frame_and_the_precision_can_be_chosen(gradlib, models):
     ase.io.write("in.xyz", [crystal(), crystal()[:1], crystal(), crystal()])
     status, out, err = gradlib("evaluate", models["few slots"], "in.xyz", "--frames", "1:", "--dtype", "float32")

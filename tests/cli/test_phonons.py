@@ -75,6 +75,7 @@ def test_phonopy_and_phono3py_read_the_files(gradlib, model, crystal, monkeypatc
 
 
 @pytest.mark.filterwarnings("ignore:numpy.dot received", "ignore:a TensorFlow graph")
+@pytest.mark.slow
 def test_the_spectra_are_those_of_a_wide_supercell_whatever_the_supercell(gradlib, model, crystal, monkeypatch):
     """The atoms differ in their parameters, and phonopy must keep them apart even where it imposes its symmetry."""
     unstable, model = atomistic.load(model), Path("stable.dp").resolve()

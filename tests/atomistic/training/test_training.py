@@ -74,6 +74,7 @@ def trained(start, batches):
     return start.with_parameters(parameters)
 
 
+@pytest.mark.slow
 def test_the_gradient_through_tables_is_that_through_the_networks(start, trained, batches):
     assert_same_gradients(start, next(iter(batches)))
     assert_same_gradients(trained, next(iter(batches)))

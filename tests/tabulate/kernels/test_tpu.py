@@ -42,6 +42,7 @@ def assert_trees_close(got, expected):
     jax.tree.map(lambda a, b: oracle.assert_close(a, b, "float32"), got, expected)
 
 
+@pytest.mark.slow
 def test_second_order_under_jit(interpreted):
     """It holds kernels that do not depend on each other, and must still take turns in the interpreter."""
     arguments = public.make_arguments(2, 4, 2, 3, "float32", gated=True)
