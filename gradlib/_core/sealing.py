@@ -18,11 +18,15 @@ from gradlib._core.tangents import pruned, stand_for
 
 def sealed(op: Callable[..., Any], *args: Any) -> Any:
     """`op(*args)`, inside one primitive if this version of JAX needs that."""
-    if versions.SCAN_KEEPS_RULES or all(map(jax.core.is_concrete, jax.tree.leaves(args))):
+    if versions.SCAN_KEEPS_RULES or all(map(_is_concrete, jax.tree.leaves(args))):
         return op(*args)
     traced, types = jax.make_jaxpr(lambda: op(*args), return_shape=True)()
     jaxpr, operands = pruned(traced, [])
     return jax.tree.structure(types).unflatten(_sealed_p.bind(*operands, call=jaxpr))
+
+
+def _is_concrete(value: Any) -> bool:
+    return not isinstance(value, jax.core.Tracer) or value.to_concrete_value() is not None
 
 
 def _run(*operands: Any, call: Any) -> list[Any]:
