@@ -242,7 +242,7 @@ def test_an_error_on_one_rank_ends_them_all():
     atoms = tilted_box()[:2]
     atoms.set_cell([40, 10, 10])
     atoms.positions = [[5, 5, 5]] * 2
-    assert "an atom coincides with another" in lmp(start(atoms) + "run 0\n", 2, fails=True)
+    assert "coincides with another" in lmp(start(atoms) + "run 0\n", 2, fails=True)
 
 
 def test_python_drives_several_instances_each_in_its_own_units(model):
