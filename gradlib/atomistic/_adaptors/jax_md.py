@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 from gradlib._core.arguments import is_traced, static_int
 from gradlib.atomistic._api import arguments
-from gradlib.atomistic._api.potential import Pbc, Potential, Types, traceable
+from gradlib.atomistic._api.atomic_model import traceable
+from gradlib.atomistic._api.potential import Pbc, Potential, Types
 from gradlib.atomistic._engine import traced
 from gradlib.atomistic._neighbors import updating
 from gradlib.atomistic._neighbors.completing import verified

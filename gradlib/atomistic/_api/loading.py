@@ -8,7 +8,8 @@ import jax
 from jax.typing import DTypeLike
 
 from gradlib.atomistic import formats
-from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._api.atomic_model import deepmd
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model import reading, source, writing
 from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._runtime.forks import require_jax

@@ -39,7 +39,13 @@ class Fitting:
     def __call__(
         self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None, first_change: Any = None
     ) -> Array:
-        """The energies of a block, without offsets. If each type has its own net, all atoms must be of one type."""
+        """The energies of a block, without offsets."""
+        return self.outputs(features, centres, fparam, aparam, first_change)[:, 0]
+
+    def outputs(
+        self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None, first_change: Any = None
+    ) -> Array:
+        """The net's outputs for a block: [atoms, outputs]. If each type has its own net, all must be of one type."""
         network = self.networks[centres[0]]
         if self.has_last_bias:
             network = Networks((*network.layers[:-1], dataclasses.replace(network.layers[-1], b=None)))
@@ -48,19 +54,19 @@ class Fitting:
             for values, statistics in self._inputs(fparam, aparam)
         ]
 
-        def energy(x: Array, change: Any = None) -> Array:
+        def of_features(x: Array, change: Any = None) -> Array:
             x = jnp.concatenate([x, *(jnp.broadcast_to(e, (len(x), e.shape[1])) for e in extras)], 1)
-            return network(x, change)[:, 0]
+            return network(x, change)
 
         with jax.named_scope("fitting"):
-            energies = energy(features, first_change)
+            outputs = of_features(features, first_change)
             if any(self.relative_to_vacuum):
-                vacuum = energy(jnp.zeros_like(features[:1] if aparam is None else features))
-                energies -= jnp.where(jnp.asarray(self.relative_to_vacuum)[centres], vacuum, 0)
+                vacuum = of_features(jnp.zeros_like(features[:1] if aparam is None else features))
+                outputs -= jnp.where(jnp.asarray(self.relative_to_vacuum)[centres, None], vacuum, 0)
         return (
-            jnp.where(jnp.asarray(self.atom_exclude_types)[centres], 0, energies)
+            jnp.where(jnp.asarray(self.atom_exclude_types)[centres, None], 0, outputs)
             if any(self.atom_exclude_types)
-            else energies
+            else outputs
         )
 
     def _inputs(self, fparam: Array | None, aparam: Array | None) -> list[tuple[Array, Array]]:

@@ -24,7 +24,7 @@ def site_features(model: Model, layout: Layout, sites: Sites, fused: Collection[
             return model.parts[i].fused(slots, types) if i in fused else model.parts[i](slots, types)
 
         if i not in fused:
-            return _each_block(of_atoms, sites[:3], sites.types)
+            return each_block(of_atoms, sites[:3], sites.types)
         every_atom = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), (sites[:3], sites.types))
         return of_atoms(*every_atom).reshape(*sites.types.shape, -1)
 
@@ -33,24 +33,28 @@ def site_features(model: Model, layout: Layout, sites: Sites, fused: Collection[
 
 def site_energies(model: Model, layout: Layout, sites: Sites, fused: Collection[int] = ()) -> Array:
     """The atomic energies [blocks, size], without their offsets."""
-    features, fparam, aparam = site_features(model, layout, sites, fused), sites.fparam, sites.aparam
+    energies = fitted(model.fitting, layout, sites, site_features(model, layout, sites, fused))
+    if model.short_range is None:
+        return energies
+    return each_block(functools.partial(with_short_range, model, layout), energies, sites[:3], sites.types)
+
+
+def fitted(net: Callable[..., Array], layout: Layout, sites: Sites, features: Array) -> Array:
+    """`net(features, centres, fparam, aparam)` of every block: [blocks, size, ...]."""
+    fparam, aparam = sites.fparam, sites.aparam
     if layout.blocks_by_type is None or sum(layout.blocks_by_type) != len(features):
         by_block = (
             fparam if fparam is None or fparam.ndim > 1 else jnp.broadcast_to(fparam, (len(features), len(fparam)))
         )
-        energies = _each_block(model.fitting, features, sites.types, by_block, aparam)
-    else:  # one call of each fitting net, where the line above would copy its weights for every block
+        return each_block(net, features, sites.types, by_block, aparam)
 
-        def of_type(t: int, span: slice) -> Array:
-            x, a = (None if each is None else jax.lax.collapse(each[span], 0, 2) for each in (features, aparam))
-            centres: Any = np.full(features[span, :, 0].size, t)
-            return model.fitting(x, centres, fparam, a)  # type: ignore[arg-type]
+    # One call of each fitting net, where the line above would copy its weights for every block.
+    def of_type(t: int, span: slice) -> Array:
+        x, a = (None if each is None else jax.lax.collapse(each[span], 0, 2) for each in (features, aparam))
+        return net(x, np.full(features[span, :, 0].size, t), fparam, a)
 
-        found = [of_type(t, span) for t, span in enumerate(spans(layout.blocks_by_type)) if span.stop > span.start]
-        energies = jnp.concatenate(found).reshape(sites.types.shape)
-    if model.short_range is None:
-        return energies
-    return _each_block(functools.partial(with_short_range, model, layout), energies, sites[:3], sites.types)
+    found = [of_type(t, span) for t, span in enumerate(spans(layout.blocks_by_type)) if span.stop > span.start]
+    return jnp.concatenate(found).reshape(*sites.types.shape, *found[0].shape[1:])
 
 
 def with_short_range(
@@ -71,7 +75,7 @@ def pair_gradients(model: Model, layout: Layout, sites: Sites, fused: Collection
     return energies, backward(jnp.ones_like(energies))[0]
 
 
-def _each_block(function: Callable[..., Array], *arrays: Any) -> Array:
+def each_block(function: Callable[..., Any], *arrays: Any) -> Any:
     if len(jax.tree.leaves(arrays)[0]) > 1:
         return jax.vmap(function)(*arrays)
-    return function(*jax.tree.map(lambda array: array[0], arrays))[None]
+    return jax.tree.map(lambda array: array[None], function(*jax.tree.map(lambda array: array[0], arrays)))

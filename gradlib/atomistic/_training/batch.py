@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradlib.atomistic._api import arguments
-from gradlib.atomistic._api.potential import Potential, traceable
+from gradlib.atomistic._api.atomic_model import traceable
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine import traced
 from gradlib.atomistic._neighbors.completing import verified
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors

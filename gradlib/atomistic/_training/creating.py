@@ -12,10 +12,11 @@ from jax.typing import DTypeLike
 
 from gradlib._core.arguments import static
 from gradlib.atomistic._api.arguments import checked_type_map
+from gradlib.atomistic._api.atomic_model import deepmd
 from gradlib.atomistic._api.frame import Frame, checked_frames, structure_for, structure_of
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._api.offsets import fitted_energies
-from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._model.descriptors.base import Statistics
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs

@@ -52,6 +52,8 @@ class Descriptor:
     name: ClassVar[str]
     schemas: ClassVar[tuple[Schema, ...]]
     """The first schema can express any descriptor of this class."""
+    has_directions: ClassVar[bool] = False
+    """Whether rows 1 to 3 of its `moments` turn like x, y and z. Dipoles and polarisabilities are made of those."""
 
     embedding: Any
     """The weights of `curves`. None for a compressed graph, which keeps only their table."""
@@ -68,7 +70,11 @@ class Descriptor:
     def __call__(self, slots: Slots, centres: Array) -> Array:
         """[atoms, size], for a block of atoms of the types `centres`."""
         with jax.named_scope(self.name):
-            return self.features(self.environment(slots, centres), centres)
+            return self.with_centre(self.features(self.environment(slots, centres), centres), centres)
+
+    def with_centre(self, features: Array, centres: Array) -> Array:
+        """`features`, followed by those that depend only on the centre's type."""
+        return features
 
     def environment(self, slots: Slots, centres: Array) -> Environment:
         raise NotImplementedError

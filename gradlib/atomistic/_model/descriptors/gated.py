@@ -14,7 +14,6 @@ from gradlib.atomistic._model import network_nodes
 from gradlib.atomistic._model.descriptors.base import Context, Statistics
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.network import Networks
-from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._runtime.tracing import STATIC
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.schemas import COMMON_OPTIONS, Schema
@@ -37,8 +36,7 @@ class Gated(Embedded):
     smooth: bool = dataclasses.field(metadata=STATIC)
     concat_output_tebd: bool = dataclasses.field(metadata=STATIC)
 
-    def __call__(self, slots: Slots, centres: Array) -> Array:
-        features = super().__call__(slots, centres)
+    def with_centre(self, features: Array, centres: Array) -> Array:
         return jnp.concatenate([features, self.type_vectors()[centres]], -1) if self.concat_output_tebd else features
 
     @property

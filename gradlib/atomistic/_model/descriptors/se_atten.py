@@ -52,6 +52,7 @@ class Degrees(Trainable):
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class SeAtten(Gated):
     name = "se_atten"
+    has_directions = True
     schemas = (
         Schema(
             "dpa1",

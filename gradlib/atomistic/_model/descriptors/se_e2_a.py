@@ -23,6 +23,7 @@ _MOST_FUSED_AXES = 32  # one for each lane
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class SeE2A(Embedded):
     name = "se_e2_a"
+    has_directions = True
     schemas = (
         Schema(
             "se_e2_a",

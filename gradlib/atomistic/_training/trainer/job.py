@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from gradlib.atomistic._api.atomic_model import deepmd
 from gradlib.atomistic._api.frame import Frame
 from gradlib.atomistic._api.loading import load
-from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.model import require_networks
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._runtime.warning import warn

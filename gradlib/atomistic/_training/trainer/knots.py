@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._api.atomic_model import deepmd
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._model.tables import DEFAULT_MIN_DISTANCE
 from gradlib.atomistic._runtime.warning import warn
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from gradlib.atomistic._api import offsets
 from gradlib.atomistic._api.arguments import checked_type_map
+from gradlib.atomistic._api.atomic_model import deepmd
 from gradlib.atomistic._api.frame import Frame, spelled_like
 from gradlib.atomistic._api.loading import from_tree, to_tree
-from gradlib.atomistic._api.potential import Potential, deepmd
+from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._training import config
 from gradlib.atomistic._training.creating import new_model
