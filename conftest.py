@@ -1,11 +1,16 @@
 """Settings for the tests and the doctests: float64 on, four CPU devices, seeded Hypothesis."""
 
 import gc
+import os
 from pathlib import Path
 
 import hypothesis
 import jax
 import pytest
+
+from tests.quick import compiling_quickly
+
+os.environ["GRADLIB_NO_CACHE"] = "1"  # the commands that tests start must not write to the user's cache folder
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -34,6 +39,16 @@ def shared():
     if not (folder / "deepmd").is_dir():
         pytest.skip("the reference data in ../shared is absent")
     return folder
+
+
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """Cuts the time to compile, which is nearly all the time that tests on a few atoms take.
+
+    The modules that do not ask for this run with XLA's own settings, as users do.
+    """
+    with compiling_quickly():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

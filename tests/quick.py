@@ -1,9 +1,13 @@
 """Compiling with the least effort, for tests whose programs run once on tiny arrays."""
 
+import contextlib
 import functools
+import os
+from unittest import mock
 
 import jax
 import pytest
+from jax._src import compiler
 
 _OPTIONS = {
     "xla_backend_optimization_level": 0,
@@ -16,6 +20,27 @@ _OPTIONS = {
 def quick_jit(f):
     """`jax.jit` with LLVM's optimisations off. It cannot be nested in another `jit`."""
     return jax.jit(f, compiler_options=_known_options())
+
+
+@contextlib.contextmanager
+def compiling_quickly():
+    """Everything in this block compiles as under `quick_jit`. JAX has no public setting that covers all the options."""
+    known, get_compile_options = _known_options(), compiler.get_compile_options
+
+    def with_quick_options(*args, env_options_overrides=None, **kwargs):
+        return get_compile_options(*args, env_options_overrides=known | (env_options_overrides or {}), **kwargs)
+
+    with mock.patch.object(compiler, "get_compile_options", with_quick_options):
+        yield
+
+
+def quick_environment():
+    """The variables of a child process that compiles as under `quick_jit`, and shares the tests' compiled programs."""
+    flags = [f"--{name}={str(value).lower()}" for name, value in _known_options().items()]
+    variables = {"XLA_FLAGS": " ".join([os.environ.get("XLA_FLAGS", ""), *flags]).strip()}
+    if folder := jax.config.values["jax_compilation_cache_dir"]:
+        variables |= {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    return os.environ | variables
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Runs the Python code of the README and of each page of the manual, top to bottom."""
 
+import contextlib
 import re
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import jax
 import pytest
 
 from tests.jax_md_support import skip_if_jax_md_lags_behind_jax
-from tests.quick import slow_unless
+from tests.quick import compiling_quickly, quick_environment, slow_unless
 
 ROOT = Path(__file__).parent.parent
 
@@ -36,7 +37,8 @@ def x64_off():
 def test_the_code_runs(page, tmp_path, monkeypatch, x64_off):
     monkeypatch.chdir(tmp_path)
     try:
-        exec(compile(code_of(page), page, "exec"), {"__name__": "__main__"})
+        with contextlib.nullcontext() if page.name == "README.md" else compiling_quickly():
+            exec(compile(code_of(page), page, "exec"), {"__name__": "__main__"})
     except ImportError as error:
         if error.name == "jax._src.tree_util":
             skip_if_jax_md_lags_behind_jax()
@@ -50,7 +52,6 @@ from ase.calculators.emt import EMT
 from gradlib import atomistic
 
 jax.config.update("jax_enable_x64", True)
-jax.config.update("jax_disable_most_optimizations", True)
 atoms = bulk("Cu", cubic=True)
 atoms.rattle(0.1)
 atoms.calc = EMT()
@@ -71,5 +72,6 @@ def test_a_new_descriptor_is_one_file_and_one_line(tmp_path):
     (folder / "se_mean.py").write_text(code)
     with (folder / "__init__.py").open("a") as file:
         file.write("from gradlib.atomistic._model.descriptors import se_mean\n")
-    done = subprocess.run([sys.executable, "-c", NEW_DESCRIPTOR_AT_WORK], cwd=tmp_path, capture_output=True, text=True)
+    command = [sys.executable, "-c", NEW_DESCRIPTOR_AT_WORK]
+    done = subprocess.run(command, cwd=tmp_path, env=quick_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

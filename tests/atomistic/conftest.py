@@ -7,15 +7,6 @@ import pytest
 from gradlib.atomistic._runtime.tuning import CPU, tuned
 
 
-@pytest.fixture(scope="module")
-def quick_compilation():
-    """Halves the time to compile, which is nearly all the time that tests on a few atoms take."""
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @pytest.fixture
 def tune():
     """Changes entries of a tuning record for the rest of the test, so that a few atoms go the way of many."""

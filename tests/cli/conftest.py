@@ -4,7 +4,6 @@ import pytest
 
 from gradlib.atomistic import formats
 from gradlib.cli import main
-from tests.atomistic.conftest import quick_compilation  # noqa: F401 (a fixture)
 from tests.atomistic.trees import model_tree
 
 

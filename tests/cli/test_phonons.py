@@ -131,6 +131,7 @@ def test_noise_and_left_handed_cells_change_nothing(gradlib, model):
 
 
 @pytest.mark.parametrize("pbc", [(1, 1, 0), (1, 0, 1), (0, 0, 1)])
+@pytest.mark.filterwarnings("ignore:Warning. Point group symmetries:UserWarning:phonopy")  # from the test's own `load`
 def test_slabs_and_wires_with_open_axes_or_with_vacuum(gradlib, model, pbc):
     is_periodic, atoms = np.array(pbc, bool), bulk("O", "bcc", a=2.6, cubic=True)
     atoms.pbc, atoms.cell = pbc, atoms.cell * is_periodic[:, None]

@@ -20,9 +20,13 @@ from gradlib.atomistic._api.loading import from_tree
 from gradlib.cli import main
 from tests.atomistic import functions
 from tests.atomistic.trees import model_tree, random_structure
+from tests.quick import quick_environment
 
 pytest.importorskip("lammps.mliap")
-pytestmark = pytest.mark.skipif(not (shutil.which("lmp") and shutil.which("mpirun")), reason="needs lmp and mpirun")
+pytestmark = [
+    pytest.mark.skipif(not (shutil.which("lmp") and shutil.which("mpirun")), reason="needs lmp and mpirun"),
+    pytest.mark.usefixtures("quick_compilation"),
+]
 
 ORDER = ["C", "H", "O"]  # the model's is O, H, C
 START = """units {units}
@@ -90,16 +94,17 @@ def measure(name="metal"):
     return MEASURE.replace("NAME", name)
 
 
-def launch(ranks, *command):
+def launch(ranks, *command, quick=True):
     launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", str(ranks)]
-    variables = os.environ | {"OMPI_MCA_btl": "self,sm"}
-    done = subprocess.run([*launcher, *command], env=variables, capture_output=True, text=True, timeout=200)
+    variables = dict(quick_environment() if quick else os.environ)
+    variables |= {"OMPI_MCA_btl": "self,sm", "OMPI_MCA_mpi_yield_when_idle": "1"}  # a waiting rank would spin
+    done = subprocess.run([*launcher, *command], env=variables, capture_output=True, text=True, timeout=600)
     return done.returncode, done.stdout + done.stderr
 
 
-def lmp(script, ranks, *, fails=False):
+def lmp(script, ranks, *, fails=False, quick=True):
     Path("in.test").write_text(script)
-    status, output = launch(ranks, "lmp", "-in", "in.test")
+    status, output = launch(ranks, "lmp", "-in", "in.test", quick=quick)
     assert bool(status) == fails, output
     return output
 
@@ -273,7 +278,8 @@ def test_the_script_in_the_manual():
     model = atomistic.demo_model().tabulated()
     model.save("copper.dp")
     assert main(["lammps", "copper.dp", "-o", "copper.pkl"]) == 0
-    rows = np.array(re.findall(r"(?m)^ +\d+ +(\S+) +(\S+) +(\S+) +\S+ *$", lmp(block_of_manual("text"), 2)), float)
+    output = lmp(block_of_manual("text"), 2, quick=False)  # with XLA's own settings, as users have
+    rows = np.array(re.findall(r"(?m)^ +\d+ +(\S+) +(\S+) +(\S+) +\S+ *$", output), float)
     verlets_error = (2 * np.pi * 8 * 0.002) ** 2 / 4  # (ω dt)² / 4, for copper's highest phonons at 8 THz
     assert np.ptp(rows[:, 2]) < verlets_error * np.ptp(rows[:, 1]) and rows[-1, 0] > 100
     last = ase.io.read("copper.lammpstrj")

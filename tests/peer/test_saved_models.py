@@ -15,7 +15,6 @@ from ase.io import write
 from gradlib import atomistic
 from gradlib.atomistic import formats
 from gradlib.atomistic.formats.short_range_table import read_short_range_table
-from tests.atomistic.conftest import quick_compilation  # noqa: F401
 from tests.atomistic.formats.model_files import MODELS, assert_tree_gives_reference, readable, references
 
 pytest.importorskip("deepmd", reason="DeePMD-kit is not installed; these tests run in an environment of their own")

@@ -15,7 +15,6 @@ from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.systems import checked_data, read_systems
 from gradlib.atomistic._training.trainer.training_input import TrainingInput
 from gradlib.cli import main
-from tests.atomistic.conftest import quick_compilation  # noqa: F401
 from tests.atomistic.training.jobs import VERSION_0, changed, write_system
 
 pytest.importorskip("deepmd", reason="DeePMD-kit is not installed; these tests run in an environment of their own")

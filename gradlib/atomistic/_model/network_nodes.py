@@ -100,7 +100,7 @@ def _can_skip(w: Any) -> bool:
 
 
 def _read_layers(network: Node, inputs: int) -> tuple[Layer, ...]:
-    network.require_version(1 if network.get("@class", None) == "FittingNetwork" else 2)
+    network.require_version(1 if str(network.get("@class", None)) == "FittingNetwork" else 2)
     layers = []
     for node in network.children("layers"):
         node.require_version(2)

@@ -24,6 +24,7 @@ from gradlib.atomistic._training.trainer import checkpoints, knots
 from gradlib.atomistic._training.trainer.gradients import Gradients
 from gradlib.cli import main
 from tests.atomistic.training.jobs import changed, write_system
+from tests.quick import quick_environment
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -332,11 +333,7 @@ def test_a_float32_run_that_is_killed_again_and_again_ends_like_an_unbroken_one(
     entries["training"]["training_data"]["systems"] = str(Path("data").resolve())
     Path("input.json").write_text(json.dumps(entries))
     command = [sys.executable, "-m", "gradlib", "train", "../input.json", "-o", "model.dp", "--restart"]
-    cache = {
-        "JAX_COMPILATION_CACHE_DIR": str(Path("cache").resolve()),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    options = {"env": os.environ | cache, "stdout": subprocess.DEVNULL}
+    options = {"env": quick_environment(), "stdout": subprocess.DEVNULL}
     for name, signs in ("whole", []), ("killed", ["model.ckpt-110.dp", ".*ckpt-220.dp"]):
         Path(name).mkdir()
         for sign in signs:  # the second is the scratch file of a checkpoint that is being written
