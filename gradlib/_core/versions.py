@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import xla_bridge
+from jax._src import compilation_cache, xla_bridge
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 SCAN_KEEPS_RULES = jax.__version_info__ >= (0, 12)
@@ -48,6 +48,11 @@ def backends_are_running() -> bool:
     It takes no lock, since after a fork the thread that held one is gone.
     """
     return bool(xla_bridge._backends)
+
+
+def store_compiled_code_in(storage: Any) -> None:
+    """Gives JAX's persistent cache a storage with `get(key)` and `put(key, code)`. No setting can do that."""
+    compilation_cache._cache = storage
 
 
 def keep_loop_threaded(index: jax.Array) -> jax.Array:

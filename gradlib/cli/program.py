@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -36,7 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         try:
             args = _parser().parse_args(argv)
-            with _unwinding_on_termination(), console.warnings_as_lines(), offering(*vars(args), command_line=True):
+            with (
+                _unwinding_on_termination(),
+                console.warnings_as_lines(),
+                offering(*vars(args), command_line=True),
+                _starting_quickly() if argv is None else contextlib.nullcontext(),
+            ):
                 args.run(args)
         finally:
             sys.stdout.flush()
@@ -89,6 +95,22 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=module.run)
         module.add_arguments(command)
     return parser
+
+
+@contextlib.contextmanager
+def _starting_quickly() -> Iterator[None]:
+    """Changes settings of the whole process, so it is only for a process that runs nothing but the command."""
+    gc.set_threshold(100_000, 20, 100)  # importing and tracing make many objects, and little garbage
+
+    import jax
+
+    from gradlib.cli.code_cache import keeping_compiled_code
+
+    if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
+        jax.config.update("jax_traceback_in_locations_limit", 0)  # only a profiler reads these
+    with keeping_compiled_code():
+        yield
+    gc.freeze()  # or Python would search all objects for garbage as it ends
 
 
 @contextlib.contextmanager
