@@ -51,6 +51,21 @@ def quick_compilation():
         yield
 
 
+@pytest.fixture
+def pretend_card(monkeypatch):
+    """Makes the CPU pass for a card with one multiprocessor. Unless `is_checked`, the self-checks are taken to pass."""
+    from gradlib.tabulate.kernels import cards, self_check
+
+    def pretend(capability=(9, 0), is_checked=False):
+        monkeypatch.setattr(cards, "card_of", lambda device: cards.Card(capability, 1, 99 * 1024))
+        if not is_checked:
+            monkeypatch.setattr(self_check, "run", lambda *arguments: None)
+
+    monkeypatch.setattr(self_check, "_verdicts", {})
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield pretend
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _drop_compiled_programs():
     """Thousands of live executables exhaust the process's memory maps."""

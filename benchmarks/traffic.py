@@ -11,26 +11,35 @@ import re
 
 import jax
 
+from benchmarks import large_systems, systems
+from benchmarks.harness import print_table
+from benchmarks.systems import Structure
+from gradlib.atomistic import Potential
 from gradlib.atomistic._engine.forces import no_sums
 from gradlib.atomistic._engine.sources import ListSource
 from gradlib.atomistic._engine.sums import add_blocks
 from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.structure import checked_structure
-from tests.tabulate.kernels.compile_ahead import as_on_an_h100, compiled_for_h100
+from gradlib.atomistic._runtime.tuning import GPU, tuned
+from tests.tabulate.kernels.compile_for_cards import compiled_for
 
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.\-]+) = (\(.*?\)|\S+) ([\w\-]+)\((.*?)\)(?:,|$)")
 _FREE = "parameter", "bitcast", "get-tuple-element", "constant", "tuple"
+# The branches and loops of these programs are for rare cases, so a usual call finds each condition false.
+_USUAL_PATH = re.compile(r"(?:branch_computations=\{|false_computation=|condition=)(%[\w.\-]+)")
 
 
-def kernels(program: str) -> list[tuple[int, str, str]]:
-    """The bytes read and written, the name and the source of each kernel at the top level."""
-    sizes, found = {}, []
-    for line in program[program.index("\nENTRY") :].splitlines():
+def kernels(program: str, computation: str = "ENTRY") -> list[tuple[int, str, str]]:
+    """The bytes read and written, the name and the source of each kernel of a usual call."""
+    sizes, found, start = {}, [], program.index(f"\n{computation} ")
+    for line in program[start : program.index("\n}", start)].splitlines():
         if instruction := _INSTRUCTION.match(line):
             name, result, kind, operands = instruction.groups()
             arrays = re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", result)
             sizes[name] = sum(int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", s))) for bits, s in arrays)
-            if kind not in _FREE:
+            if kind in ("conditional", "while"):
+                found += kernels(program, _USUAL_PATH.search(line)[1])
+            elif kind not in _FREE:
                 read = sum(sizes.get(operand, 0) for operand in re.findall(r"%([\w.\-]+)", operands))
                 found.append((sizes[name] + read, name, "".join(re.findall(r'op_name="([^"]*)"', line))[-60:]))
     return found
@@ -44,8 +53,8 @@ def programs(model: Potential, structure: Structure) -> dict[str, str]:
     operands = narrow, ListSource(checked, pooled).inputs, pooled.blocks, no_sums(narrow, len(pooled.types), "total")
     pure = model, positions, cell, model.neighbors(positions, types, cell)
     return {
-        "evaluate": compiled_for_h100(functools.partial(add_blocks, pooled.layout), *operands),
-        "grad(energy)": compiled_for_h100(large_systems.energy_forces_virial, *pure),
+        "evaluate": compiled_for("9.0", functools.partial(add_blocks, pooled.layout), *operands),
+        "grad(energy)": compiled_for("9.0", large_systems.energy_forces_virial, *pure),
     }
 
 
@@ -58,7 +67,7 @@ def main() -> None:
     n, rows = len(structure[1]), []
     for dtype in large_systems.AGREEMENT:
         model = systems.water_model(dtype).tabulated()
-        with as_on_an_h100():
+        with tuned(GPU):
             found = {name: kernels(text) for name, text in programs(model, structure).items()}
         for name, listed in found.items():
             rows.append([dtype, name, len(listed), f"{sum(size for size, _, _ in listed) / n / 1e3:.0f}"])

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gradlib._core.check_gradients import check_gradients
     from gradlib._core.custom import custom_op
     from gradlib._core.derivative import derivative
+    from gradlib._core.implementations import use_implementation
     from gradlib._core.transforms import forward_mode, hvp
     from gradlib.tabulate.table import Table
 
@@ -27,6 +28,7 @@ __all__ = [
     "math",
     "sparse",
     "tabulate",
+    "use_implementation",
 ]
 
 # Nothing is imported until it is used, so that the command line starts without JAX.
@@ -38,6 +40,7 @@ _HOMES = {
     "derivative": "_core.derivative",
     "forward_mode": "_core.transforms",
     "hvp": "_core.transforms",
+    "use_implementation": "_core.implementations",
 }
 
 

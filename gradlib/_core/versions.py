@@ -60,6 +60,13 @@ def keep_loop_threaded(index: jax.Array) -> jax.Array:
     return index if jax.__version_info__ < (0, 12) else jnp.sort(jnp.stack([index, index + 1]))[0]
 
 
+def first_jax_with_mosaic(capability: tuple[int, int]) -> tuple[int, ...] | None:
+    """The oldest supported JAX whose Mosaic GPU compiles for cards of this compute capability, if any does."""
+    if capability < (8, 0):
+        return None
+    return (0, 10, 1) if capability[0] in (9, 10) else (0, 11)
+
+
 def mosaic_kernel(mosaic_gpu: Any, body: Any, outputs: Any, scratch: Any, **options: Any) -> Any:
     """`mosaic_gpu.kernel`, whose arguments have other names in JAX 0.10.1."""
     if jax.__version_info__ < (0, 10, 2):

@@ -43,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 offering(*vars(args), command_line=True),
                 _starting_quickly() if argv is None else contextlib.nullcontext(),
             ):
+                _check_environment()
                 args.run(args)
         finally:
             sys.stdout.flush()
@@ -66,6 +67,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.note(f"error: out of memory. {error}")
         return 1
     return 0
+
+
+def _check_environment() -> None:
+    """A misspelt backend must stop a command now, and not hours later when it first evaluates a table."""
+    if "GRADLIB_IMPLEMENTATION" in os.environ:  # or JAX would be imported before a command can refuse its arguments
+        importlib.import_module("gradlib._core.implementations").chosen_implementation()
 
 
 class _Parser(argparse.ArgumentParser):

@@ -11,9 +11,9 @@ from jaxtyping import Float
 
 from gradlib._core import op
 from gradlib._core.arguments import static_int
+from gradlib._core.implementations import Implementation
 from gradlib._core.meshes import is_sharded, with_result_split
 from gradlib.tabulate import deepmd_layout
-from gradlib.tabulate.kernels.dispatch import Implementation
 from gradlib.tabulate.ops import as_operand, contract, lifted_contract, lookup
 from gradlib.tabulate.record import table_dtype
 from gradlib.tabulate.table import Table

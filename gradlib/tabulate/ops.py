@@ -14,10 +14,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from gradlib._core import apply, op
-from gradlib._core.arguments import is_traced, one_of, static_int
+from gradlib._core.arguments import is_traced, static_int
+from gradlib._core.implementations import Implementation, chosen_implementation
 from gradlib._core.meshes import under_any_sharding
 from gradlib.tabulate import ends, primitives
-from gradlib.tabulate.kernels.dispatch import IMPLEMENTATIONS, Implementation
 from gradlib.tabulate.locating import locate
 from gradlib.tabulate.primitives import Locations
 from gradlib.tabulate.record import TableRecord, table_dtype
@@ -49,8 +49,8 @@ def lookup(
         order: which derivative to take.
         which: for a stacked table, integers that broadcast against `x` and pick a member. One that is out of range is
             refused, or gives NaN if it is traced.
-        implementation: `"xla"`, `"pallas_gpu"` or `"pallas_tpu"`, which runs or raises. None is the fastest that
-            applies.
+        implementation: `"xla"`, `"pallas_gpu"` or `"pallas_tpu"`, which runs or raises. None is the one that
+            `gradlib.use_implementation` has set, or else the fastest that applies.
 
     Returns:
         Shape `[..., M]`.
@@ -60,7 +60,7 @@ def lookup(
     if which is not None:
         _broadcast(x=x.shape, which=which.shape)
     order = static_int("order", order, minimum=0)
-    return _lookup(table, x, which, order, one_of("implementation", implementation, IMPLEMENTATIONS))
+    return _lookup(table, x, which, order, chosen_implementation(implementation))
 
 
 @op()
@@ -123,7 +123,7 @@ def lifted_contract(
             raise ValueError(f"gate must broadcast to [..., K, {table.width}], but had shape {gate.shape}")
     if _broadcast(**shapes)[-1] != x.shape[-1]:
         raise ValueError(f"gate and which must broadcast to the {x.shape[-1]} slots of x, but the axes were {shapes}")
-    return _contract(table, x, weights, gate, which, one_of("implementation", implementation, IMPLEMENTATIONS), lift)
+    return _contract(table, x, weights, gate, which, chosen_implementation(implementation), lift)
 
 
 def _fused(table: Array, slots: Locations, weights: Array, order: int) -> Array:

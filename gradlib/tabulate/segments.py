@@ -12,9 +12,9 @@ from jaxtyping import Float
 
 from gradlib._core import op
 from gradlib._core.arguments import as_array, is_traced, one_of, static_int
+from gradlib._core.implementations import Implementation, chosen_implementation
 from gradlib._core.meshes import under_any_sharding
 from gradlib.tabulate import ends
-from gradlib.tabulate.kernels.dispatch import Implementation
 from gradlib.tabulate.ops import as_operand, checked_members, contract
 from gradlib.tabulate.record import TableRecord
 
@@ -80,6 +80,7 @@ def segment_contract(
     if is_sorted and not is_traced(segment_ids) and (falls := _falls(np.asarray(segment_ids))).any():
         raise ValueError(f"segment_ids must not fall if indices_are_sorted, but did after edge {falls.argmax()}")
     count = static_int("num_segments", num_segments, minimum=0)
+    implementation = chosen_implementation(implementation)
     return _segment_contract(table, x, weights, ids, gate, which, count, is_sorted, implementation)
 
 

@@ -1,4 +1,7 @@
-"""A stand-in for the data that LAMMPS's ML-IAP hands to a model."""
+"""Stand-ins for the data that LAMMPS's ML-IAP hands to a model."""
+
+import contextlib
+import types as python_types
 
 import numpy as np
 
@@ -25,6 +28,60 @@ class Rank:
         np.add.at(self.forces, self.first, slopes)
         np.add.at(self.forces, self.second, -slopes)
         self.virial -= self.rij.T @ slopes
+
+
+class OnCard:
+    """As much of a CuPy array as LAMMPS and gradlib use. Like that, it does not mix with NumPy's arrays."""
+
+    device = contextlib.nullcontext()
+
+    def __init__(self, values):
+        self._values = values
+
+    def __array__(self, *arguments, **options):
+        raise TypeError("an array on the card is not converted implicitly")
+
+    def __getitem__(self, index):
+        return OnCard(self._values[index])
+
+    def __setitem__(self, index, array):
+        self._values[index] = array._values
+
+    def get(self):
+        return self._values.copy()
+
+
+CUPY = python_types.SimpleNamespace(asarray=lambda values: OnCard(values.copy()))
+
+
+class KokkosRank:
+    """A `Rank` as `mliap_unified_couple_kokkos.pyx` and `mliap_data_kokkos.h` of LAMMPS show it."""
+
+    def __init__(self, rank, is_on_card):
+        self._rank, self._is_on_card, self._array = rank, is_on_card, OnCard if is_on_card else np.asarray
+        self.nlistatoms, self.npairs, self.ntotal = rank.nlistatoms, rank.npairs, len(rank.forces)
+        self.energies = np.full(rank.nlistatoms, np.nan)
+        numbers = np.arange(self.ntotal, dtype=np.int32)[::-1]  # the list's order need not be that of the atoms
+        self.ielems, self.iatoms = self._array(rank.ielems), self._array(numbers[: rank.nlistatoms])
+        self.jelems = self.rij = self.pair_i = None
+        if rank.npairs:
+            self.jelems, self.rij, self.pair_i = map(self._array, (rank.jelems, rank.rij, numbers[rank.first]))
+
+    @property
+    def eatoms(self):
+        return self._array(self.energies)
+
+    @property
+    def numneighs(self):
+        """Integers in the host's memory, followed by whatever lies there, and declared as doubles."""
+        assert not self._is_on_card, "a card cannot read this address"
+        return np.append(self._rank.numneighs, np.full(self.nlistatoms, -7, np.int32)).view(np.float64)
+
+    def update_pair_forces(self, slopes):
+        (self.update_pair_forces_gpu if self._is_on_card else self._rank.update_pair_forces)(slopes)
+
+    def update_pair_forces_gpu(self, slopes):
+        self._rank.update_pair_forces(slopes.get())
 
 
 def computed(unified, *structure, **options):

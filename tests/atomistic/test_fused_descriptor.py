@@ -1,9 +1,7 @@
 """The GPU's fused se_e2_a: its arithmetic in an emulated warp, its rules, and when it is chosen."""
 
-import contextlib
 import dataclasses
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +17,8 @@ from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._model import fused_check, fused_gradients
 from gradlib.atomistic._model.descriptors.se_e2_a_gpu import backward, forward, shared_memory
 from gradlib.atomistic._runtime.tuning import GPU
-from gradlib.tabulate.kernels import dispatch
+from gradlib.tabulate.kernels import self_check
+from gradlib.tabulate.kernels.gpu.warps import Grid
 from tests.atomistic import oracle
 from tests.atomistic.trees import model_tree, random_structure
 from tests.quick import quick_jit
@@ -37,20 +36,8 @@ def model():
     return from_tree(TREE).tabulated(min_distance=0.8)
 
 
-@contextlib.contextmanager
-def in_an_emulated_warp(error=0):
-    """Inside compiled code, which is much quicker than op by op."""
-    launch = shared_memory.launch
-
-    def on_host(body, inputs, shapes, warpgroups):
-        def run(inputs):
-            with emulated(forward, backward, shared_memory):
-                return [out * (1 + error) for out in launch(body, inputs, shapes, warpgroups)]
-
-        return jax.pure_callback(run, [jax.ShapeDtypeStruct(shape, inputs[0].rows.dtype) for shape in shapes], inputs)
-
-    with mock.patch.object(shared_memory, "launch", on_host):
-        yield
+def in_an_emulated_warp():
+    return emulated(forward, backward, shared_memory)
 
 
 AS_A_GRAPH = {"gradlib": {"format_version": 1, "rules": "tensorflow"}}
@@ -99,20 +86,24 @@ def test_any_width_and_number_of_axes_pass_the_self_check(model):
     @example(100, 16, "float32")
     def check(width, axes, dtype):
         with in_an_emulated_warp():
-            fused_check.compare(part_of(model, width, min(axes, width), dtype), atoms=3)
+            fused_check.compare(part_of(model, width, min(axes, width), dtype), atoms=4)
 
     check()
 
 
-def test_the_self_check_notices_wrong_numbers(model):
-    with in_an_emulated_warp(error=1e-9), pytest.raises(ArithmeticError, match="a feature differs"):
-        fused_check.compare(model.core.parts[0], atoms=3)
+@pytest.mark.slow
+def test_the_self_check_finds_a_fault_in_a_warps_second_atom(model, pretend_card, monkeypatch):
+    pretend_card(is_checked=True)
+    for_each_atom, read_centre, turns = Grid.for_each_atom, shared_memory.read_centre, []
+    monkeypatch.setattr(Grid, "for_each_atom", lambda *arguments: turns.clear() or for_each_atom(*arguments))
 
+    def first_centre(refs, atom):
+        turns.append(read_centre(refs, atom))
+        return turns[0]
 
-@pytest.fixture
-def on_a_card(tune, monkeypatch):
-    tune(GPU)
-    monkeypatch.setattr(dispatch, "default_implementation", lambda dtype: "pallas_gpu")
+    monkeypatch.setattr(shared_memory, "read_centre", first_centre)
+    with in_an_emulated_warp(), pytest.warns(UserWarning, match="a feature differs"):
+        assert not fused_check.kernels_work(model.core.parts[0])
 
 
 def kernels_in(text):
@@ -120,8 +111,9 @@ def kernels_in(text):
     return {re.search(r"(forward|backward)_se_e2_a|table_(contract|expand|lookup)", call)[0] for call in calls}
 
 
-def test_forces_alone_are_fused_unless_they_are_exported(model, on_a_card, monkeypatch):
-    monkeypatch.setattr(fused_gradients, "kernels_work", lambda part: True)
+def test_forces_alone_are_fused_unless_they_are_exported_or_turned_off(model, tune, pretend_card):
+    tune(GPU)
+    pretend_card()
     neighbors = model.neighbors(*STRUCTURE)
 
     def forces(x):
@@ -129,14 +121,19 @@ def test_forces_alone_are_fused_unless_they_are_exported(model, on_a_card, monke
 
     assert kernels_in(lowered_for("cuda", forces, POSITIONS)) == {"forward_se_e2_a", "backward_se_e2_a"}
     assert not kernels_in(jax.export.export(jax.jit(forces), platforms=["cuda"])(POSITIONS).mlir_module())
+    with gradlib.use_implementation("xla"):
+        assert not kernels_in(lowered_for("cuda", forces, POSITIONS))
     assert "pair_gradients" in str(jax.make_jaxpr(forces)(POSITIONS))
     assert "pair_gradients" not in str(jax.make_jaxpr(lambda x: jax.jvp(forces, [x], [x]))(POSITIONS))
 
 
-def test_kernels_that_fail_the_self_check_warn_once_and_are_not_used(model, on_a_card):
-    """Mosaic GPU kernels do fail on a CPU."""
+def test_kernels_that_fail_the_self_check_warn_once_and_are_not_used(model, tune, pretend_card, monkeypatch):
+    tune(GPU)
+    pretend_card()
+    verdicts = {"fused se_e2_a kernels": "fused se_e2_a kernels failed", "GPU kernels": None}
+    monkeypatch.setattr(self_check, "run", lambda *arguments: verdicts[arguments[-1]])
     arguments = model, POSITIONS, CELL, model.neighbors(*STRUCTURE)
-    with jax.default_device(jax.devices("cpu")[0]), pytest.warns(UserWarning, match="fused se_e2_a kernels") as caught:
+    with pytest.warns(UserWarning, match="fused se_e2_a kernels failed") as caught:
         found = kernels_in(lowered_for("cuda", jax.grad(Potential.energy, 1), *arguments))
         assert found == {"table_contract", "table_expand", "table_lookup"}
         assert not fused_check.kernels_work(model.core.parts[0])

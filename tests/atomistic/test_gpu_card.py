@@ -4,8 +4,10 @@ import jax
 import numpy as np
 import pytest
 
+import gradlib
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.atomistic._model import fused_check
+from gradlib.tabulate.kernels import cards
 from tests.atomistic import oracle
 from tests.atomistic.test_updating import by_vesin, listed
 from tests.atomistic.trees import model_tree, random_structure
@@ -15,6 +17,13 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::UserWarning")]
 TREE = model_tree(sel=[32, 32])
 UNIT = random_structure(8)
 TOLERANCE = {"float64": 1e-9, "float32": 2e-5}
+
+
+@pytest.fixture(autouse=True)
+def kernels_wherever_they_compile():
+    """They are not the default on every card that has them."""
+    with gradlib.use_implementation(None if cards.target_card().obstacle else "pallas_gpu"):
+        yield
 
 
 def supercell(copies):
@@ -53,7 +62,8 @@ def test_a_list_from_the_card_gives_forces_before_and_after_an_update():
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("width", "axes"), [(4, 2), (100, 16), (255, 31)])
 def test_the_fused_descriptor_passes_its_self_check(dtype, width, axes):
-    fused_check.compare(from_tree(model_tree(neuron=[width], axis_neuron=axes), dtype=dtype).tabulated().core.parts[0])
+    model = from_tree(model_tree(neuron=[width], axis_neuron=axes), dtype=dtype).tabulated()
+    assert fused_check.kernels_work(model.core.parts[0])
 
 
 def test_an_update_finds_what_vesin_finds():

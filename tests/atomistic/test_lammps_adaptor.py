@@ -3,11 +3,13 @@
 import ctypes
 import os
 import pickle
+import sys
 import types as python_types
 from pathlib import Path
 
 import hypothesis
 import hypothesis.strategies as st
+import jax
 import numpy as np
 import pytest
 
@@ -16,7 +18,7 @@ from gradlib.atomistic._adaptors import lammps, lammps_units, ranks
 from gradlib.atomistic._api.loading import from_tree
 from gradlib.cli import main
 from tests.atomistic import oracle
-from tests.atomistic.mliap import Rank, computed
+from tests.atomistic.mliap import CUPY, KokkosRank, Rank, computed
 from tests.atomistic.trees import model_tree, random_structure
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -76,6 +78,21 @@ def test_ranks_with_no_atoms_and_no_pairs(unified):
     lonely = np.array([[0.0, 0, 0], [9, 0, 0]]), np.array([1, 0]), None
     want = oracle.atomic_energies(TREE, *lonely, fparam=np.array([0.4]), aparam=np.tile(INPUTS["aparam"], (2, 1)))
     np.testing.assert_allclose(computed(unified, *lonely).eatoms, want, rtol=0, atol=1e-8)
+
+
+@pytest.mark.parametrize("is_on_card", [False, True])
+def test_the_data_of_kokkos_gives_the_same_numbers(unified, monkeypatch, is_on_card):
+    monkeypatch.setitem(sys.modules, "cupy", CUPY)
+    metal = python_types.SimpleNamespace(extract_global={"units": "metal", "angstrom": 1, "boltz": 8.617343e-5}.get)
+    monkeypatch.setattr(lammps, "owner_of", {"the interface": metal}.__getitem__)  # its data does not lead to LAMMPS
+    connected, lonely = copy_of(unified), (np.array([[0.0, 0, 0], [9, 0, 0]]), np.array([1, 0]), None)
+    connected.interface = "the interface"
+    for structure, count in (random_structure(7), None), (random_structure(7), 4), (lonely, None):
+        want, rank = computed(unified, *structure, count=count), Rank(2 * unified.rcutfac, *structure, count)
+        connected.compute_forces(data := KokkosRank(rank, is_on_card))
+        assert data.energy == want.energy
+        np.testing.assert_array_equal(data.energies, want.eatoms)
+        np.testing.assert_array_equal(rank.forces, want.forces)
 
 
 def test_refusals(unified, tmp_path):
@@ -161,6 +178,28 @@ def test_a_rank_keeps_to_its_cores(monkeypatch, bound_to, variables, cores):
     monkeypatch.setattr(os, "environ", variables.copy())
     ranks.limit_xla_threads()
     assert ranks.own_cores() == cores == int(os.environ.get("PJRT_NPROC", bound_to))
+
+
+@pytest.mark.parametrize(
+    ("variables", "before", "card"),
+    [
+        ({}, "all", "all"),
+        ({"SLURM_LOCALID": "0"}, "all", "all"),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "0", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}, "all", "0"),
+        ({"OMPI_COMM_WORLD_LOCAL_RANK": "6", "SLURM_LOCALID": "0"}, "all", "2"),
+        ({"MPI_LOCALRANKID": "3", "CUDA_VISIBLE_DEVICES": "2,5"}, "all", "1"),
+        ({"SLURM_LOCALID": "3", "CUDA_VISIBLE_DEVICES": "GPU-8932f937"}, "all", "all"),
+        ({"SLURM_LOCALID": "3", "XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "1", "1"),
+    ],
+)
+def test_the_ranks_of_a_node_take_its_four_cards_in_turn(unified, monkeypatch, request, variables, before, card):
+    monkeypatch.setattr(ranks.glob, "glob", lambda pattern: [f"/dev/nvidia{i}" for i in range(4)])
+    monkeypatch.setattr(os, "environ", variables.copy())
+    jax.config.update("jax_cuda_visible_devices", before)
+    request.addfinalizer(lambda: jax.config.update("jax_cuda_visible_devices", "all"))
+    atomistic.to_lammps(unified.model, **INPUTS)
+    assert jax.config.read("jax_cuda_visible_devices") == card
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == variables.get("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @pytest.mark.slow

@@ -14,14 +14,13 @@ from numpy.typing import ArrayLike
 
 from gradlib._core.files import atomic_write
 from gradlib.atomistic import formats
-from gradlib.atomistic._adaptors import portable_pickle, ranks
+from gradlib.atomistic._adaptors import mliap_data, portable_pickle, ranks
 from gradlib.atomistic._adaptors.lammps_units import Units, owner_of, units_of
 from gradlib.atomistic._api.arguments import checked_inputs
 from gradlib.atomistic._api.functions import from_function
 from gradlib.atomistic._api.loading import load, to_tree
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine.forces import PairEvaluator
-from gradlib.atomistic._engine.sources import GivenPairs
 from gradlib.atomistic._function_model.model import FunctionModel
 
 FORMAT_VERSION = 2
@@ -57,7 +56,7 @@ def to_lammps(
         fparam: the frame parameters. The default is the model's own.
         aparam: the atom parameters, which are the same for every atom.
     """
-    ranks.limit_xla_threads()
+    ranks.share_the_node()
     if isinstance(model_or_path, str | os.PathLike):
         with jax.enable_x64(True):
             model_or_path = load(model_or_path)
@@ -94,7 +93,8 @@ class Unified:
     def compute_forces(self, data: Any) -> None:
         """Adds this rank's forces to `data`, and sets its energies. Outside LAMMPS the units are eV and Å."""
         # The units are read on every step, as they can change after `pair_style`, and instances can share this object.
-        units = Units() if self._interface is None else units_of(self._lammps or owner_of(data))
+        wrapper = self._interface if mliap_data.is_from_kokkos(data) else data  # Kokkos's data does not lead to LAMMPS
+        units = Units() if self._interface is None else units_of(self._lammps or owner_of(wrapper))
         if self.rcutfac != self.model.rcut / 2 * units.length:
             raise ValueError("the unit of length has changed since `pair_style`; put `pair_style` after `units`")
         try:
@@ -135,20 +135,14 @@ class Unified:
             return restored, (self._version, path.read_bytes(), *inputs)
 
     def _compute(self, data: Any, units: Units) -> None:
-        # LAMMPS raises if an empty array is read. With `ghostneigh`, ghost atoms and their pairs come last.
-        if not (n := data.nlistatoms):
+        if not data.nlistatoms:
             data.energy = 0.0
             return
-        others, vectors = (data.jelems, data.rij) if data.npairs else (np.zeros(0, np.int32), np.zeros((0, 3)))
-        vectors = _scaled(vectors, 1 / units.length)
-        pairs = GivenPairs(np.array(data.ielems[:n]), np.array(data.numneighs[:n]), others, vectors)
-        if min(pairs.types.min(), others.min(initial=0)) < 0:
+        pairs = mliap_data.read_pairs(data)
+        if min(pairs.types.min(), pairs.other_types.min(initial=0)) < 0:
             raise ValueError("an atom's type is NULL in pair_coeff; use pair_style hybrid, with another style for it")
-        energies, gradients = self._evaluator(pairs)
-        energies = _scaled(energies, units.energy)
-        data.eatoms, data.energy = energies, float(energies.sum())
-        if data.npairs:
-            data.update_pair_forces(_scaled(gradients, units.energy / units.length))
+        energies, slopes = self._evaluator(pairs._replace(vectors=_scaled(pairs.vectors, 1 / units.length)))
+        mliap_data.write_results(data, _scaled(energies, units.energy), _scaled(slopes, units.energy / units.length))
 
 
 def restored(version: int, *contents: Any) -> Unified:
@@ -156,7 +150,7 @@ def restored(version: int, *contents: Any) -> Unified:
     _check_version(version)
     if version == 2:
         stored, options, had_x64 = contents
-        ranks.limit_xla_threads()  # before the first array starts JAX
+        ranks.share_the_node()  # before the first array starts JAX
         with jax.enable_x64(had_x64):
             return to_lammps(from_function(*portable_pickle.loads(stored), **options))
     model, fparam, aparam = contents

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from gradlib._core.implementations import chosen_implementation
 from gradlib.atomistic._engine import diagnostics
 from gradlib.atomistic._engine.diagnostics import Diagnostics
 from gradlib.atomistic._engine.protocol import LocalModel, Variant
@@ -22,7 +23,7 @@ from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure, padded
 from gradlib.atomistic._runtime.threads import fold_in_parallel, in_parallel
 from gradlib.atomistic._runtime.tracing import broadcasting
-from gradlib.atomistic._runtime.tuning import Tuning, tuning
+from gradlib.atomistic._runtime.tuning import tuning
 
 Progress = Callable[[int, int], None]
 S = TypeVar("S", bound=BlockSource)
@@ -105,7 +106,7 @@ class Run(Generic[S]):
             example = self._by_type[0], self.source.inputs, self.source.block(centres[:1], size)[0], *arguments(size)
             leaves, structure = jax.tree.flatten(example)
             types = tuple((leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves)
-            return _compiled(kernel, self.source.layout, structure, types, tuning())
+            return _compiled(kernel, self.source.layout, structure, types, (tuning(), chosen_implementation()))
 
         large, small = (size, size) if size else self.source.block_sizes(len(centres))
         if not size:
@@ -127,7 +128,8 @@ class Run(Generic[S]):
 
 
 @functools.lru_cache(64)  # JAX's own caches take milliseconds to answer, which is much of a step of dynamics
-def _compiled(kernel: Any, layout: Layout, structure: Any, types: tuple[Any, ...], _: Tuning) -> tuple[Any, int]:
+def _compiled(kernel: Any, layout: Layout, structure: Any, types: tuple[Any, ...], settings: Any) -> tuple[Any, int]:
+    """`settings` are those that the kernel reads while it is traced. They only tell the cache's entries apart."""
     leaves = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype, sharding in types]
     with jax.enable_x64(True):
         compiled = kernel.lower(layout, *jax.tree.unflatten(structure, leaves)).compile()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from gradlib._core.implementations import chosen_implementation, use_implementation
 from gradlib._core.tangents import jvp_of_moving, moving_leaves
 from gradlib.atomistic._engine import diagnostics
 from gradlib.atomistic._engine.diagnostics import Diagnostics
@@ -173,5 +174,13 @@ def _summed_jvp(layout: Layout, primals: Any, tangents: Any) -> tuple[Array, Arr
     return sums.values, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(sums.values)
 
 
-_summed_with_forces = jax.custom_jvp(_summed, nondiff_argnums=(0,))
-_summed_with_forces.defjvp(_summed_jvp, symbolic_zeros=True)
+def _summed_with_forces(layout: Layout, model: LocalModel, inputs: Inputs, blocks: Blocks) -> Array:
+    implementation = chosen_implementation()
+
+    def rule(*arguments: Any) -> tuple[Array, Array]:
+        with use_implementation(implementation):  # JAX may trace the rule after the user's block has ended
+            return _summed_jvp(*arguments)
+
+    summed = jax.custom_jvp(_summed, nondiff_argnums=(0,))
+    summed.defjvp(rule, symbolic_zeros=True)
+    return summed(layout, model, inputs, blocks)

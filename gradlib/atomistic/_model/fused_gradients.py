@@ -14,6 +14,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from gradlib._core.implementations import Implementation, chosen_implementation, use_implementation
 from gradlib._core.rules import vary_alike
 from gradlib._core.tangents import stand_for
 from gradlib.atomistic._engine.protocol import Sites
@@ -33,7 +34,7 @@ def on_best_kernels(model: Model, layout: Layout, sites: Sites) -> Sequence[Arra
     if not tuning().fuses_descriptors or not fusable(model, layout):
         return pair_gradients(model, layout, sites)
     leaves, structure = jax.tree.flatten(vary_alike((model, sites)))
-    return _gradients_p.bind(*leaves, structure=structure, layout=layout)
+    return _gradients_p.bind(*leaves, structure=structure, layout=layout, implementation=chosen_implementation())
 
 
 def fusable(model: Model, layout: Layout) -> list[int]:
@@ -56,22 +57,24 @@ def fused_gradients(model: Model, layout: Layout, sites: Sites, fused: Sequence[
     return pair_gradients(dataclasses.replace(model, fitting=fitting), layout, sites, fused)
 
 
-def _of_leaves(*leaves: Any, structure: Any, layout: Layout, fused: Sequence[int] = ()) -> list[Array]:
+def _of_leaves(
+    *leaves: Any, structure: Any, layout: Layout, implementation: Implementation | None, fused: Sequence[int] = ()
+) -> list[Array]:
     model, sites = jax.tree.unflatten(structure, leaves)
-    return list(fused_gradients(model, layout, sites, fused))
+    with use_implementation(chosen_implementation(implementation)):  # rules are traced after the user's block has ended
+        return list(fused_gradients(model, layout, sites, fused))
 
 
-def _types(*leaves: Any, structure: Any, layout: Layout) -> list[Any]:
+def _types(*leaves: Any, structure: Any, **_: Any) -> list[Any]:
     sites = jax.tree.unflatten(structure, leaves)[1]
     return [sites.types.update(dtype=sites.vectors.dtype), sites.vectors]
 
 
-def _lower(platform: str, ctx: Any, *values: Any, structure: Any, layout: Layout) -> Any:
-    model = jax.tree.unflatten(structure, ctx.avals_in)[0]
-    may_fuse = dispatch.may_use_gpu_kernels(platform, ctx, model.dtype)
-    fused = [i for i in fusable(model, layout) if may_fuse and kernels_work(model.parts[i])]
-    body = functools.partial(_of_leaves, structure=structure, layout=layout, fused=fused)
-    return dispatch.lower_plainly(body, ctx, values)
+def _lower(platform: str, ctx: Any, *values: Any, **params: Any) -> Any:
+    model = jax.tree.unflatten(params["structure"], ctx.avals_in)[0]
+    may_fuse = dispatch.may_use_gpu_kernels(chosen_implementation(params["implementation"]), platform, ctx)
+    fused = [i for i in fusable(model, params["layout"]) if may_fuse and kernels_work(model.parts[i])]
+    return dispatch.lower_plainly(functools.partial(_of_leaves, **params, fused=fused), ctx, values)
 
 
 _gradients_p = Primitive("pair_gradients")

@@ -4,7 +4,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,11 @@ import numpy as np
 from jax.interpreters import mlir
 from jax.typing import DTypeLike
 
-from gradlib.tabulate.kernels import composed, cpu, interpreting, self_check, xla_flat, xla_sorted
-
-Implementation = Literal["xla", "pallas_gpu", "pallas_tpu"]
-IMPLEMENTATIONS = (None, *get_args(Implementation))
+from gradlib._core.implementations import Implementation, chosen_implementation
+from gradlib.tabulate.kernels import cards, composed, cpu, interpreting, self_check, xla_flat, xla_sorted
 
 _PACKAGES = {"pallas_gpu": "gpu", "pallas_tpu": "tpu"}
 _DTYPES = {"pallas_gpu": ("float32", "float64"), "pallas_tpu": ("float32",)}
-_TRUSTED_COMPUTE_CAPABILITY = "9.0"
 _MOST_INDEX = 2**31 - 2**20  # int32, with room for a kernel to step past the end
 _MOST_GPU_BLOCKS = 65535  # along the axes of the grid that hold components and channels
 
@@ -27,19 +24,18 @@ _MOST_GPU_BLOCKS = 65535  # along the axes of the grid that hold components and 
 def default_implementation(dtype: DTypeLike | None = None) -> Implementation:
     """The backend that `implementation=None` runs on the default device.
 
-    That is `"pallas_gpu"` on a card of compute capability 9.0, provided the kernels agree with XLA on a tiny input,
-    which the first call checks. Otherwise it is `"xla"`. Under `jax.export`, or a `jit` that is split over several
-    devices, None always means `"xla"`.
+    That is the one set by `gradlib.use_implementation` or `GRADLIB_IMPLEMENTATION`. If none is set, gradlib chooses
+    `"pallas_gpu"` on a card of compute capability 9.0, provided the kernels agree with XLA on a small input, and
+    otherwise `"xla"`. Under `jax.export`, or a `jit` that is split over several devices, it always chooses `"xla"`.
 
     Args:
         dtype: the table's dtype. None is JAX's default float.
     """
+    if chosen := chosen_implementation():
+        return chosen
     dtype = np.dtype(jnp.result_type(float) if dtype is None else dtype)
-    device = default_device()
-    is_trusted = getattr(device, "compute_capability", None) == _TRUSTED_COMPUTE_CAPABILITY
-    if is_trusted and dtype.name in _DTYPES["pallas_gpu"] and self_check.gpu_kernels_work(device, dtype):
-        return "pallas_gpu"
-    return "xla"
+    may_run = _has_default_card() and dtype.name in _DTYPES["pallas_gpu"]
+    return "pallas_gpu" if may_run and _passes(self_check.Call("contract", dtype, (0,)), is_named=False) else "xla"
 
 
 def effects(name: str, implementation: str | None) -> set[Any]:
@@ -52,11 +48,14 @@ def lower(
     name: str, implementation: str | None, platform: str, ctx: Any, run: Callable[..., Any], values: Sequence[Any]
 ) -> Any:
     """Lowers the primitive `name` as `run(kernel, *operands)`."""
-    if implementation is None:
-        implementation = _choose(name, platform, ctx)
-    elif implementation != "xla" and (obstacle := _obstacle(name, implementation, platform, ctx)):
-        raise ValueError(f'implementation="{implementation}" {obstacle}. implementation="xla" always works')
-    body = functools.partial(run, composed.kernel_of(_backend(name, implementation, platform, ctx), name))
+    named = chosen_implementation(implementation)
+    if named and named != "xla" and (obstacle := _obstacle(name, named, platform, ctx)):
+        raise _refusal(named, obstacle)
+    implementation = named or _choose(name, platform, ctx)
+    kernel = composed.kernel_of(_backend(name, implementation, platform, ctx), name)
+    if implementation == "pallas_gpu" and name != "deposit":
+        kernel = functools.partial(_after_self_check, name, kernel, named is not None)
+    body = functools.partial(run, kernel)
     if any(aval.size == 0 for aval in (*ctx.avals_in, *ctx.avals_out)):
         body = functools.partial(_zeros, ctx.avals_out)
 
@@ -77,16 +76,46 @@ def lower_plainly(body: Callable[..., Any], ctx: Any, values: Sequence[Any]) -> 
         return results
 
 
-def may_use_gpu_kernels(platform: str, ctx: Any, dtype: np.dtype) -> bool:
-    """Whether this call is for one card on which they are trusted. An exported function may run on any card."""
+def may_use_gpu_kernels(named: str | None, platform: str, ctx: Any) -> bool:
+    """Whether this call is for one card, on which they are wanted. An exported function may run on any card."""
     is_general = ctx.module_context.lowering_parameters.for_export or _is_partitioned(ctx) or _is_symbolic(ctx)
-    return platform == "cuda" and not is_general and default_implementation(dtype) == "pallas_gpu"
+    if platform != "cuda" or is_general:
+        return False
+    return _has_default_card() if named is None else named == "pallas_gpu" and not cards.target_card().obstacle
+
+
+def _has_default_card() -> bool:
+    card = cards.card_of(cards.default_device())
+    return card is not None and card.is_default
 
 
 def _choose(name: str, platform: str, ctx: Any) -> str:
     # The TPU kernels have not been timed, so they must be asked for.
-    can_run = not _obstacle(name, "pallas_gpu", platform, ctx)
-    return "pallas_gpu" if can_run and may_use_gpu_kernels(platform, ctx, ctx.avals_out[0].dtype) else "xla"
+    can_run = may_use_gpu_kernels(None, platform, ctx) and not _obstacle(name, "pallas_gpu", platform, ctx)
+    return "pallas_gpu" if can_run else "xla"
+
+
+def _after_self_check(name: str, kernel: Any, is_named: bool, *operands: Any, orders: tuple[int, ...]) -> Any:
+    if not _passes(self_check.Call.of(name, operands, orders), is_named):
+        kernel = composed.kernel_of(xla_flat, name)
+    return kernel(*operands, orders=orders)
+
+
+def _passes(call: self_check.Call, is_named: bool) -> bool:
+    """A failure raises if the kernels were named, and warns if not. Without a card there is nothing to check on."""
+    device = cards.default_device()
+    if cards.card_of(device) is None or (failure := self_check.failure_of(device, call)) is None:
+        return True
+    if is_named:
+        raise _refusal("pallas_gpu", f"cannot run: {failure}")
+    self_check.warn_once(failure)
+    return False
+
+
+def _refusal(implementation: str, reason: str) -> ValueError:
+    is_set = implementation == chosen_implementation()
+    source = ", which use_implementation or GRADLIB_IMPLEMENTATION has set," if is_set else ""
+    return ValueError(f'implementation="{implementation}"{source} {reason}. "xla" always works')
 
 
 def _backend(name: str, implementation: str, platform: str, ctx: Any) -> Any:
@@ -95,7 +124,7 @@ def _backend(name: str, implementation: str, platform: str, ctx: Any) -> Any:
             return importlib.import_module(f"{__package__}.{_PACKAGES[implementation]}")
         except ImportError as error:
             reason = f"needs a part of Pallas that JAX {jax.__version__} could not import: {error}"
-            raise ValueError(f'implementation="{implementation}" {reason}') from error
+            raise _refusal(implementation, reason) from error
     if _is_partitioned(ctx) or _is_symbolic(ctx):
         return xla_flat
     if platform == "cpu":
@@ -110,6 +139,8 @@ def _obstacle(name: str, implementation: str, platform: str, ctx: Any) -> str | 
         return f"needs a table of {' or '.join(_DTYPES[implementation])}, but its dtype was {dtype}"
     if implementation == "pallas_gpu" and platform != "cuda":
         return f"needs a CUDA card, and cannot run on {here}"
+    if implementation == "pallas_gpu" and (obstacle := cards.target_card().obstacle):
+        return obstacle
     if implementation == "pallas_tpu" and platform != "tpu" and not interpreting.is_on():
         return f"needs a TPU or pltpu.force_tpu_interpret_mode(), and cannot run on {here}"
     if bool(effects(name, implementation)) != bool(ctx.tokens_in.effects()):
@@ -127,11 +158,6 @@ def _obstacle(name: str, implementation: str, platform: str, ctx: Any) -> str | 
             limits = f"{2 * _MOST_GPU_BLOCKS} components and a width of {64 * _MOST_GPU_BLOCKS}"
             return f"takes at most {limits}, but they were {y.shape[1]} and {y.shape[2]}"
     return None
-
-
-def default_device() -> Any:
-    device = jax.default_device.value
-    return jax.local_devices(backend=device)[0] if device is None or isinstance(device, str) else device
 
 
 def _zeros(types: Sequence[Any], *operands: Any) -> list[jax.Array]:

@@ -1,78 +1,143 @@
-"""Compares the GPU kernels with XLA on a tiny input, since they lean on more than Pallas promises."""
+"""Compares each GPU kernel with XLA before its first use, since the kernels lean on more than Pallas promises.
+
+A kernel's code depends on the table's degree and width, the orders, the gate and more. So the check runs the very
+kernel that a call needs, on made-up numbers, and a program pays only for the kernels that it uses.
+"""
 
 import concurrent.futures
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gradlib.tabulate.kernels import xla_flat
+from gradlib._core.implementations import use_implementation
+from gradlib.tabulate.kernels import cards, xla_flat
 from gradlib.tabulate.kernels.composed import kernel_of
+from gradlib.tabulate.kernels.gating import Gate
+
+SLOTS = 37  # more than a warp has lanes
+_WARPS = 32  # the most that a block has
+_MOST_NUMBERS = 2**21  # in one array of a check
+_ROWS = 5
+
+# What each kernel takes after `row` and `offset`. "parts" are weights for each order.
+_OPERANDS = {
+    "contract": ("gate", "table", "parts"),
+    "expand": ("gate", "table", "y"),
+    "spread": ("table", "y", "parts"),
+    "push": ("gate", "table", "weights", "weights_dot", "offset_dot"),
+    "pull": ("gate", "table", "weights", "y"),
+}
+_verdicts: dict[Hashable, str | None] = {}
 
 
-@functools.cache
-def gpu_kernels_work(device: Any, dtype: np.dtype) -> bool:
-    """Whether they give XLA's results on `device`. If not, this warns, once."""
-    return passes(functools.partial(_compare, dtype), device, dtype, "GPU kernels")
+class Call(NamedTuple):
+    """All that a kernel's code depends on, apart from the number of atoms."""
+
+    name: str
+    dtype: np.dtype
+    orders: tuple[int, ...]
+    slots: int = SLOTS
+    components: int = 4
+    width: int = 100
+    terms: int = 6
+    lift: int | None = None
+    """That of the gate, or None if there is no gate."""
+
+    @classmethod
+    def of(cls, name: str, operands: Sequence[Any], orders: tuple[int, ...]) -> "Call":
+        """Long axes are shortened. They keep several passes of their loops, and the remainder in the last pass."""
+        given = dict(zip(_OPERANDS[name], operands[2:], strict=True))
+        (_, terms, width), gate = given["table"].shape, given.get("gate")
+        weights = given["parts"][0] if "parts" in given else given.get("weights")
+        components = given["y"].shape[1] if weights is None else weights.shape[2]
+        sizes = min(operands[0].shape[1], SLOTS), min(components, 16 + components % 8), min(width, 256 + width % 128)
+        return cls(name, given["table"].dtype, orders, *sizes, terms, gate and gate.lift)
 
 
-def passes(compare: Callable[[], None], device: Any, dtype: np.dtype, kernels: str) -> bool:
-    """Whether `compare` runs through on `device`. If not, this warns."""
+def failure_of(device: Any, call: Call) -> str | None:
+    """Why the kernel for `call` must not run, or None. After one has failed, no kernel of its dtype is trusted."""
+    if failure := _verdicts.get((device, call.dtype)):
+        return failure
+    per_atom = max(call.components, call.slots if call.lift is not None or call.name == "spread" else 0) * call.width
+    check = functools.partial(run, functools.partial(_compare, call), device, call.dtype, per_atom, "GPU kernels")
+    if failure := remembered((device, call), check):
+        _verdicts[device, call.dtype] = failure
+    return failure
+
+
+def remembered(key: Hashable, check: Callable[[], str | None]) -> str | None:
+    """The result of `check`, which runs only once for each `key`."""
+    if key not in _verdicts:
+        _verdicts[key] = check()
+    return _verdicts[key]
+
+
+def run(compare: Callable[[int], None], device: Any, dtype: np.dtype, per_atom: int, kernels: str) -> str | None:
+    """Calls `compare(atoms)` on `device`, with more atoms than the grid has warps. Returns any failure.
+
+    Where an array has many numbers `per_atom`, the grid uses fewer multiprocessors, so that the check stays small.
+    """
+    card = cards.target_card()
+    blocks = max(1, min(card.multiprocessors, _MOST_NUMBERS // per_atom // _WARPS))
 
     def on_device() -> None:
-        with jax.enable_x64(dtype == np.float64), jax.default_device(device):
-            compare()
+        with (
+            jax.enable_x64(dtype == np.float64),
+            jax.default_device(device),
+            cards.assuming(card._replace(multiprocessors=blocks)),
+            use_implementation("xla"),  # for the ops in what the kernels are compared with
+        ):
+            compare(_WARPS * blocks + 6)
 
     # The caller is in the middle of lowering. A new thread is free of its traces, meshes and local settings.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        failure = pool.submit(on_device).exception()
-    if failure is not None:
-        warnings.warn(
-            f"gradlib's {dtype} {kernels} failed their self-check under JAX {jax.__version__}, so a slower form will "
-            f"run. {type(failure).__name__}: {failure}",
-            stacklevel=3,
-        )
-    return failure is None
+        error = pool.submit(on_device).exception()
+    heading = f"gradlib's {dtype} {kernels} failed their self-check under JAX {jax.__version__}"
+    return None if error is None else f"{heading} ({type(error).__name__}: {error})"
 
 
-def require_agreement(got: dict[str, Any], expected: dict[str, Any], roundings: int = 100) -> None:
-    """Each has lists of arrays under the names of what they are."""
-    for name in expected:
-        for ours, theirs in zip(jax.device_get(got[name]), jax.device_get(expected[name]), strict=True):
-            error = abs(ours - theirs).max() / abs(theirs).max()
-            if not error < roundings * np.finfo(theirs.dtype).eps:
-                raise ArithmeticError(f"{name} differs from XLA's by {error:.1e} of its largest entry")
+def warn_once(failure: str) -> None:
+    remembered(failure, lambda: warnings.warn(f"{failure}, so a slower form will run", stacklevel=1))
 
 
-def _compare(dtype: np.dtype) -> None:
-    kernels, operands = importlib.import_module("gradlib.tabulate.kernels.gpu"), _operands(dtype)
-    got, expected = (jax.jit(functools.partial(_results, each))(*operands) for each in (kernels, xla_flat))
-    require_agreement(got, expected)
+def require_agreement(name: str, got: Any, expected: Any, roundings: int = 100) -> None:
+    for ours, theirs in zip(*map(jax.tree.leaves, jax.device_get((got, expected))), strict=True):
+        error = abs(ours - theirs).max() / abs(theirs).max()
+        if not error < roundings * np.finfo(theirs.dtype).eps:
+            raise ArithmeticError(f"{name} differs from XLA's by {error:.1e} of its largest entry")
 
 
-def _operands(dtype: np.dtype) -> list[np.ndarray]:
-    """Lists with no padding, some, and nothing else, for more atoms than there are blocks, at a width with a rest."""
-    atoms, slots, components, width, rows = 150, 37, 4, 68 if dtype == np.float32 else 34, 5
-    rng = np.random.default_rng(0)
-    is_live = np.arange(slots) < np.arange(atoms)[:, None] % (slots + 1)
-    row = np.where(is_live, rng.integers(rows, size=is_live.shape), 1).astype("int32")
-    offset = np.where(is_live, rng.random(is_live.shape), 0.5)
-    others = [rng.normal(size=s) for s in ((rows, 6, width), (atoms, slots, components), (atoms, components, width))]
-    return [row, *(array.astype(dtype) for array in (offset, *others))]
+def _compare(call: Call, atoms: int) -> None:
+    operands = _operands(call, atoms)
+    got, expected = (
+        jax.jit(functools.partial(kernel_of(backend, call.name), orders=call.orders))(*operands)
+        for backend in (importlib.import_module("gradlib.tabulate.kernels.gpu"), xla_flat)
+    )
+    require_agreement(call.name, got, expected)
 
 
-def _results(kernels: Any, row: Any, offset: Any, table: Any, weights: Any, y: Any) -> dict[str, list[Any]]:
-    results = {}
-    for label, end in ("", None), (" of single slots", 1):
-        slots = row[:, :end], offset[:, :end], None, table
-        results[f"contract{label}"] = [kernels.contract(*slots, [weights[:, :end]], orders=(0,))]
-        results[f"expand{label}"] = kernels.expand(*slots, y, orders=(0, 1))
-    slots = row, offset, None, table
-    results["push"] = [kernel_of(kernels, "push")(*slots, weights, weights[::-1], offset, orders=(0, 1))]
-    results["pull"] = kernel_of(kernels, "pull")(*slots, weights, y, orders=(0, 1))
-    results["spread"] = [kernels.spread(row, offset, table, y, [weights], orders=(0,))]
-    return results
+def _operands(call: Call, atoms: int) -> list[Any]:
+    """The lists have every length, from only padding to none."""
+    rng, by_slot = np.random.default_rng(0), (atoms, call.slots)
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape, call.dtype)
+
+    makers: dict[str, Callable[[], Any]] = {
+        "gate": lambda: None if call.lift is None else Gate(normal(*by_slot, call.width), call.lift),
+        "table": lambda: normal(_ROWS, call.terms, call.width),
+        "y": lambda: normal(atoms, call.components, call.width),
+        "parts": lambda: [normal(*by_slot, call.components) for _ in call.orders],
+        "weights": lambda: normal(*by_slot, call.components),
+        "weights_dot": lambda: normal(*by_slot, call.components),
+        "offset_dot": lambda: normal(*by_slot),
+    }
+    is_live = np.arange(call.slots) < np.arange(atoms)[:, None] % (call.slots + 1)
+    row = np.where(is_live, rng.integers(_ROWS, size=by_slot), 1).astype("int32")
+    offset = np.where(is_live, rng.random(by_slot), 0.5).astype(call.dtype)
+    return [row, offset, *(makers[name]() for name in _OPERANDS[call.name])]

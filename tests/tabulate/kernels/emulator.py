@@ -11,10 +11,12 @@ from unittest import mock
 import jax
 import numpy as np
 
+from gradlib.tabulate.kernels import cards
 from gradlib.tabulate.kernels.gpu import contracting, expanding, single_slot, spreading, warps
 
 LANES = np.arange(32, dtype="int32")
 POISON = -12345
+SMALL_CARD = cards.Card((9, 0), 2, 99 * 1024)
 
 
 class EmulatedWarp:
@@ -25,7 +27,12 @@ class EmulatedWarp:
 
     def launch(self, body, inputs, outputs, *, grid, warpgroups, shared=()):
         assert 1 <= warpgroups <= 8
-        assert sum(s.size * s.dtype.itemsize for s in shared) <= 227 * 1024
+        assert sum(s.size * s.dtype.itemsize for s in shared) <= cards.target_card().shared_bytes
+        run = functools.partial(self._run, body, outputs, grid, warpgroups, shared)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(inputs))
+        return jax.pure_callback(run, outputs, inputs) if is_traced else run(inputs)
+
+    def _run(self, body, outputs, grid, warpgroups, shared, inputs):
         inputs = jax.tree.map(np.array, inputs)
         outputs = [np.full(o.shape, POISON, o.dtype) for o in outputs]
         self.writers = {id(output): np.full(output.shape, -1) for output in outputs}
@@ -101,11 +108,11 @@ class EmulatedWarp:
 
 
 @contextlib.contextmanager
-def emulated(*more_modules, multiprocessors=2):
+def emulated(*more_modules, card=SMALL_CARD):
     """With few multiprocessors, few atoms are enough to fill a block and to make a warp take several."""
     warp = EmulatedWarp()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(warps, "MULTIPROCESSORS", multiprocessors))
+        stack.enter_context(cards.assuming(card))
         for module in contracting, expanding, single_slot, spreading, warps, *more_modules:
             stack.enter_context(mock.patch.object(module, "pt", warp))
-        yield
+        yield warp

@@ -12,9 +12,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradlib.tabulate import contract, default_implementation, lookup, primitives
-from gradlib.tabulate.kernels import dispatch, gpu, self_check, xla_flat
+from gradlib.tabulate.kernels import cards
 from tests.tabulate.kernels import oracle, public
-from tests.tabulate.kernels.emulator import emulated
 
 FLOAT32 = np.dtype("float32")
 
@@ -27,20 +26,8 @@ def small():
 
 @pytest.fixture
 def cpu():
-    self_check.gpu_kernels_work.cache_clear()
     with jax.default_device(device := jax.devices("cpu")[0]):
         yield device
-    self_check.gpu_kernels_work.cache_clear()
-
-
-@pytest.fixture
-def pretend_card(monkeypatch):
-    def pretend(compute_capability, check=lambda device, dtype: True):
-        card = types.SimpleNamespace(compute_capability=compute_capability)
-        monkeypatch.setattr(dispatch, "default_device", lambda: card)
-        monkeypatch.setattr(dispatch, "self_check", types.SimpleNamespace(gpu_kernels_work=check))
-
-    return pretend
 
 
 def split_over_atoms(table, x, weights, gate):
@@ -86,7 +73,7 @@ def test_sizes_beyond_the_kernels_indices_are_refused(small, pretend_card, shape
     arguments = small[0], jax.ShapeDtypeStruct(shape[:2], FLOAT32), jax.ShapeDtypeStruct(shape, FLOAT32), None
     with pytest.raises(ValueError, match=reason):
         public.lowered_for("cuda", public.contract_loss("pallas_gpu"), *arguments)
-    pretend_card("9.0")
+    pretend_card()
     assert not uses_mosaic(*arguments)
 
 
@@ -95,51 +82,38 @@ def test_the_default_on_a_cpu_and_on_a_tpu_is_xla(cpu, small):
     assert "tpu_custom_call" not in public.lowered_for("tpu", jax.grad(public.contract_loss(None), (0, 1)), *small)
 
 
-@pytest.mark.parametrize(
-    ("capability", "passes", "expected"),
-    [("9.0", True, "pallas_gpu"), ("9.0", False, "xla"), ("8.0", True, "xla"), ("10.0", True, "xla")],
-)
-def test_the_default_on_a_card(small, pretend_card, capability, passes, expected):
-    pretend_card(capability, lambda device, dtype: passes)
+@pytest.mark.parametrize("capability", [(7, 0), (8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (12, 0)])
+def test_only_hopper_gets_the_kernels_without_naming_them(small, pretend_card, capability):
+    pretend_card(capability)
+    expected = "pallas_gpu" if capability == (9, 0) else "xla"
     assert default_implementation() == default_implementation("float32") == expected
     assert uses_mosaic(*small) == (expected == "pallas_gpu")
 
 
+@pytest.mark.parametrize(
+    ("capability", "reason"),
+    [((7, 0), "capability 8.0 or more, but this one has 7.0"), ((8, 6), "JAX 0.11 or newer .* capability 8.6")],
+)
+def test_a_card_that_jax_cannot_compile_for_is_refused_by_name(small, pretend_card, monkeypatch, capability, reason):
+    pretend_card(capability)
+    monkeypatch.setattr(cards, "_DEFAULT_CAPABILITIES", {capability})
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 1))
+    assert default_implementation() == "xla"
+    with pytest.raises(ValueError, match=reason):
+        public.lowered_for("cuda", public.contract_loss("pallas_gpu"), *small)
+
+
+def test_a_card_is_described_by_its_device():
+    device = types.SimpleNamespace(compute_capability="12.0", core_count=170, shared_memory_per_block_optin=101376)
+    assert cards.card_of(device) == ((12, 0), 170, 101376, 65536)
+    assert cards.card_of(types.SimpleNamespace(compute_capability="gfx942")) is None
+
+
 def test_the_default_is_xla_when_exported_or_split(small, pretend_card):
-    pretend_card("9.0")
+    pretend_card()
     assert not uses_mosaic(*split_over_atoms(*small))
     forces = jax.jit(lambda x, weights: jax.grad(public.contract_loss(None), 1)(small[0], x, weights, None))
     assert "mosaic_gpu" not in jax.export.export(forces, platforms=["cuda", "cpu"])(*small[1:3]).mlir_module()
-
-
-def test_a_failed_self_check_warns_once_in_the_middle_of_lowering(cpu, small, pretend_card):
-    """Mosaic GPU kernels do fail on a CPU."""
-    pretend_card("9.0", lambda card, dtype: self_check.gpu_kernels_work(cpu, dtype))
-    with pytest.warns(UserWarning, match="float32 GPU kernels failed their self-check") as caught:
-        assert not uses_mosaic(*small)
-        assert default_implementation("float32") == "xla"
-    assert len(caught) == 1
-
-
-@pytest.mark.parametrize("factor", [1.0001, np.nan])
-def test_the_self_check_notices_wrong_numbers(cpu, monkeypatch, factor):
-    def results(kernels, row, *operands):
-        return {"contract": [operands[0] * (1 if kernels is xla_flat else factor)]}
-
-    monkeypatch.setattr(self_check, "_results", results)
-    with pytest.warns(UserWarning, match="contract differs from XLA's"):
-        assert not self_check.gpu_kernels_work(cpu, FLOAT32)
-
-
-def test_the_self_check_passes_the_emulated_kernels(cpu, monkeypatch):
-    row, offset, table, weights, y = self_check._operands(FLOAT32)
-    fewer = row[::37], offset[::37], table, weights[::37], y[::37]
-    monkeypatch.setattr(self_check, "_operands", lambda dtype: fewer)
-    with emulated():
-        found = self_check._results(gpu, *fewer)
-    results = self_check._results
-    monkeypatch.setattr(self_check, "_results", lambda kernels, *a: found if kernels is gpu else results(kernels, *a))
-    assert self_check.gpu_kernels_work(cpu, FLOAT32)
 
 
 def test_xla_takes_symbolic_shapes(cpu):

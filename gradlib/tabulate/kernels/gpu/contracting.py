@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from gradlib.tabulate.kernels.gating import Gate
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.gpu import warps
-from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, ceil_div
+from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, Grid, ceil_div
 from gradlib.tabulate.kernels.horner import times_factorial
 from gradlib.tabulate.kernels.runs import last_run_start
 
@@ -22,7 +22,7 @@ class _Plan(NamedTuple):
     group: int  # components in a pass
     read_vector: int  # weights in a load from global memory
     staged_vector: int  # and from shared memory
-    warpgroups: int
+    registers: int
 
     @property
     def staged_group(self) -> int:
@@ -38,8 +38,8 @@ def _plan(table: Array, components: int, orders: Sequence[int], is_gated: bool, 
     held = channels.per_lane * (group + terms + 2 * is_gated + max(len(orders) - 2, 0))
     staged = group * (len(orders) - 1) + is_scaled
     addresses = 24 + 4 * max(channels.vectors - words, 0)
-    warpgroups = warps.warpgroups_for(words * (held + staged) + addresses)
-    return _Plan(channels, group, math.gcd(components, group, wide), min(wide, 1 << warps.log2(group)), warpgroups)
+    registers = words * (held + staged) + addresses
+    return _Plan(channels, group, math.gcd(components, group, wide), min(wide, 1 << warps.log2(group)), registers)
 
 
 def contract(
@@ -55,6 +55,7 @@ def contract(
     (atoms, slots, components), (rows, _, width), dtype = weights[0].shape, table.shape, table.dtype
     plan = _plan(table, components, orders, gate is not None, scale is not None)
     channels, group = plan.channels, plan.group
+    grid = Grid.deal(atoms, plan.registers, 4 + (2 + plan.staged_group * len(orders)) * dtype.itemsize)
 
     def table_contract(
         row_ref: Any,
@@ -127,17 +128,16 @@ def contract(
             for c, sums in enumerate(total):
                 channels.write(out_refs[0], atom, first_component + c, starts, sums, first_component + c < components)
 
-        warps.for_each_atom(one_atom, atoms, plan.warpgroups)
+        grid.for_each_atom(one_atom)
 
-    threads = 128 * plan.warpgroups
-    shared = [ShapeDtypeStruct((threads,), "int32"), ShapeDtypeStruct((threads, 2), dtype)]
-    shared += [ShapeDtypeStruct((threads, plan.staged_group), dtype)] * len(orders)
+    shared = [ShapeDtypeStruct((grid.threads,), "int32"), ShapeDtypeStruct((grid.threads, 2), dtype)]
+    shared += [ShapeDtypeStruct((grid.threads, plan.staged_group), dtype)] * len(orders)
     [out] = pt.launch(
         table_contract,
         (row, offset, gate, last_run_start(row, offset, gate), table, weights, scale),
         [ShapeDtypeStruct((atoms, components, width), dtype)],
-        grid=(channels.slices, ceil_div(components, group), warps.blocks_for(atoms)),
-        warpgroups=plan.warpgroups,
+        grid=(channels.slices, ceil_div(components, group), grid.blocks),
+        warpgroups=grid.warpgroups,
         shared=shared,
     )
     return out

@@ -9,7 +9,7 @@ from gradlib._core.versions import shift_right
 from gradlib.tabulate.kernels.gating import Gate
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.gpu import warps
-from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, ceil_div, log2
+from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, Grid, ceil_div, log2
 from gradlib.tabulate.kernels.horner import times_factorial
 from gradlib.tabulate.kernels.runs import last_run_start
 
@@ -20,7 +20,7 @@ class _Plan(NamedTuple):
     channels: Channels
     group: int  # components in a pass: 1, 2 or 4
     batch: int  # slots whose sums are finished together
-    warpgroups: int
+    registers: int
 
 
 def _plan(table: Array, slots: int, components: int, orders: Sequence[int], is_gated: bool) -> _Plan:
@@ -30,7 +30,7 @@ def _plan(table: Array, slots: int, components: int, orders: Sequence[int], is_g
     batch = min(8 if len(orders) <= 2 else 4, 1 << log2(slots))
     held = channels.per_lane * (group + terms + 2 * is_gated)
     addresses = 32 + 4 * max(channels.vectors - words, 0) + 8 * (channels.slices > 1)
-    return _Plan(channels, group, batch, warps.warpgroups_for(words * (held + 4 * len(orders)) + addresses))
+    return _Plan(channels, group, batch, words * (held + 4 * len(orders)) + addresses)
 
 
 def expand(
@@ -44,7 +44,8 @@ def expand(
 ) -> list[Array]:
     """If `along = [N, K, C]` is given, the last order's result is summed against it. C must then fit one pass."""
     (atoms, components, _), slots, rows, dtype = y.shape, row.shape[1], len(table), table.dtype
-    channels, group, batch, warpgroups = _plan(table, slots, components, orders, gate is not None)
+    channels, group, batch, registers = _plan(table, slots, components, orders, gate is not None)
+    grid = Grid.deal(atoms, registers)
 
     def table_expand(
         row_ref: Any,
@@ -129,7 +130,7 @@ def expand(
             run_start = warps.read_run_start(run_start_ref, atom)
             pt.loop(channels.slices, lambda slice_, _: one_slice(atom, run_start, slice_))
 
-        warps.for_each_atom(one_atom, atoms, warpgroups)
+        grid.for_each_atom(one_atom)
 
     shapes: list[tuple[int, ...]] = [(atoms, slots, components)] * len(orders)
     if along is not None:
@@ -138,8 +139,8 @@ def expand(
         table_expand,
         (row, offset, gate, last_run_start(row, offset, gate), table, y, along),
         [ShapeDtypeStruct(shape, dtype) for shape in shapes],
-        grid=(1, ceil_div(components, group), warps.blocks_for(atoms)),
-        warpgroups=warpgroups,
+        grid=(1, ceil_div(components, group), grid.blocks),
+        warpgroups=grid.warpgroups,
     )
 
 

@@ -75,7 +75,7 @@ def _channels(table: Array) -> Channels:
 def _for_each_point(body: Callable[..., None], inputs: Any, outputs: Any, orders: tuple[int, ...]) -> list[Array]:
     """Calls `body(point, exists, lane, evaluate, last input, outputs)`, where `evaluate(starts)` reads the table."""
     points, rows, channels = len(inputs[0]), len(inputs[3]), _channels(inputs[3])
-    per_block = 128 * _WARPGROUPS // channels.lanes
+    per_block = warps.WARPGROUP * _WARPGROUPS // channels.lanes
 
     def kernel(row_ref: Any, offset_ref: Any, gate_ref: Any, table_ref: Any, *others: Any) -> None:
         thread = pt.thread_index()

@@ -7,7 +7,7 @@ from jax import Array, ShapeDtypeStruct
 
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.gpu import warps
-from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, ceil_div
+from gradlib.tabulate.kernels.gpu.warps import LANES, STREAMING, Channels, Grid, ceil_div
 from gradlib.tabulate.kernels.horner import times_factorial
 
 MOST_WEIGHTS = 9  # of one slot, over all orders
@@ -19,7 +19,7 @@ def spread(
     (atoms, components, width), slots, rows, dtype = y.shape, row.shape[1], len(table), table.dtype
     channels = Channels.deal(width, dtype.itemsize, 4)
     held = channels.per_lane * (components + table.shape[1] + len(orders)) + 2 * components * len(orders)
-    warpgroups = warps.warpgroups_for(dtype.itemsize // 4 * held + 32 + 4 * channels.vectors)
+    grid = Grid.deal(atoms, dtype.itemsize // 4 * held + 32 + 4 * channels.vectors)
 
     def table_spread(
         row_ref: Any, offset_ref: Any, table_ref: Any, y_ref: Any, weight_refs: Sequence[Any], out_refs: Any
@@ -55,13 +55,13 @@ def spread(
 
             pt.loop(ceil_div(slots, LANES), one_chunk, warps.no_row(table.shape[1], channels, orders, zero))
 
-        warps.for_each_atom(one_atom, atoms, warpgroups)
+        grid.for_each_atom(one_atom)
 
     [out] = pt.launch(
         table_spread,
         (row, offset, table, y, weights),
         [ShapeDtypeStruct((atoms, slots, width), dtype)],
-        grid=(channels.slices, 1, warps.blocks_for(atoms)),
-        warpgroups=warpgroups,
+        grid=(channels.slices, 1, grid.blocks),
+        warpgroups=grid.warpgroups,
     )
     return out

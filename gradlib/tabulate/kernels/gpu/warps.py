@@ -11,15 +11,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradlib._core.versions import shift_right
+from gradlib.tabulate.kernels import cards
 from gradlib.tabulate.kernels.gating import Gate, read_gate
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.horner import taylor_terms
 
 LANES = 32
-MULTIPROCESSORS = 132  # of an H100 SXM or an H200
 VECTOR_BYTES = 16
 STREAMING = "global.nc.L1::no_allocate"  # data that is read once must not push table rows out of L1
-_REGISTERS_BY_WARPGROUPS = {8: 64, 7: 72, 6: 80, 5: 96, 4: 128, 3: 168}
+WARPGROUP = 128  # threads
+_MOST_WARPGROUPS = 8
+_REGISTERS_AT_A_TIME = 8  # a thread is given a multiple of this many
 
 
 class Channels(NamedTuple):
@@ -68,23 +70,35 @@ class Channels(NamedTuple):
         return pt.minimum(start, self.width - self.vector)
 
 
-def warpgroups_for(registers: int) -> int:
-    """The largest block whose threads may each have that many registers."""
-    return next((size for size, allowed in _REGISTERS_BY_WARPGROUPS.items() if registers <= allowed), 2)
+class Grid(NamedTuple):
+    """How atoms are dealt out to the warps of the card."""
 
+    atoms: int
+    blocks: int
+    warpgroups: int
 
-def blocks_for(atoms: int) -> int:
-    return min(atoms, MULTIPROCESSORS)
+    @classmethod
+    def deal(cls, atoms: int, registers: int, shared_bytes: int = 0) -> "Grid":
+        """A block on each multiprocessor, as large as it can be if each thread needs that much."""
+        card = cards.target_card()
+        if card.capability != (9, 0):  # the estimates are for Hopper, and ptxas needs a few more for the others
+            registers += registers // 8
+        threads = card.registers // (ceil_div(registers, _REGISTERS_AT_A_TIME) * _REGISTERS_AT_A_TIME)
+        threads = min(threads, card.shared_bytes // max(shared_bytes, 1))
+        return cls(atoms, min(atoms, card.multiprocessors), max(2, min(threads // WARPGROUP, _MOST_WARPGROUPS)))
 
+    @property
+    def threads(self) -> int:
+        """Of one block."""
+        return WARPGROUP * self.warpgroups
 
-def for_each_atom(body: Callable[[Any], None], atoms: int, warpgroups: int) -> None:
-    """Calls `body(atom)` for this warp's atoms. A few atoms still spread over many multiprocessors."""
-    blocks = blocks_for(atoms)
-    warps = 4 * warpgroups * blocks
-    # A shuffle from lane 0 tells ptxas that the warp never diverges on a value.
-    first = pt.shuffle(shift_right(pt.thread_index(), 5), 0) * blocks + pt.block_index()[2]
-    count = pt.select(first < atoms % warps, pt.constant(1, "int32"), 0) + atoms // warps
-    pt.loop(count, lambda i, _: body(i * warps + first))
+    def for_each_atom(self, body: Callable[[Any], None]) -> None:
+        """Calls `body(atom)` for this warp's atoms. A few atoms still spread over many multiprocessors."""
+        warps = self.threads // LANES * self.blocks
+        # A shuffle from lane 0 tells ptxas that the warp never diverges on a value.
+        first = pt.shuffle(shift_right(pt.thread_index(), 5), 0) * self.blocks + pt.block_index()[2]
+        count = pt.select(first < self.atoms % warps, pt.constant(1, "int32"), 0) + self.atoms // warps
+        pt.loop(count, lambda i, _: body(i * warps + first))
 
 
 def read_run_start(run_start_ref: Any, atom: Any) -> Any:

@@ -18,9 +18,9 @@ _TOGETHER = 4  # slots whose sums over the lanes are finished together
 
 def pair_gradients(settings: Settings, operands: Operands, moments: Array, by_feature: Array) -> Array:
     """The gradient in the vectors [atoms, slots, 3], from the gradient in the features [atoms, axes, M]."""
-    (atoms, slots), axes, dtype = operands.types.shape, by_feature.shape[1], operands.rows.dtype
+    slots, axes, dtype = operands.types.shape[1], by_feature.shape[1], operands.rows.dtype
     channels, terms, words = operands.channels, operands.rows.shape[1], dtype.itemsize // 4
-    warpgroups = warps.warpgroups_for(words * ((terms + 6) * channels.per_lane + 36) - 4)
+    grid = shared_memory.grid_for(operands, words * ((terms + 6) * channels.per_lane + 36) - 4)
 
     def backward_se_e2_a(refs: Operands, moments_ref: Any, g_ref: Any, out_refs: Sequence[Any], staged: Staged) -> None:
         thread, zero = pt.thread_index(), pt.constant(0, dtype)
@@ -89,11 +89,9 @@ def pair_gradients(settings: Settings, operands: Operands, moments: Array, by_fe
             centre, ys = shared_memory.read_centre(refs, atom), gradient_in_moments(atom)
             pt.loop(ceil_div(slots, LANES), one_chunk)
 
-        warps.for_each_atom(one_atom, atoms, warpgroups)
+        grid.for_each_atom(one_atom)
 
-    return shared_memory.launch(
-        backward_se_e2_a, (operands, moments, by_feature), [operands.vectors.shape], warpgroups
-    )[0]
+    return shared_memory.launch(backward_se_e2_a, (operands, moments, by_feature), [operands.vectors.shape], grid)[0]
 
 
 def _fold_four(sums: Sequence[Any], lane: Any) -> Any:

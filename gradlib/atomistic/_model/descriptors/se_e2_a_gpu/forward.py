@@ -17,7 +17,7 @@ def features(settings: Settings, axes: int, operands: Operands, padded: Array) -
     """The features [atoms, axes, M] and the moments [atoms, 4, M], given the numbers of `padded` slots by type."""
     (atoms, slots), kinds, dtype = operands.types.shape, padded.shape[1], operands.rows.dtype
     channels, terms, words = operands.channels, operands.rows.shape[1], dtype.itemsize // 4
-    warpgroups = warps.warpgroups_for(words * ((terms + 4) * channels.per_lane + 16) + 16)
+    grid = shared_memory.grid_for(operands, words * ((terms + 4) * channels.per_lane + 16) + 16)
 
     def forward_se_e2_a(refs: Operands, padded_ref: Any, out_refs: Sequence[Any], staged: Staged) -> None:
         thread, zero = pt.thread_index(), pt.constant(0, dtype)
@@ -56,7 +56,7 @@ def features(settings: Settings, axes: int, operands: Operands, padded: Array) -
             shared_memory.show_axes(staged, first_item, moments, channels.vector, starts[0], axes)
             pt.loop(axes, write_axis)
 
-        warps.for_each_atom(one_atom, atoms, warpgroups)
+        grid.for_each_atom(one_atom)
 
     shapes = (atoms, axes, channels.width), (atoms, 4, channels.width)
-    return shared_memory.launch(forward_se_e2_a, (operands, padded), shapes, warpgroups)
+    return shared_memory.launch(forward_se_e2_a, (operands, padded), shapes, grid)

@@ -9,7 +9,7 @@ from gradlib.atomistic._model.descriptors.radial import network_of
 from gradlib.atomistic._model.environment import Settings
 from gradlib.tabulate.kernels.gpu import per_thread as pt
 from gradlib.tabulate.kernels.gpu import warps
-from gradlib.tabulate.kernels.gpu.warps import LANES, VECTOR_BYTES, Channels, dot
+from gradlib.tabulate.kernels.gpu.warps import LANES, VECTOR_BYTES, Channels, Grid, dot
 
 
 class Operands(NamedTuple):
@@ -57,17 +57,21 @@ class Staged(NamedTuple):
     fours: Any
 
 
-def launch(body: Callable[..., None], inputs: Sequence[Any], shapes: Sequence[Any], warpgroups: int) -> list[Array]:
+def grid_for(operands: Operands, registers: int) -> Grid:
+    return Grid.deal(len(operands.centres), registers, 4 + 5 * operands.rows.dtype.itemsize)
+
+
+def launch(body: Callable[..., None], inputs: Sequence[Any], shapes: Sequence[Any], grid: Grid) -> list[Array]:
     """Runs `body(*inputs, outputs, staged)`. The first input is the `Operands`."""
-    threads, dtype = 128 * warpgroups, inputs[0].rows.dtype
+    threads, dtype = grid.threads, inputs[0].rows.dtype
     shared = Staged(*map(ShapeDtypeStruct, [(threads,), (threads,), (threads, 4)], ["int32", dtype, dtype]))
 
     def kernel(*refs: Any) -> None:
         body(*refs[:-3], Staged(*refs[-3:]))
 
-    kernel.__name__, grid = body.__name__, (1, 1, warps.blocks_for(len(inputs[0].centres)))
+    kernel.__name__ = body.__name__
     outputs = [ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    return pt.launch(kernel, inputs, outputs, grid=grid, warpgroups=warpgroups, shared=shared)
+    return pt.launch(kernel, inputs, outputs, grid=(1, 1, grid.blocks), warpgroups=grid.warpgroups, shared=shared)
 
 
 def read_centre(refs: Operands, atom: Any) -> Any:
