@@ -17,7 +17,7 @@ catalogue()
 assert {name: jax.config.values[name] for name in settings} == settings
 assert not jax._src.xla_bridge.backends_are_initialized()
 heavy = {"ase", "h5py", "dpdata", "yaml", "matplotlib", "tensorboardX", "PIL", "jax_md", "optax"}
-heavy |= {"jax.experimental.pallas", "spglib"}
+heavy |= {"jax.experimental.pallas", "spglib", "scipy.linalg"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """
 

@@ -11,6 +11,12 @@ from jax.extend.core import JaxprEqn, jaxprs_in_params
 SCAN_KEEPS_RULES = jax.__version_info__ >= (0, 12)
 """Whether a `custom_jvp` inside `scan` still has its rule after the scan was differentiated."""
 
+CACHED_CODE_HANGS_CPU_PROCESSES = (0, 10, 1) < jax.__version_info__ < (0, 12, 2)
+"""Whether a program from the persistent cache can wait for ever in a collective between processes on CPUs.
+
+JAX 0.12.1 does so in the first all-reduce, inside Gloo. 0.10.1 and 0.12.2 do not, and the others were not tried.
+"""
+
 
 def is_custom_vjp(equation: JaxprEqn) -> bool:
     """Whether `equation` calls a `jax.custom_vjp` function."""

@@ -42,7 +42,7 @@ def on_two_processes(address, rank, path):
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
-    jax.config.update("jax_enable_compilation_cache", False)  # with a warm one, the collectives hang on JAX 0.12.1
+    jax.config.update("jax_enable_compilation_cache", False)  # some versions of JAX would be refused
     # Gloo would listen on whatever address the machine's name has, and JAX has no setting for that.
     _jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
     jax.distributed.initialize(

@@ -14,6 +14,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from gradlib._core import versions
 from gradlib.atomistic import Potential
 from tests.atomistic.sharded_work import derivatives, shaken_crystal, small_model
 from tests.quick import quick_jit
@@ -169,6 +170,18 @@ def test_two_processes(frames, tmp_path):
     for rank in 0, 1:
         with np.load(tmp_path / f"{rank}.npz") as results:
             assert_close(list(results.values()), first(frames[1]))
+
+
+def test_processes_that_could_hang_in_cached_code_are_refused(monkeypatch):
+    neighbors, mesh = small_model().neighbors([[0, 0, 0], [1, 0, 0]], [0, 1]), mesh_of(AxisType.Auto, atoms=4)
+    monkeypatch.setattr(versions, "CACHED_CODE_HANGS_CPU_PROCESSES", True)
+    monkeypatch.setattr(type(jax.config), "values", {**jax.config.values, "jax_compilation_cache_dir": "cache"})
+    assert neighbors.sharded(mesh).sharding is not None
+    monkeypatch.setattr(type(mesh), "is_multi_process", property(lambda _: True))
+    with pytest.raises(ValueError, match="JAX_ENABLE_COMPILATION_CACHE=false"):
+        neighbors.sharded(mesh)
+    jax.config.values["jax_enable_compilation_cache"] = False
+    assert neighbors.sharded(mesh).sharding is not None
 
 
 def test_wrong_arguments_are_refused():

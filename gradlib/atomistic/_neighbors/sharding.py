@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from gradlib._core import versions
 from gradlib._core.rules import vary_alike
 from gradlib._core.tangents import is_inexact
 from gradlib.atomistic._neighbors.record import ListRecord
@@ -30,6 +31,7 @@ def sharded(neighbors: L, mesh: Mesh, axis_name: str | Sequence[str] | None) -> 
         raise ValueError(f"axis_name must be among the mesh's axes {mesh.axis_names}, but was {axis_name!r}")
     if neighbors.sharding is not None:
         raise ValueError("neighbors must be a list from model.neighbors, but was sharded already")
+    _require_no_hanging_cache(mesh)
     devices = math.prod(mesh.shape[axis] for axis in axes)
     count, size = neighbors.blocks.atoms.shape
     while count % devices and count < _BLOCKS_PER_DEVICE * devices and size % 2 == 0:
@@ -44,6 +46,17 @@ def sharded(neighbors: L, mesh: Mesh, axis_name: str | Sequence[str] | None) -> 
     rest = jax.device_put(dataclasses.replace(neighbors, blocks=None), NamedSharding(mesh, PartitionSpec()))  # type: ignore[arg-type]
     layout = dataclasses.replace(neighbors.layout, blocks_by_type=None)
     return dataclasses.replace(rest, blocks=jax.device_put(blocks, sharding), layout=layout, sharding=sharding)
+
+
+def _require_no_hanging_cache(mesh: Mesh) -> None:
+    settings = jax.config.values
+    has_cache = settings["jax_enable_compilation_cache"] and settings["jax_compilation_cache_dir"]
+    joins_cpu_processes = mesh.is_multi_process and mesh.devices.flat[0].platform == "cpu"
+    if versions.CACHED_CODE_HANGS_CPU_PROCESSES and has_cache and joins_cpu_processes:
+        raise ValueError(
+            f"under JAX {jax.__version__}, a mesh of several processes on CPUs can hang in code from JAX's compilation "
+            "cache. Upgrade JAX to 0.12.2 or later, or set JAX_ENABLE_COMPILATION_CACHE=false"
+        )
 
 
 def over_blocks(

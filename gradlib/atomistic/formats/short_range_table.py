@@ -3,13 +3,14 @@
 import math
 
 import numpy as np
-from scipy.interpolate import CubicHermiteSpline, CubicSpline
 
 _UNEVENNESS = 0.01  # as a fraction of the step; distances are often printed with few digits
 
 
 def read_short_range_table(path: str, types: int, rcut: float) -> tuple[float, float, np.ndarray]:
     """The first distance, the step, and the coefficients of a cubic spline for each pair: [types, types, rows, 4]."""
+    from scipy.interpolate import CubicHermiteSpline, CubicSpline  # slow to import, and seldom needed
+
     try:
         columns = np.loadtxt(path, ndmin=2, encoding="utf-8-sig")
     except ValueError as error:
