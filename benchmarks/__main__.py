@@ -10,6 +10,7 @@ NAMES = (
     "evaluate",
     "training",
     "trainer",
+    "commands",
     "dynamics",
     "prepared",
     "properties",

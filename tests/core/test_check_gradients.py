@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gradlib import check_gradients
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
 
 DTYPES = [jnp.bfloat16, np.float32, np.float64]
 

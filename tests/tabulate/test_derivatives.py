@@ -12,6 +12,8 @@ from gradlib.tabulate.locating import locate
 from tests.quick import quick_jit, slow_unless
 from tests.tabulate.oracle import KNOTS, assert_close, plain_contract, plain_lookup, random_table, slots
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 FWD, REV = jax.jacfwd, jax.jacrev
 
 

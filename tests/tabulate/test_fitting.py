@@ -10,6 +10,8 @@ from scipy.interpolate import PPoly
 from gradlib import Table, atomistic
 from gradlib.tabulate import lookup
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def steps(rates, centres, x):
     return jnp.tanh(rates * (x - centres))

@@ -15,6 +15,8 @@ from gradlib.tabulate import contract, lookup, segment_contract
 from tests.quick import quick_jit, slow_unless
 from tests.tabulate.oracle import assert_close, by_scipy
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def of_function(knots, values, **options):
     return Table.from_function(lambda x: jnp.sin(values[:2] + 2 * np.pi * x / (knots[-1] - knots[0])), knots, **options)

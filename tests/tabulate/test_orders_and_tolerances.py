@@ -16,6 +16,8 @@ from tests.tabulate.oracle import KNOTS, assert_close, by_scipy
 from tests.tabulate.test_fitting import in_every_row
 from tests.tabulate.test_table import wave, wave_derivative
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @pytest.mark.parametrize("order", [1, 3, 4])
 def test_rows_and_all_their_derivatives_are_scipys_hermite_interpolant(order):

@@ -14,6 +14,8 @@ from gradlib.tabulate import contract, lookup, segment_contract
 from tests.quick import quick_jit, slow_unless
 from tests.tabulate.oracle import assert_close, by_scipy
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 KNOTS = np.array([1.0, 1.3, 1.8, 2.1, 2.6, 3.0])  # without 0, where empty slots would read
 EVEN = np.linspace(1, 3, 6)
 POINTS = np.array([-7.3, 0.9, 1.0, 1.7, 2.9, 3.1, 11.4])

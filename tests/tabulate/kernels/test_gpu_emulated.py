@@ -10,6 +10,8 @@ from tests.tabulate.kernels import oracle
 from tests.tabulate.kernels.emulator import emulated
 from tests.tabulate.kernels.suite import SHAPES, KernelSuite
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 class TestEmulatedWarp(KernelSuite):
     def contract(self, case):

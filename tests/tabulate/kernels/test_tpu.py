@@ -8,6 +8,8 @@ from gradlib.tabulate.kernels import tpu
 from tests.tabulate.kernels import oracle, public
 from tests.tabulate.kernels.suite import CompiledSuite
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @pytest.fixture
 def interpreted():
