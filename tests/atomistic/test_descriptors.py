@@ -48,7 +48,7 @@ MODELS = {
     },
     "hybrid with se_e3_tebd": {"kind": [("se_r", {"sel": [16, 0]}), ("se_e3_tebd", {"rcut": 2.4, "sel": [14]})]},
 }
-QUICK = ["se_e2_a, exclusions, parameters, gelu", "se_r", "se_e3, sel too small", "se_atten_v2, absent types"]
+QUICK = ["se_e2_a, exclusions, parameters, gelu", "se_r", "se_atten_v2, absent types"]
 
 
 def assert_like_oracle(model, tree, tolerance):

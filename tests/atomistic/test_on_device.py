@@ -120,6 +120,7 @@ def test_errors_and_warnings_are_those_of_the_host(model, host_searches, positio
     assert complaints(lambda: model.force_constants(positions, types, cell, atoms=[0], **inputs(24))) == [found]
 
 
+@pytest.mark.slow
 def test_beyond_the_tables_the_networks_answer(model, host_searches):
     structure = 1.5 * moved_next_to(3, 0.03), TYPES, 1.5 * CELL
     assert_matches_the_oracle(model.evaluate(*structure, **inputs(24)), TREE, structure, 1e-9, **inputs(24))

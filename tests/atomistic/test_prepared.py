@@ -100,6 +100,7 @@ def test_a_prepared_model_refuses_to_be_trained(wide):
             attempt()
 
 
+@pytest.mark.slow
 def test_prepared_models_stack_even_if_their_narrow_tables_differ_in_width(wide):
     trees = ONE_TYPE, model_tree(types=1, sel=[30], fitting={"neuron": [3]}, seed=1, **WIDE)
     members = wide.prepared(), from_tree(trees[1]).tabulated(1e-3).prepared()

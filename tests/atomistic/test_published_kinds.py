@@ -53,7 +53,7 @@ def test_a_tree_keeps_every_number_and_option(name):
             np.testing.assert_array_equal(ours, theirs)
 
 
-@pytest.mark.parametrize("name", slow_unless(["expt_dpa4c.pt"], ONE_OF_EACH))
+@pytest.mark.parametrize("name", slow_unless(["zbl.pth"], ONE_OF_EACH))
 def test_tables_give_deepmds_forces_and_are_saved(name):
     model, (inputs, expected) = atomistic.load(MODELS / name).tabulated(), references(name)["roomy"]
     assert_close(model.evaluate(**inputs).forces, expected["forces"], 1e-6)
@@ -111,6 +111,7 @@ def test_an_ensemble_has_its_members_energies(name):
     np.testing.assert_allclose(energies, [model.evaluate(**inputs).energy for model in models], rtol=1e-8)
 
 
+@pytest.mark.slow
 def test_a_network_that_is_a_curve_for_too_many_pairs_stays_a_network(monkeypatch):
     monkeypatch.setattr(tables, "_MOST_PAIR_CURVES", 3)
     model = atomistic.load(MODELS / "attention_concat.pth").tabulated()

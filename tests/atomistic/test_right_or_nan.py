@@ -181,6 +181,7 @@ def test_jax_mds_conventions_are_not_guessed(model):
     assert quick_jit(energy_fn)(dimer, neighbor_fn.allocate(dimer)) == exact(dimer, CELL, [0, 1])
 
 
+@pytest.mark.slow
 def test_beyond_the_tables_hessians_use_the_networks(model, narrow):
     np.testing.assert_array_equal(narrow.hessian(*PAIR), model.hessian(*PAIR))
 

@@ -156,6 +156,7 @@ def test_frames_that_the_model_cannot_hold_are_reported(by_size):
         atomistic.Batches(fast, frames[11:])
 
 
+@pytest.mark.slow
 def test_beyond_the_tables_predictions_are_nan_and_rmse_uses_the_networks(model, frames, batches):
     narrow = model.tabulated(1e-3, 1.5)
     assert np.isnan(predict(*batches, narrow).forces[0]).all()

@@ -39,6 +39,7 @@ def test_a_new_model_has_the_weights_that_deepmd_makes_of_the_same_input(frames,
     assert to_tree(ours)["model_def_script"]["descriptor"] == config_of(name)["descriptor"]
 
 
+@pytest.mark.slow
 def test_the_features_of_a_new_dpa4c_have_the_size_of_its_type_vectors(frames):
     config = {
         "descriptor": {"type": "dpa4c", "rcut": 4.1, "channels": 8, "n_radial": 3},

@@ -127,6 +127,7 @@ def test_precision_and_atom_ener_are_honoured_and_numbered_types_follow_the_inpu
     assert alone(model, "H") == pytest.approx(-140, abs=2)
 
 
+@pytest.mark.slow
 def test_the_models_atom_ener_stays_unless_the_labels_have_another_zero(pretrained, frames):
     assert alone(start({}, pretrained).first_model(frames, 0), "O") == pytest.approx(-40, abs=1e-9)
     write_system("oxygen", type_map="", shifts=(-100, -100))

@@ -57,6 +57,7 @@ class TestEmulatedWarp(KernelSuite):
         gated=st.booleans(),
         dtype=st.sampled_from(["float32", "float64"]),
     )
+    @pytest.mark.slow
     @example([0, 11], 44, 4, 128, 0, False, "float64")
     @example([9, 44], 44, 3, 260, 2, False, "float32")
     @example([2, 3], 3, 2, 131, 0, True, "float32")
