@@ -193,8 +193,9 @@ def _with_saved_tables(model: Model, ours: Node) -> Model:
             variables.fail(key, f"within the limits of {MAX_TABLE_ROWS} rows and {MAX_TABLE_BYTES >> 30} GiB of tables")
         if not ((np.diff(knots) > 0) | (knots[:, 1:] == knots[:, :1])).all() or (knots[:, 0] == knots[:, -1]).any():
             variables.fail(key, f"increasing in {model.dtype}")
+        placed_for = None if ours.get("tol", None) is None else np.array(ours.number("tol"), model.dtype)
         with jax.enable_x64(True):
-            part = tables.on_knots(part, knots, order, None if ours.get("tol", None) is None else ours.number("tol"))
+            part = tables.on_knots(part, knots, order, placed_for)
         if not tables.covers(part, np.array(min_distance, model.dtype)):
             variables.fail(key, f"knots that cover distances from {min_distance}")
         parts.append(table_checks.measured(part))

@@ -161,8 +161,10 @@ def follows_networks(part: Descriptor) -> bool:
         return True
     if not (np.diff(part.table.knots) >= 0).all():
         return False
+    # The arguments are like those of `reusing_knots`, so that both run one compiled program.
+    networks = dataclasses.replace(part, table=None, type_pair_table=None, fingerprint=None)
     with jax.enable_x64(True):
-        fresh = jax.device_get(on_knots(part, part.table.knots, part.table.order))
+        fresh = jax.device_get(on_knots(networks, part.table.knots, part.table.order, np.ones((), part.dtype)))
     rebuilt, rounding = fresh.table, 128 * np.finfo(part.dtype).eps
     if part.type_pair_table is not None and not np.allclose(
         part.type_pair_table, fresh.type_pair_table, rounding, rounding
