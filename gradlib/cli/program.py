@@ -107,12 +107,14 @@ def _parser() -> argparse.ArgumentParser:
 @contextlib.contextmanager
 def _starting_quickly() -> Iterator[None]:
     """Changes settings of the whole process, so it is only for a process that runs nothing but the command."""
-    gc.set_threshold(100_000, 20, 100)  # importing and tracing make many objects, and little garbage
+    gc.disable()  # importing makes many objects and no garbage
 
     import jax
 
     from gradlib.cli.code_cache import keeping_compiled_code
 
+    gc.freeze()
+    gc.enable()
     if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
         jax.config.update("jax_traceback_in_locations_limit", 0)  # only a profiler reads these
     with keeping_compiled_code():
