@@ -46,16 +46,19 @@ def kernels(program: str, computation: str = "ENTRY") -> list[tuple[int, str, st
 
 
 def programs(model: Potential, structure: Structure) -> dict[str, str]:
-    """The compiled text of `evaluate`'s call after its search, and of the gradient of `energy`."""
+    """The compiled text of `evaluate`'s call after its search, and of the gradients of `energy`."""
     positions, types, cell = structure
     narrow, checked = model.core.host_variants(1)[0].model, checked_structure(model.type_map, *structure, None)
     pooled = building.for_host(building.search_for_host(checked, narrow.list_spec, 0.0), 0.0, pooled=True)
     operands = narrow, ListSource(checked, pooled).inputs, pooled.blocks, no_sums(narrow, len(pooled.types), "total")
-    pure = model, positions, cell, model.neighbors(positions, types, cell)
-    return {
-        "evaluate": compiled_for("9.0", functools.partial(add_blocks, pooled.layout), *operands),
-        "grad(energy)": compiled_for("9.0", large_systems.energy_forces_virial, *pure),
+    pure = positions, cell, model.neighbors(positions, types, cell)
+    calls = {
+        "evaluate": (functools.partial(add_blocks, pooled.layout), *operands),
+        "grad(energy)": (large_systems.energy_forces_virial, model, *pure),
+        "grad(prepared.energy)": (large_systems.energy_forces_virial, model.prepared(), *pure),
+        "grad(prepared.energy), forces alone": (jax.grad(Potential.energy, 1), model.prepared(), *pure),
     }
+    return {name: compiled_for("9.0", *call) for name, call in calls.items()}
 
 
 def main() -> None:

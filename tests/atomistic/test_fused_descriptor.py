@@ -1,4 +1,4 @@
-"""The GPU's fused se_e2_a: its arithmetic in an emulated warp, its rules, and when it is chosen."""
+"""The GPU's fused descriptor: its arithmetic in an emulated warp, its rules, and when it is chosen."""
 
 import dataclasses
 import re
@@ -20,6 +20,7 @@ from gradlib.atomistic._runtime.tuning import GPU
 from gradlib.tabulate.kernels import self_check
 from gradlib.tabulate.kernels.gpu.warps import Grid
 from tests.atomistic import oracle
+from tests.atomistic.test_prepared import FEW, ONE_TYPE
 from tests.atomistic.trees import model_tree, random_structure
 from tests.quick import quick_jit
 from tests.tabulate.kernels.emulator import emulated
@@ -45,6 +46,7 @@ OPTIONS = {
     "exclusions": model_tree(exclude_types=[[0, 1]], model={"pair_exclude_types": [[1, 1]]}, env_protection=0.1),
     "a graph's exclusions": model_tree(exclude_types=[[0, 1]], sel=[3, 30]) | AS_A_GRAPH,
     "a crowded hybrid": model_tree([("se_r", {}), ("se_e2_a", {"rcut": 2.8, "sel": [5, 4], "axis_neuron": 3})]),
+    "se_atten_v2": model_tree("se_atten_v2", attn_layer=0, exclude_types=[[1, 1]], env_protection=0.1),
 }
 
 
@@ -92,6 +94,17 @@ def test_any_width_and_number_of_axes_pass_the_self_check(model):
 
 
 @pytest.mark.slow
+def test_the_self_check_passes_the_gated_kernels_and_finds_a_wrong_gate(monkeypatch):
+    part = from_tree(model_tree("se_atten_v2", attn_layer=0, types=4, neuron=[35])).tabulated(1e-2, 0.8).core.parts[0]
+    with in_an_emulated_warp():
+        fused_check.compare(part, atoms=4)
+        gated = shared_memory._gated
+        monkeypatch.setattr(shared_memory, "_gated", lambda *arguments: [gated(*arguments)[0], *arguments[-1][1:]])
+        with pytest.raises(ArithmeticError, match="a slope differs"):
+            fused_check.compare(part, atoms=4)
+
+
+@pytest.mark.slow
 def test_the_self_check_finds_a_fault_in_a_warps_second_atom(model, pretend_card, monkeypatch):
     pretend_card(is_checked=True)
     for_each_atom, read_centre, turns = Grid.for_each_atom, shared_memory.read_centre, []
@@ -125,6 +138,17 @@ def test_forces_alone_are_fused_unless_they_are_exported_or_turned_off(model, tu
         assert not kernels_in(lowered_for("cuda", forces, POSITIONS))
     assert "pair_gradients" in str(jax.make_jaxpr(forces)(POSITIONS))
     assert "pair_gradients" not in str(jax.make_jaxpr(lambda x: jax.jvp(forces, [x], [x]))(POSITIONS))
+
+
+def test_a_prepared_model_runs_the_kernels_on_its_narrow_tables_under_jit(tune, monkeypatch):
+    widths = []
+    monkeypatch.setattr(fused_gradients, "kernels_work", lambda part: widths.append(part.width) or True)
+    tune(GPU)
+    model, (positions, types, cell) = from_tree(ONE_TYPE).tabulated().prepared(), FEW
+    arguments = model, positions, cell, model.neighbors(positions, types, cell)
+    with gradlib.use_implementation("pallas_gpu"):
+        text = lowered_for("cuda", jax.grad(Potential.energy, 1), *arguments)
+    assert min(widths) < max(widths) == model.core.parts[0].width and text.count("custom_call @mosaic_gpu") == 4
 
 
 def test_kernels_that_fail_the_self_check_warn_once_and_are_not_used(model, tune, pretend_card, monkeypatch):

@@ -62,8 +62,10 @@ def test_a_list_from_the_card_gives_forces_before_and_after_an_update():
 @pytest.mark.parametrize("dtype", TOLERANCE)
 @pytest.mark.parametrize(("width", "axes"), [(4, 2), (100, 16), (255, 31)])
 def test_the_fused_descriptor_passes_its_self_check(dtype, width, axes):
-    model = from_tree(model_tree(neuron=[width], axis_neuron=axes), dtype=dtype).tabulated()
-    assert fused_check.kernels_work(model.core.parts[0])
+    kinds = {"se_e2_a": {"neuron": [width]}, "se_atten_v2": {"neuron": [min(width, 128)], "attn_layer": 0}}
+    for kind, options in kinds.items():
+        model = from_tree(model_tree(kind, axis_neuron=axes, **options), dtype=dtype).tabulated()
+        assert fused_check.kernels_work(model.core.parts[0])
 
 
 def test_an_update_finds_what_vesin_finds():

@@ -95,11 +95,13 @@ def test_a_hybrid_has_its_forces_on_an_outrun_list_of_a_cluster_or_a_thin_slab(p
 @pytest.mark.slow
 def test_an_outrun_list_that_is_large_or_sharded(model, monkeypatch):
     neighbors, (positions, cell) = model.neighbors(POSITIONS, TYPES, CELL, capacity=16), changed(0, 0.4)
-    assert energy(model, positions, cell, neighbors.sharded(jax.make_mesh((2,), ("atoms",)))) == exact(positions, cell)
+    sharded = neighbors.sharded(jax.make_mesh((2,), ("atoms",)))
+    assert energy(model, positions, cell, sharded) == exact(positions, cell)
     monkeypatch.setattr(completing, "_MOST_ATOMS", 0)
     with_cell_list = quick_jit(lambda *arguments: model.energy(*arguments))
     for geometry in (positions, cell), (POSITIONS, CELL):
         assert with_cell_list(*geometry, neighbors) == exact(*geometry)
+    assert with_cell_list(positions, cell, sharded) == exact(positions, cell)
 
 
 @pytest.mark.slow

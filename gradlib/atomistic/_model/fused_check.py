@@ -26,7 +26,8 @@ def kernels_work(part: Descriptor) -> bool:
     leaves, structure = jax.tree.flatten(part)
 
     def check() -> str | None:
-        alike = jax.tree.unflatten(structure, [np.ones(leaf.shape, leaf.dtype) for leaf in leaves])
+        rng = np.random.default_rng(0)
+        alike = jax.tree.unflatten(structure, [rng.uniform(-1, 1, leaf.shape).astype(leaf.dtype) for leaf in leaves])
         kernels = f"fused {part.name} kernels"
         return self_check.run(functools.partial(compare, alike), device, part.dtype, part.size, kernels)
 

@@ -30,11 +30,8 @@ _ROUNDING = 1 + 1e-6  # squared distances are compared in float32
 
 def completed(neighbors: L, positions: Array, cell: Array) -> L:
     """A `verified` list that has every pair within the cutoffs. If they do not fit, its `overflow` is set."""
-    if len(positions) > _MOST_ATOMS:
-        is_complete = staleness.is_complete(*jax.lax.stop_gradient((neighbors, positions, cell)))
-        searched = updating.updated(neighbors, jnp.where(is_complete, jnp.nan, positions), cell)  # NaN keeps the list
-        return verified(searched, positions, cell)
-    return _completed(*jax.lax.stop_gradient((neighbors, positions, cell))) if len(positions) else neighbors
+    complete = _by_cell_list if len(positions) > _MOST_ATOMS else _by_all_pairs
+    return complete(*jax.lax.stop_gradient((neighbors, positions, cell))) if len(positions) else neighbors
 
 
 def verified(neighbors: L, positions: Array, cell: Array) -> L:
@@ -46,7 +43,25 @@ def verified(neighbors: L, positions: Array, cell: Array) -> L:
 @jax.jit
 @broadcasting
 @with_auto_axes
-def _completed(neighbors: L, positions: Array, cell: Array) -> L:
+def _by_cell_list(neighbors: L, positions: Array, cell: Array) -> L:
+    """All of the update is inside one condition, since on a GPU each of its small steps would be a kernel."""
+
+    def search(_: Any) -> tuple[Array, ...]:
+        return changing(verified(updating.updated(neighbors, positions, cell), positions, cell))
+
+    def changing(found: L) -> tuple[Array, ...]:
+        return found.blocks.index, found.blocks.shifts, found.margins, found.overflow
+
+    checked = verified(neighbors, positions, cell)
+    index, shifts, margins, overflow = when(checked.margins[0] < 0, search, changing(checked), positions, cell)
+    blocks = neighbors.blocks._replace(index=index, shifts=shifts)
+    return dataclasses.replace(neighbors, blocks=blocks, margins=margins, overflow=overflow)
+
+
+@jax.jit
+@broadcasting
+@with_auto_axes
+def _by_all_pairs(neighbors: L, positions: Array, cell: Array) -> L:
     margins = verified(neighbors, positions, cell).margins
     must_search = (margins[0] < 0) & jnp.isfinite(positions.sum() + cell.sum())
 

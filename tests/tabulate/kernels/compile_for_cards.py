@@ -67,7 +67,7 @@ CALLS = [
     Call("contract", DOUBLE, (0, 1), slots=1, components=1, width=7),
     Call("expand", DOUBLE, (0, 1), slots=1, components=1, width=7),
 ]
-FUSED = [(DOUBLE, 64), (SINGLE, 100)]  # each width takes other registers
+FUSED = [(DOUBLE, 64, False), (SINGLE, 100, True)]  # the dtype, the width, and whether there is a gate
 # To save time, only one card of each of the two rules in `Grid.deal` gets these too.
 THOROUGH = "8.0", "9.0"
 MORE_CALLS = [
@@ -76,7 +76,7 @@ MORE_CALLS = [
     Call("pull", DOUBLE, (0, 1), slots=92, width=128, lift=1),
     Call("pull", DOUBLE, (0, 1), slots=92, width=128, terms=10),
 ]
-MORE_FUSED = [(DOUBLE, 100), (DOUBLE, 256), (SINGLE, 131)]
+MORE_FUSED = [(SINGLE, 100, False), (DOUBLE, 128, True), (DOUBLE, 256, False)]
 
 
 @functools.cache
@@ -110,7 +110,7 @@ def compile_table_kernel(capability, call):
     compiled_for(capability, kernel, *jax.tree.map(enlarged, self_check._operands(call, 1)))
 
 
-def compile_fused_descriptor(capability, dtype, width):
+def compile_fused_descriptor(capability, dtype, width, is_gated):
     settings, axes = Settings(2, 6.0, 0.5, (46, 92), 2), 15
 
     def both_ways(operands, padded):
@@ -119,7 +119,8 @@ def compile_fused_descriptor(capability, dtype, width):
 
     shapes = (ATOMS, 112, 3), (ATOMS, 112), (ATOMS,), (2, 5), (4, 289), (1160, 6, width), (ATOMS, 2)
     *operands, padded = map(jax.ShapeDtypeStruct, shapes, [dtype, "int32", "int32", dtype, dtype, dtype, "int32"])
-    compiled_for(capability, both_ways, Operands(*operands), padded)
+    gates = jax.ShapeDtypeStruct((6, width), dtype) if is_gated else None
+    compiled_for(capability, both_ways, Operands(*operands, gates), padded)
 
 
 def compile_whole_programs(capability):
@@ -159,9 +160,9 @@ def compile_all(capability):
         what = f"{call.dtype}, orders {call.orders}, width {call.width}, degree {call.terms - 1}"
         with checking_machine_code(capability, what + ", gated" * (call.lift is not None), kernels=1):
             compile_table_kernel(capability, call)
-    for dtype, width in FUSED + MORE_FUSED * (capability in THOROUGH):
-        with checking_machine_code(capability, f"{dtype}, width {width}", kernels=2):
-            compile_fused_descriptor(capability, dtype, width)
+    for dtype, width, is_gated in FUSED + MORE_FUSED * (capability in THOROUGH):
+        with checking_machine_code(capability, f"{dtype}, width {width}" + ", gated" * is_gated, kernels=2):
+            compile_fused_descriptor(capability, dtype, width, is_gated)
     if capability == "9.0":
         with checking_machine_code(capability, "in a whole program", kernels=4):
             compile_whole_programs(capability)

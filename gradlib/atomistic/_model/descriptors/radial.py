@@ -13,6 +13,8 @@ from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._runtime.tuning import tuning
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
+_MOST_FUSED_AXES = 32  # one for each lane
+
 
 def network_of(settings: Settings, centre: Any, neighbor: Any) -> Any:
     """The number of the network for these types."""
@@ -41,6 +43,14 @@ def with_axes(a: Array, axis_neuron: int) -> Array:
     else:
         products = (a[..., None] * axes[:, :, None]).sum(1)
     return products.reshape(len(a), -1)
+
+
+def fused_order(part: Embedded, axis_neuron: int, widest: int) -> np.ndarray | None:
+    """`Descriptor.fused_order` for the kernels of `se_e2_a_gpu`, whose registers hold a table up to `widest`."""
+    if part.table is None or part.width > widest or axis_neuron > _MOST_FUSED_AXES:
+        return None
+    order, products = np.arange(part.size, dtype=np.int32), part.width * axis_neuron
+    return np.append(order[:products].reshape(part.width, -1).T, order[products:])
 
 
 def read_axis_neuron(node: Node, part: Embedded) -> int:

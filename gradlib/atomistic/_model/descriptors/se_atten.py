@@ -24,6 +24,7 @@ from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _SMOOTH = "smooth_type_embedding"
+_WIDEST_FUSED = 128  # with a gate, a warp's registers hold no more
 _OPTIONS = GATED_OPTIONS | {
     "axis_neuron": 4,
     "type_one_side": False,
@@ -209,6 +210,17 @@ class SeAtten(Gated):
     @property
     def is_sum_over_slots(self) -> bool:
         return self.attention is None
+
+    @property
+    def fused_order(self) -> np.ndarray | None:
+        is_plain = self.attention is None and self.degrees is None and self.graph_switch is None
+        can_fuse = is_plain and self.is_stripped and self.smooth
+        return radial.fused_order(self, self.axis_neuron, _WIDEST_FUSED) if can_fuse else None
+
+    def fused(self, slots: Slots, centres: Array) -> Array:
+        from gradlib.atomistic._model.descriptors import se_e2_a_gpu
+
+        return self.with_centre(se_e2_a_gpu.features(self, self.axis_neuron, slots, centres, self.by_pair()), centres)
 
     @property
     def scratch_factor(self) -> int:

@@ -16,7 +16,6 @@ from gradlib.atomistic.formats.dp.schemas import COMMON_OPTIONS, Schema
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
 _WIDEST_FUSED = 256  # a warp's registers hold no more
-_MOST_FUSED_AXES = 32  # one for each lane
 
 
 @register
@@ -75,8 +74,7 @@ class SeE2A(Embedded):
 
     @property
     def fused_order(self) -> np.ndarray | None:
-        can_fuse = self.table is not None and self.width <= _WIDEST_FUSED and self.axis_neuron <= _MOST_FUSED_AXES
-        return np.arange(self.size, dtype=np.int32).reshape(self.width, -1).T.ravel() if can_fuse else None
+        return radial.fused_order(self, self.axis_neuron, _WIDEST_FUSED)
 
     def fused(self, slots: Slots, centres: Array) -> Array:
         from gradlib.atomistic._model.descriptors import se_e2_a_gpu

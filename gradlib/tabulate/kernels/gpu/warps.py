@@ -50,11 +50,13 @@ class Channels(NamedTuple):
         """The first channel of each of this lane's vectors. Some may lie beyond the width."""
         return [((slice_ * self.vectors + v) * self.lanes + lane) * self.vector for v in range(self.vectors)]
 
-    def read(self, ref: Any, item: Any, line: Any, starts: Sequence[Any], *, padded: bool = False) -> list[Any]:
+    def read(
+        self, ref: Any, item: Any, line: Any, starts: Sequence[Any], *, padded: bool = False, space: str = STREAMING
+    ) -> list[Any]:
         """This lane's part of `ref[item, line]`. Beyond the width it is zero if `padded`, and else a repeat."""
         values: list[Any] = []
         for start in starts:
-            part = pt.load(ref, item, line * self.width + self.clamp(start), self.vector, space=STREAMING)
+            part = pt.load(ref, item, line * self.width + self.clamp(start), self.vector, space=space)
             values += [pt.select(start < self.width, value, 0) for value in part] if padded else part
         return values
 

@@ -54,7 +54,7 @@ def pair_gradients(settings: Settings, operands: Operands, moments: Array, by_fe
             for i in range(channels.vector):  # a channel that is an axis is a factor twice
                 more = shared_memory.read_four(staged, first_item + pt.minimum(starts[0] + i, axes - 1))
                 ys = [[*y[:i], y[i] + pt.select(starts[0] + i < axes, x, zero), *y[i + 1 :]] for y, x in zip(ys, more)]
-            return [[s * (1 / sum(settings.sel)) for s in y] for y in ys]
+            return [[s * (1 / settings.slot_count) for s in y] for y in ys]
 
         def one_atom(atom: Any) -> None:
             def slopes_in_weights(first: Any, count: int, held: Any) -> tuple[Any, Any]:

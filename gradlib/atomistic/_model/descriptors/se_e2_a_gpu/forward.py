@@ -50,7 +50,7 @@ def features(settings: Settings, axes: int, operands: Operands, padded: Array) -
 
             centre = shared_memory.read_centre(refs, atom)
             totals = pt.loop(ceil_div(slots + kinds, LANES), add_chunk, [[zero] * channels.per_lane] * 4)
-            moments = [[s * (1 / sum(settings.sel)) for s in sums] for sums in totals]
+            moments = [[s * (1 / settings.slot_count) for s in sums] for sums in totals]
             for c, moment in enumerate(moments):
                 channels.write(out_refs[1], atom, c, starts, moment, True)
             shared_memory.show_axes(staged, first_item, moments, channels.vector, starts[0], axes)

@@ -25,6 +25,8 @@ class Operands(NamedTuple):
     knots: Any
     rows: Any
     """[rows, T, M], of all tables end to end."""
+    gates: Any = None
+    """[types * (types + 1), M], by centre and neighbour. The table's values are multiplied by `1 + switch * gate`."""
 
     @property
     def channels(self) -> Channels:
@@ -47,6 +49,8 @@ class Slot(NamedTuple):
     s_slope: Any
     """The derivative of the first weight in r, over r."""
     length_slope: Any
+    switch: list[Any]
+    """The switch, and its derivative in the first weight. It is empty if there are no gates."""
 
 
 class Staged(NamedTuple):
@@ -55,19 +59,32 @@ class Staged(NamedTuple):
     rows: Any
     offsets: Any
     fours: Any
+    pairs: Any = None
+    """Which of the gates the slot has."""
+    switches: Any = None
 
 
 def grid_for(operands: Operands, registers: int) -> Grid:
-    return Grid.deal(len(operands.centres), registers, 4 + 5 * operands.rows.dtype.itemsize)
+    """A gate takes more than the `registers` that the kernel needs without one."""
+    if operands.gates is not None:
+        registers += operands.rows.dtype.itemsize // 4 * (2 * operands.channels.per_lane + 2) + 8
+    return Grid.deal(len(operands.centres), registers, sum(s.size * s.dtype.itemsize for s in _shared(operands, 1)))
+
+
+def _shared(operands: Operands, threads: int) -> list[ShapeDtypeStruct]:
+    """The fields of `Staged`."""
+    fields: list[Any] = [((), "int32"), ((), operands.rows.dtype), ((4,), operands.rows.dtype)]
+    if operands.gates is not None:
+        fields += [((), "int32"), ((2,), operands.rows.dtype)]
+    return [ShapeDtypeStruct((threads, *shape), dtype) for shape, dtype in fields]
 
 
 def launch(body: Callable[..., None], inputs: Sequence[Any], shapes: Sequence[Any], grid: Grid) -> list[Array]:
     """Runs `body(*inputs, outputs, staged)`. The first input is the `Operands`."""
-    threads, dtype = grid.threads, inputs[0].rows.dtype
-    shared = Staged(*map(ShapeDtypeStruct, [(threads,), (threads,), (threads, 4)], ["int32", dtype, dtype]))
+    shared, dtype = _shared(inputs[0], grid.threads), inputs[0].rows.dtype
 
     def kernel(*refs: Any) -> None:
-        body(*refs[:-3], Staged(*refs[-3:]))
+        body(*refs[: -len(shared)], Staged(*refs[-len(shared) :]))
 
     kernel.__name__ = body.__name__
     outputs = [ShapeDtypeStruct(shape, dtype) for shape in shapes]
@@ -95,7 +112,12 @@ def read_slot(settings: Settings, refs: Operands, atom: Any, centre: Any, number
     length = w * inverse
     weights = [(w - mean) * radial, *(length * scale * x for scale, x in zip(scales, vector))]
     slopes = w_slope * radial * over_r, (w_slope - length) * inverse * over_r
-    return Slot(is_live, pt.maximum(kind, 0), vector, weights, scales, length, *slopes)
+    switch = []
+    if refs.gates is not None:
+        # The switch and its derivative in r, without the factor left**2 that makes their ratio 0 / 0 at the cutoff.
+        value, slope = left * (10 + left * (6 * left - 15)), -30 * rate * (1 - left) * (1 - left)
+        switch = [left * left * value, slope * pt.reciprocal((slope - value * inverse) * inverse * radial)]
+    return Slot(is_live, pt.maximum(kind, 0), vector, weights, scales, length, *slopes, switch)
 
 
 def stage(settings: Settings, refs: Operands, staged: Staged, thread: Any, centre: Any, slot: Slot, s: Any) -> Any:
@@ -108,6 +130,9 @@ def stage(settings: Settings, refs: Operands, staged: Staged, thread: Any, centr
     pt.store(staged.rows, item, 0, [row], space="shared")
     pt.store(staged.offsets, item, 0, [offset], space="shared")
     _write_four(staged, item, slot.weights)
+    if refs.gates is not None:
+        pt.store(staged.pairs, item, 0, [centre * (settings.type_count + 1) + slot.type], space="shared")
+        pt.store(staged.switches, item, 0, slot.switch, space="shared")
     pt.sync_warp()
     return count, item
 
@@ -116,7 +141,19 @@ def table_at(refs: Operands, staged: Staged, item: Any, starts: Any, held: Any, 
     """`[order][channel]` for a staged slot, and the row that is then held."""
     [row], [offset] = (pt.load(ref, item, space="shared") for ref in (staged.rows, staged.offsets))
     held = warps.hold_row(lambda row: warps.read_row(refs.rows, row, refs.channels, starts, orders), row, held)
-    return warps.evaluate(held[1], offset, offset, None, orders), held
+    by_order = warps.evaluate(held[1], offset, offset, None, orders)
+    return by_order if refs.gates is None else _gated(refs, staged, item, starts, by_order), held
+
+
+def _gated(refs: Operands, staged: Staged, item: Any, starts: Any, by_order: list[Any]) -> list[Any]:
+    """The values, and perhaps the slopes, of the table times its factor. Both are functions of the first weight."""
+    [pair] = pt.load(staged.pairs, item, space="shared")
+    switch, switch_slope = pt.load(staged.switches, item, 0, 2, space="shared")
+    gates = refs.channels.read(refs.gates, pair, 0, starts, space="global.nc")
+    gated = [[x * (1 + switch * gate) for x, gate in zip(part, gates)] for part in by_order]
+    if len(gated) > 1:
+        gated[1] = [slope + switch_slope * gate * value for slope, gate, value in zip(gated[1], gates, by_order[0])]
+    return gated
 
 
 def show_axes(staged: Staged, first_item: Any, moments: Sequence[Any], vector: int, start: Any, axes: int) -> None:
