@@ -1,16 +1,16 @@
 """The record of a DeePMD model."""
 
 import dataclasses
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.fitting_net import Fitting
+from gradlib.atomistic._model.network import Layer
 from gradlib.atomistic._model.short_range import ShortRange
 from gradlib.atomistic._runtime.tracing import STATIC, pytree
-from gradlib.tabulate.table import Table
 
 M = TypeVar("M", bound="Model")
 
@@ -20,13 +20,17 @@ M = TypeVar("M", bound="Model")
 class Narrowing:
     """What differs between a model and its variant on narrow tables."""
 
-    tables: tuple[Table | None, ...]
-    """For each part of the descriptor, or None where the part stays as it is."""
-    first_weights: Array
-    """The weights of the fitting net's first layer, for the features of those tables."""
+    changes: tuple[dict[str, Any], ...]
+    """For each part of the descriptor, the fields that differ."""
+    first_layer: Layer
+    """The fitting net's first layer for the new features, without its bias."""
     min_distance: Array
     fingerprint: Array
-    """The fingerprint of the weights that `first_weights` was computed from."""
+    """The fingerprint of the weights that `first_layer` was computed from."""
+    order: int = dataclasses.field(metadata=STATIC)
+    """The order of derivative that it was made for."""
+    widths: tuple[tuple[int, int, int], ...] = dataclasses.field(metadata=STATIC)
+    """For each part, its `narrowing.Widths`."""
 
 
 @pytree

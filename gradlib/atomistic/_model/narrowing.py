@@ -1,11 +1,17 @@
-"""Narrow tables. A network's outputs span fewer dimensions than it has, so a model can run in a smaller basis.
+"""Narrow tables. A network's outputs span fewer dimensions than it has, so a model can run in smaller bases.
 
-That shrinks the tables and the first fitting layer. Derivatives in the geometry stay right, but not those in weights.
+There are three steps, each as far as the tables' tolerance allows:
+
+1. Each table keeps only its coordinates in a basis of its own.
+2. The sums over slots go into a basis that all tables of the descriptor share. That shrinks the first fitting layer.
+3. Only the first few of those coordinates are large. The features of the others meet that layer in float32.
+
+Derivatives in the geometry stay right, but not those in the weights.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +19,50 @@ import numpy as np
 
 from gradlib._core.arguments import is_traced
 from gradlib.atomistic._model import table_checks
-from gradlib.atomistic._model.descriptors.base import Descriptor, Fold
+from gradlib.atomistic._model.bases import Basis, BasisChange, fewest, samples_of
+from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.model import M, Model, Narrowing
-from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._model.network import MixedLayer, Networks
+from gradlib.atomistic._model.tables import DEFAULT_TOLERANCE
 from gradlib.atomistic._neighbors.slots import spans
-from gradlib.tabulate import hermite
+from gradlib.atomistic._runtime.tuning import tuning
 from gradlib.tabulate.table import Table
 
 _SHARE_OF_TOLERANCE = 0.25
+_SHARE_FOR_ROUNDING = 0.06  # smaller, because rounding is not smooth, and finite differences magnify it
+_FLOAT32_ROUNDING = 2.0**-24
+_MOST_SHARE_FOR_OWN_BASES = 0.75  # of the width. They cost one more product, and rule out pooled slots
 _VECTOR_BYTES = 32  # widths are multiples of this, so that they fill registers
 # Collisions add dimensions and are rare, so narrow tables end a little below the closest pair of the training data.
 _SHARE_OF_CLOSEST = 0.8
 _SHORTEST = 0.5
+
+
+class Widths(NamedTuple):
+    """How many coordinates each of the three steps keeps, for one part of the descriptor."""
+
+    own: int
+    shared: int
+    large: int
+
+
+class _Limits(NamedTuple):
+    distance: float
+    """The shortest that the narrow tables cover."""
+    error: float
+    """For leaving out coordinates, relative to a table's largest value, slope or curvature."""
+    rounding: float
+    """The same for float32. It is 0 if the third step is not to be taken."""
+    may_have_own_bases: bool
+
+
+class _NarrowPart(NamedTuple):
+    widths: Widths
+    changes: dict[str, Any]
+    """The descriptor's new fields."""
+    weights: np.ndarray
+    """Its rows of the first fitting layer."""
+    small_rows: range
 
 
 def applied(model: M) -> M:
@@ -32,19 +70,14 @@ def applied(model: M) -> M:
     found = model.narrowing
     assert found is not None
     first, *others = model.fitting.networks.layers
-    parts = (
-        part if table is None else dataclasses.replace(part, table=table)
-        for part, table in zip(model.parts, found.tables)
-    )
-    networks = Networks((dataclasses.replace(first, w=found.first_weights), *others))
+    parts = tuple(dataclasses.replace(part, **changes) for part, changes in zip(model.parts, found.changes))
+    networks = Networks((dataclasses.replace(found.first_layer, b=first.b, idt=first.idt), *others))
     xp = jnp if is_traced(model) else np
     distance = xp.where(
         table_checks.matches(_edges(xp.asarray(first.w)), xp.asarray(found.fingerprint), xp), found.min_distance, np.nan
     )
     fitting = dataclasses.replace(model.fitting, networks=networks)
-    return dataclasses.replace(
-        model, parts=tuple(parts), fitting=fitting, min_distance=jax.device_put(distance), narrowing=None
-    )
+    return dataclasses.replace(model, parts=parts, fitting=fitting, min_distance=jax.device_put(distance), narrowing=None)
 
 
 def _edges(weights: Any) -> tuple[Any, Any]:
@@ -53,56 +86,104 @@ def _edges(weights: Any) -> tuple[Any, Any]:
 
 
 def of_equal_widths(models: Sequence[M]) -> Sequence[M]:
-    """`models`, with narrow tables that can be stacked."""
-    widths = [[part.width for part in (model if model.narrowing is None else applied(model)).parts] for model in models]
-    if all(own == widths[0] for own in widths):
+    """`models`, with narrow tables that can be stacked. If one of them has none, all go without."""
+    found = [model.narrowing for model in models if model.narrowing is not None]
+    if len(found) < len(models):
+        return [dataclasses.replace(model, narrowing=None) for model in models]
+    if len({(each.order, each.widths) for each in found}) == 1:
         return models
-    return [dataclasses.replace(model, narrowing=narrowing_of(model, np.max(widths, 0).tolist())) for model in models]
+    order = max(each.order for each in found)
+    least = [Widths(*own) for own in np.max([each.widths for each in found], axis=0).tolist()]
+    # One step's width can change what the next step needs, so this may take a second round.
+    return of_equal_widths([dataclasses.replace(each, narrowing=narrowing_of(each, order, least)) for each in models])
 
 
-def narrowing_of(model: Model, least_widths: Sequence[int] | None = None) -> Narrowing | None:
-    """The smallest basis that keeps the tables' tolerance, if there is any to gain. `least_widths` is for each part."""
+def narrowing_of(model: Model, order: int, least: Sequence[Widths] | None = None) -> Narrowing | None:
+    """The smallest bases that keep the tables' tolerance, if there is any gain. `least` is for each part.
+
+    Above the first `order` only the second step is taken. The short cuts for Hessians gain nothing from the others.
+    """
     first = model.fitting.networks.layers[0]
     if model.min_distance is None or model.table_tolerance is None or first.skip:
         return None
     distance = max(float(model.min_distance), _SHARE_OF_CLOSEST * float(model.min_nbor_dist), _SHORTEST)
-    tolerance, widths = _SHARE_OF_TOLERANCE * float(model.table_tolerance), least_widths or [0] * len(model.parts)
-    found = [_narrow_table(part, distance, tolerance, least) for part, least in zip(model.parts, widths)]
-    if not any(found):
+    sizes, w, tolerance = [part.size for part in model.parts], np.asarray(first.w), float(model.table_tolerance)
+    may_round = order == 1 and model.dtype == np.float64 and w[0].size >= tuning().least_mixed_layer
+    rounding = _SHARE_FOR_ROUNDING * min(tolerance, DEFAULT_TOLERANCE["float64"]) * may_round
+    limits = _Limits(distance, _SHARE_OF_TOLERANCE * tolerance, rounding, order == 1 and tuning().basis_per_table)
+    found = [
+        _narrow_part(part, w[:, span], limits, own)
+        for part, span, own in zip(jax.device_get(model.parts), spans(sizes), least or [Widths(0, 0, 0)] * len(sizes))
+    ]
+    if not any(each.changes for each in found):
         return None
-    sizes, w = [part.size for part in model.parts], np.asarray(first.w, np.float64)
-    folded = [each[1](w[:, span]) if each else w[:, span] for each, span in zip(found, spans(sizes))]
-    arrays: Any = (
-        np.concatenate([*folded, w[:, sum(sizes) :]], axis=1).astype(model.dtype),
-        np.array(distance, model.dtype),
-        table_checks.fingerprint(_edges(np.asarray(first.w)), np),
+    rows = [*(each.weights for each in found), w[:, sum(sizes) :]]
+    layer = dataclasses.replace(first, w=np.concatenate(rows, axis=1).astype(model.dtype), b=None, idt=None)
+    starts = [span.start for span in spans([each.shape[1] for each in rows])]
+    small = tuple((at + p.small_rows.start, at + p.small_rows.stop) for p, at in zip(found, starts) if p.small_rows)
+    arrays: Any = np.array(distance, model.dtype), table_checks.fingerprint(_edges(w), np)
+    return jax.device_put(
+        Narrowing(
+            tuple(each.changes for each in found),
+            MixedLayer.of(layer, small) if small else layer,
+            *arrays,
+            order=order,
+            widths=tuple(each.widths for each in found),
+        )
     )
-    return jax.device_put(Narrowing(tuple(each and each[0] for each in found), *arrays))
 
 
-def _narrow_table(part: Descriptor, distance: float, tolerance: float, least_width: int) -> tuple[Table, Fold] | None:
-    if part.table is None or part.settings.mixed:
-        return None
-    rows = np.asarray(part.table.coefficients, np.float64)
-    step = _VECTOR_BYTES // part.table.dtype.itemsize
-    if part.width <= step or distance >= part.settings.rcut or not np.isfinite(rows).all():
-        return None
-    samples = _samples(np.asarray(part.table.knots, np.float64), rows, *jax.device_get(part).table_ranges(distance, np))
-    basis = np.linalg.svd(np.linalg.qr(samples, mode="r"))[2]
-    coordinates = samples @ basis.T
-    widths = range(max(step, least_width), part.width, step)
-    width = next((r for r in widths if np.abs(coordinates[:, r:] @ basis[r:]).max() <= tolerance), None)
-    if width is None or (changed := part.in_basis(basis[:width])) is None:
-        return None
-    return Table(part.table.knots, (rows @ changed[0].T).astype(part.table.dtype)), changed[1]
+def _narrow_part(part: Descriptor, w: np.ndarray, limits: _Limits, least: Widths) -> _NarrowPart:
+    """`part` is in NumPy arrays, and `w` holds its rows of the first fitting layer."""
+    width, step, factors = part.width, _VECTOR_BYTES // part.dtype.itemsize, part.output_factors()
+    unchanged = _NarrowPart(Widths(width, width, width), {}, w, range(0))
+    if part.table is None or factors is None or width <= step or limits.distance >= part.settings.rcut:
+        return unchanged
+    knots, rows = np.asarray(part.table.knots, np.float64), np.asarray(part.table.coefficients, np.float64)
+    if not (np.isfinite(rows).all() and np.isfinite(factors).all()):
+        return unchanged
+    by_table = list(map(samples_of, knots, rows, *part.table_ranges(limits.distance, np)))
+
+    def counts(least: int, most: int = width) -> range:
+        return range(-(-max(least, 1) // step) * step, most, step)
+
+    def summed(by_table: Sequence[np.ndarray]) -> np.ndarray:
+        return (np.concatenate(by_table) * factors[:, None]).reshape(-1, width)
+
+    def shared_basis(kept: np.ndarray) -> Basis:
+        """For the samples that the first step has `kept`. The errors of both steps together must be small enough."""
+        return Basis.of(kept).cut(counts(max(least.shared, part.features_per_output)), samples, limits.error, kept)
+
+    samples, own = summed(by_table), list[Basis]()
+    if limits.may_have_own_bases and part.takes_table_bases and len(by_table) * len(factors) > 1:
+        own, error = list(map(Basis.of, by_table)), limits.error / np.abs(factors).max()
+        count = max(len(basis.cut(counts(least.own), each, error).vectors) for basis, each in zip(own, by_table))
+        own = [basis.first(count) for basis in own]
+        shared = shared_basis(summed(list(map(Basis.projected, own, by_table))))
+        own = own if count <= _MOST_SHARE_FOR_OWN_BASES * (width if part.has_gates else len(shared.vectors)) else []
+    shared = shared if own else shared_basis(samples)
+
+    change, count = part.in_basis(shared), len(shared.vectors)
+    largest_small = limits.rounding / _FLOAT32_ROUNDING
+    large = fewest(counts(least.large, count), samples, change.coordinates(samples), change.vectors, largest_small)
+    widths = Widths(len(own[0].vectors) if own else width, count, large if limits.rounding else count)
+    if widths == unchanged.widths:
+        return unchanged
+    rows_each = part.features_per_output
+    own_rows, others = np.split(w.astype(np.float64), [width * rows_each], axis=1)
+    weights = np.concatenate([change.fold(own_rows), others], axis=1)
+    small_rows = range(widths.large * rows_each, count * rows_each)
+    return _NarrowPart(widths, _changes(part, rows, own, change), weights, small_rows)
 
 
-def _samples(knots: np.ndarray, rows: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """[samples, M]: the matched derivatives along the rows in range, each relative to its table's largest."""
-    count = hermite.order_of(rows) + 1
-    is_in_range = (knots[:, 1:] >= lower[:, None]) & (knots[:, :-1] <= upper[:, None])
-    found = np.moveaxis(hermite.derivatives(rows[:, 1:-1], np.diff(knots)[..., None] * [0, 0.5], count), 3, 1)
-    found = found * is_in_range[:, None, :, None, None]
-    largest = np.abs(found).max((2, 3, 4), keepdims=True)
-    samples = (found / np.where(largest > 0, largest, 1)).reshape(-1, rows.shape[-1])
-    return samples[samples.any(1)]
+def _changes(part: Descriptor, rows: np.ndarray, own: Sequence[Basis], change: BasisChange) -> dict[str, Any]:
+    """The fields that put `part` in its `own` bases, if there are any, and then in the shared one."""
+    assert part.table is not None
+    bases = np.array([basis.vectors for basis in own])
+    arrays = {"table": rows @ bases.mT[:, None], "table_bases": bases} if own else {}
+    if part.has_gates:  # they act on the networks' own outputs, so the shared basis must come after them
+        arrays["projection"] = change.coordinates(np.eye(part.width))
+    else:
+        arrays |= {"table_bases": change.coordinates(bases)} if own else {"table": change.coordinates(rows)}
+    changes: dict[str, Any] = {name: array.astype(part.dtype) for name, array in arrays.items()}
+    return changes | ({"table": Table(part.table.knots, changes["table"])} if "table" in changes else {})

@@ -15,7 +15,7 @@ import numpy as np
 
 from gradlib.atomistic._engine.protocol import Variant
 from gradlib.atomistic._model import narrowing, table_checks, tables
-from gradlib.atomistic._model.model import M, Model, Narrowing, require_networks
+from gradlib.atomistic._model.model import M, Model, require_networks
 from gradlib.atomistic._model.network import Networks
 
 _MOST_TYPES_WITHOUT_PAIR_TABLE = (
@@ -28,22 +28,22 @@ _PREPARED: "weakref.WeakKeyDictionary[Model, _Variants[Any]]" = weakref.WeakKeyD
 
 def prepared(model: M, order: int) -> M:
     """`model` with narrow tables beside its own, or on its networks if its tables do not serve `order`."""
-    variants = _variants_of(model)
-    return dataclasses.replace(model, narrowing=variants.narrowing) if variants.tables_serve(order) else variants.dense
+    if not (variants := _variants_of(model)).tables_serve(order):
+        return variants.dense
+    return dataclasses.replace(model, narrowing=variants.narrowing(order))
 
 
 def host_variants(model: Model, order: int) -> list[Variant]:
     variants = _variants_of(model)
-    return [*variants.on_tables, *variants.on_networks] if variants.tables_serve(order) else variants.on_networks
+    return [*variants.on_tables(order), *variants.on_networks] if variants.tables_serve(order) else variants.on_networks
 
 
 def traced_variants(model: M, order: int) -> Sequence[M]:
     """Compiled code does not fall back on the networks, which would double the time to compile."""
     if model.has_networks and (model.table_order or order) < order:
         return [model.dense()]
-    return (
-        [model] if model.narrowing is None else [narrowing.applied(model), dataclasses.replace(model, narrowing=None)]
-    )
+    whole = dataclasses.replace(model, narrowing=None)
+    return [whole] if model.narrowing is None or model.narrowing.order < order else [narrowing.applied(model), whole]
 
 
 def _variants_of(model: M) -> "_Variants[M]":
@@ -59,6 +59,8 @@ class _Variants(Generic[M]):
 
     def __init__(self, model: M) -> None:
         self._model = model
+        self.narrowing = functools.cache(functools.partial(narrowing.narrowing_of, model))
+        self._on_tables: dict[int, list[Variant]] = {}
 
     def tables_serve(self, order: int) -> bool:
         """Whether the tables match derivatives up to `order`, and are still accurate for the present weights."""
@@ -87,23 +89,20 @@ class _Variants(Generic[M]):
         return max(map(table_checks.worst_error, parts)) if is_up_to_date else np.inf
 
     @functools.cached_property
-    def narrowing(self) -> Narrowing | None:
-        return narrowing.narrowing_of(self._model)
-
-    @functools.cached_property
     def dense(self) -> M:
         dense = self._model.dense()
         if len(dense.type_map) <= _MOST_TYPES_WITHOUT_PAIR_TABLE:
             return dense
         return dataclasses.replace(dense, parts=tuple(tables.with_table(part, None) for part in dense.parts))
 
-    @functools.cached_property
-    def on_tables(self) -> list[Variant]:
-        whole = _variant(self._model, self._single_nets)
-        if self.narrowing is None:
-            return [whole]
-        narrow = narrowing.applied(dataclasses.replace(self._model, narrowing=self.narrowing))
-        return [_variant(narrow, _single_nets(narrow)), whole]
+    def on_tables(self, order: int) -> list[Variant]:
+        if order not in self._on_tables:
+            found = [_variant(self._model, self._single_nets)]
+            if self.narrowing(order) is not None:
+                narrow = narrowing.applied(dataclasses.replace(self._model, narrowing=self.narrowing(order)))
+                found.insert(0, _variant(narrow, _single_nets(narrow)))
+            self._on_tables[order] = found
+        return self._on_tables[order]
 
     @functools.cached_property
     def on_networks(self) -> list[Variant]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gradlib.atomistic._neighbors.layout import ListSpec
+from gradlib.atomistic._neighbors.slots import FEW_TYPES
 from gradlib.atomistic._runtime.tuning import tuning
 
 _ROOM = 1.15  # for the number of neighbours in a liquid to fluctuate
@@ -66,7 +67,7 @@ def host_slots(spec: ListSpec, needed: np.ndarray, atoms: int, *, pooled: bool) 
     steps = _HOST_SLOTS if _tier(atoms) else (64 if pooled else 32, 128, 512)
 
     def width(count: int, sel: int) -> int:
-        if not count and needed.shape[1] > 3:  # of many elements, most are absent
+        if not count and needed.shape[1] > FEW_TYPES:  # of many elements, most are absent
             return 0
         return min(step for step in (*steps, sel, -(-max(count, 513) // 256) * 256) if step >= count)
 
@@ -94,7 +95,7 @@ def growing_slots(needed: np.ndarray, present: Any) -> np.ndarray:
     """The `present` slots if they suffice, and else more, with room to spare. They never shrink."""
     if present is not None and (needed <= present).all():
         return present
-    roomy = np.ceil((_ROOM * needed + 4) / 8).astype(int) * 8 * ((needed > 0) | (needed.shape[1] <= 3))
+    roomy = np.ceil((_ROOM * needed + 4) / 8).astype(int) * 8 * ((needed > 0) | (needed.shape[1] <= FEW_TYPES))
     return roomy if present is None else np.maximum(present, roomy)
 
 

@@ -13,6 +13,9 @@ from gradlib.atomistic._runtime.fusion_barrier import fusion_barrier
 
 TypePairs = tuple[tuple[int, int], ...]
 
+FEW_TYPES = 3
+"""Up to this number, each type gets slots even if it is absent, so that other compositions compile nothing."""
+
 
 class Slots(NamedTuple):
     """The slots of some atoms."""

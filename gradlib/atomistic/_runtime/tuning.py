@@ -40,6 +40,10 @@ class Tuning:
     """The same for `neighbors`, whose search compiles for each number of atoms."""
     fuses_descriptors: bool
     """Whether forces go through the kernels that compute a descriptor whole, where the card can run them."""
+    basis_per_table: bool
+    """Whether each narrow table may have a basis of its own. The fused kernels need one basis for all."""
+    least_mixed_layer: float
+    """From this number of weights, the first fitting layer multiplies its small features in float32."""
     small_matrix_products: bool
     """Whether a product of a few rows or terms is worth a matrix unit. On an accelerator it is mostly padding."""
     serial_scatters: bool
@@ -64,6 +68,8 @@ CPU = Tuning(
     evaluates_on_device=math.inf,
     lists_on_device=math.inf,
     fuses_descriptors=False,
+    basis_per_table=True,
+    least_mixed_layer=2**15,
     small_matrix_products=True,
     serial_scatters=True,
 )
@@ -85,6 +91,8 @@ GPU = Tuning(
     evaluates_on_device=1025,
     lists_on_device=2**18,
     fuses_descriptors=True,
+    basis_per_table=False,
+    least_mixed_layer=math.inf,
     small_matrix_products=False,
     serial_scatters=False,
 )

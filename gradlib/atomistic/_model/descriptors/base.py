@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from gradlib import tabulate
+from gradlib.atomistic._model.bases import Basis, BasisChange, plain_change
 from gradlib.atomistic._model.environment import Environment, Settings
 from gradlib.atomistic._model.network import Curves, Trainable, at_scalar
 from gradlib.atomistic._neighbors.slots import Slots, TypePairs
@@ -19,9 +20,6 @@ from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 from gradlib.tabulate.table import Table
-
-Fold = Callable[[np.ndarray], np.ndarray]
-"""From the first fitting layer's weights [networks, features, outputs] to those for other features."""
 
 
 class Context(NamedTuple):
@@ -63,6 +61,8 @@ class Descriptor:
     """Replaces `computed_by_pair`."""
     fingerprint: Array | None = None
     """The fingerprint of the weights that those two tables were built from."""
+    table_bases: Array | None = None
+    """[curves, the table's width, `width`]. Narrow tables may hold coordinates, each in a basis of its own."""
     settings: Settings = dataclasses.field(metadata=STATIC)
 
     # From slots to features
@@ -143,7 +143,9 @@ class Descriptor:
 
     @property
     def width(self) -> int:
-        """The number of outputs of a network, or of a table, which has fewer if it is narrowed."""
+        """The number of outputs of a network, or of the coordinates that narrow tables give in their place."""
+        if self.table_bases is not None:
+            return self.table_bases.shape[-1]
         return self.embedding.outputs if self.table is None else self.table.width
 
     @property
@@ -154,7 +156,8 @@ class Descriptor:
         """Curve `which` at `x`: [..., M]. With a table, `which` may differ from slot to slot."""
         if self.table is None:
             return at_scalar(self.curves[which], x)[..., outputs or slice(None)]
-        return tabulate.lookup(_columns(self.table, outputs), x, which=jnp.asarray(which, jnp.int32))
+        values = tabulate.lookup(_columns(self.table, outputs), x, which=jnp.asarray(which, jnp.int32))
+        return self._from_own_basis(which, values)
 
     def contract(
         self, which: Any, x: Array, weights: Array, gate: Array | None = None, outputs: slice | None = None
@@ -164,16 +167,38 @@ class Descriptor:
             values = self.lookup(which, x, outputs)
             return jnp.einsum("akc,akm->acm", weights, values if gate is None else values * gate, precision="highest")
         table = _columns(self.table, outputs)
-        return tabulate.contract(table, x, weights, gate=gate, which=jnp.asarray(which, jnp.int32))
+        sums = tabulate.contract(table, x, weights, gate=gate, which=jnp.asarray(which, jnp.int32))
+        return self._from_own_basis(which, sums)
+
+    def _from_own_basis(self, which: Any, coordinates: Array) -> Array:
+        if self.table_bases is None:
+            return coordinates
+        return jnp.einsum("...r,...rm->...m", coordinates, self.table_bases[which], precision="highest")
 
     # Faster forms
 
-    def in_basis(self, basis: np.ndarray) -> "tuple[np.ndarray, Fold] | None":
-        """Narrows tables whose outputs lie in the span of the rows of `basis`. None if this kind cannot be narrowed.
-
-        Returns the orthonormal basis to evaluate in, and a function that changes the fitting net's weights to match.
-        """
+    def output_factors(self) -> np.ndarray | None:
+        """[count, M]: the sums over slots hold the curves' outputs times these. None if they cannot be narrowed."""
         return None
+
+    @property
+    def has_gates(self) -> bool:
+        """Whether some of those factors are not 1."""
+        return False
+
+    @property
+    def takes_table_bases(self) -> bool:
+        """Whether `table_bases` may be set. Then each call of `contract` must name one curve, and have no gate."""
+        return False
+
+    @property
+    def features_per_output(self) -> int:
+        """Narrow tables need this many features for each output, in the order of the outputs. Any others come last."""
+        return 1
+
+    def in_basis(self, basis: Basis) -> BasisChange:
+        """How to compute the same energies if the sums over slots lie in the span of `basis`."""
+        return plain_change(basis)
 
     @property
     def fused_order(self) -> np.ndarray | None:

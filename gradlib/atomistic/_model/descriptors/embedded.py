@@ -11,7 +11,7 @@ from jax import Array
 from gradlib.atomistic._model import network_nodes, stored_tables
 from gradlib.atomistic._model.descriptors.base import Context, Descriptor, Statistics
 from gradlib.atomistic._model.environment import Environment, Settings, environment, switch
-from gradlib.atomistic._neighbors.slots import Slots
+from gradlib.atomistic._neighbors.slots import FEW_TYPES, Slots
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.tree import Tree
@@ -33,6 +33,11 @@ class Embedded(Descriptor):
     def environment(self, slots: Slots, centres: Array) -> Environment:
         mean, deviation = jax.lax.stop_gradient((self.mean, self.deviation))
         return environment(self.settings, mean, deviation, slots, centres)
+
+    @property
+    def has_few_types(self) -> bool:
+        """Whether a segment of slots for each type is cheap, even if the structure lacks some of the types."""
+        return self.settings.type_count <= FEW_TYPES
 
     @property
     def is_isotropic(self) -> bool:

@@ -23,8 +23,6 @@ from gradlib.atomistic.formats.dp.typed_nodes import Node
 GATED_OPTIONS = COMMON_OPTIONS | {"set_davg_zero": True, "tebd_dim": 8, "concat_output_tebd": True}
 GATED_OPTIONS |= {"use_econf_tebd": False}
 
-_MOST_TYPES_IN_SEGMENTS = 3  # up to this, a gate for each segment is cheaper than a gate for each slot
-
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Gated(Embedded):
@@ -33,6 +31,8 @@ class Gated(Embedded):
     """DeePMD's `embeddings_strip`."""
     stored_gates: Array | None = None
     """The gate's values for each pair of types. A compressed graph stores these in place of the gate."""
+    projection: Array | None = None
+    """[M, `width`]. With narrow tables, this takes the gated sums to their coordinates."""
     smooth: bool = dataclasses.field(metadata=STATIC)
     concat_output_tebd: bool = dataclasses.field(metadata=STATIC)
 
@@ -49,7 +49,28 @@ class Gated(Embedded):
 
     @property
     def takes_pooled_slots(self) -> bool:
-        return self.settings.type_count > _MOST_TYPES_IN_SEGMENTS
+        return not self.has_few_types  # with few, a gate for each segment is cheaper than a gate for each slot
+
+    @property
+    def width(self) -> int:
+        return super().width if self.projection is None else self.projection.shape[-1]
+
+    def output_factors(self) -> np.ndarray | None:
+        if not self.has_few_types or (gates := self.by_pair()) is None:  # the gates of many types fill all dimensions
+            return None
+        gates = np.asarray(gates)[:, : self.settings.type_count if self.smooth else None]  # the last is for padding
+        return np.concatenate([np.ones((1, self.width)), gates.reshape(-1, self.width)])
+
+    @property
+    def has_gates(self) -> bool:
+        return self.is_stripped
+
+    @property
+    def takes_table_bases(self) -> bool:
+        return self.is_stripped
+
+    def projected(self, sums: Array) -> Array:
+        return sums if self.projection is None else jnp.matmul(sums, self.projection, precision="highest")
 
     def type_vectors(self) -> Array:
         return self.type_embedding[0](jnp.eye(self.settings.type_count, dtype=self.mean.dtype))

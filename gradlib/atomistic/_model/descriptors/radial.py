@@ -35,9 +35,8 @@ def over_blocks(part: Embedded, s: Array, counts: Array, centres: Array) -> Arra
     return sum(terms[1:], terms[0])
 
 
-def with_axes(a: Array, axis_neuron: int) -> Array:
-    """The products of moments that no rotation changes."""
-    axes = a[..., :axis_neuron]
+def with_axes(a: Array, axes: Array) -> Array:
+    """The products of the moments [atoms, C, M] with a few of them, which no rotation changes."""
     if tuning().small_matrix_products:
         products = jnp.einsum("acm,acn->amn", a, axes, precision="highest")
     else:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.attention import Attention, random_layer, read_attention
+from gradlib.atomistic._model.bases import Basis, BasisChange, change_keeping_axes
 from gradlib.atomistic._model.descriptors import radial
 from gradlib.atomistic._model.descriptors.base import Context, Statistics, register
 from gradlib.atomistic._model.descriptors.embedded import Embedded, type_keys
@@ -111,7 +112,7 @@ class SeAtten(Gated):
         if self.degrees is not None:
             by_row = self.degrees.gains[np.repeat(np.arange(self.lmax - 1), 2 * np.arange(2, self.lmax + 1) + 1)]
             moments = moments * jnp.pad(by_row, (4, 0), constant_values=1)[:, None]
-        return radial.with_axes(moments, self.axis_neuron)
+        return radial.with_axes(self.projected(moments), moments[..., : self.axis_neuron])
 
     def _sum(self, segment: Segment, gates: Any, centres: Array) -> Array:
         weights = self._weights(segment, centres)
@@ -144,7 +145,8 @@ class SeAtten(Gated):
         """`s` [atoms, 1] and the values [atoms, M] of a padded slot. Its type's vector is zero."""
         s, no_type = radial.padded_input(self)[:, None], self.settings.type_count
         if not self.is_stripped:
-            values = self._concatenated(s, no_type, jnp.arange(no_type))[:, 0]
+            # Tables in this mode are narrowed only if `s` is 0, and then any values will do.
+            values = self._concatenated(s, no_type, jnp.arange(no_type))[:, 0, : self.width]
         else:
             values = self.lookup(0, s[:, 0]) * (1 if self.smooth else 1 + gates[:, no_type])
         return s[centres], values[centres]
@@ -206,6 +208,18 @@ class SeAtten(Gated):
     @property
     def size(self) -> int:
         return self.width * self.axis_neuron + self.appended_size
+
+    def output_factors(self) -> np.ndarray | None:
+        if self.attention is not None or (self.mean.any() and not self.is_stripped):
+            return None
+        return super().output_factors() if self.is_stripped else np.ones((1, self.width))
+
+    @property
+    def features_per_output(self) -> int:
+        return self.axis_neuron
+
+    def in_basis(self, basis: Basis) -> BasisChange:
+        return super().in_basis(basis) if self.is_stripped else change_keeping_axes(basis, self.axis_neuron)
 
     @property
     def is_sum_over_slots(self) -> bool:

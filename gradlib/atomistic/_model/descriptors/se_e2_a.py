@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from gradlib.atomistic._model.bases import Basis, BasisChange, change_keeping_axes
 from gradlib.atomistic._model.descriptors import radial
-from gradlib.atomistic._model.descriptors.base import Context, Fold, register
+from gradlib.atomistic._model.descriptors.base import Context, register
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment
 from gradlib.atomistic._neighbors.slots import Slots
@@ -45,7 +46,7 @@ class SeE2A(Embedded):
         return sum(terms, first_row * padding[:, None]) / self.settings.slot_count
 
     def invariants(self, moments: Array) -> Array:
-        return radial.with_axes(moments, self.axis_neuron)
+        return radial.with_axes(moments, moments[..., : self.axis_neuron])
 
     @property
     def is_sum_over_slots(self) -> bool:
@@ -57,20 +58,21 @@ class SeE2A(Embedded):
 
     @property
     def takes_pooled_slots(self) -> bool:
-        return self.table is not None
+        return self.table is not None and self.table_bases is None
 
-    def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold] | None:
-        if len(basis) < (axes := self.axis_neuron):
-            return None
-        # Rotate the basis so that the first `axes` outputs need only its first `axes` vectors. That keeps the form.
-        rotation, triangle = np.linalg.qr(basis[:, :axes], mode="complete")
-        basis = rotation.T @ basis
+    def output_factors(self) -> np.ndarray:
+        return np.ones((1, self.width))
 
-        def fold(w: np.ndarray) -> np.ndarray:
-            by_axis = (basis @ w.reshape(len(w), self.width, -1)).reshape(len(w), len(basis), axes, -1)
-            return (triangle[:axes] @ by_axis).reshape(len(w), len(basis) * axes, -1)
+    @property
+    def takes_table_bases(self) -> bool:
+        return self.has_few_types
 
-        return basis, fold
+    @property
+    def features_per_output(self) -> int:
+        return self.axis_neuron
+
+    def in_basis(self, basis: Basis) -> BasisChange:
+        return change_keeping_axes(basis, self.axis_neuron)
 
     @property
     def fused_order(self) -> np.ndarray | None:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import angular
-from gradlib.atomistic._model.descriptors.base import Fold, register
+from gradlib.atomistic._model.descriptors.base import register
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment, Settings
 from gradlib.atomistic.formats.dp.schemas import Schema
@@ -36,8 +36,12 @@ class SeE3(Embedded):
             total += self.contract(keys.index((a, b)), q, weights)[:, 0] / (sel[a] * sel[b])
         return total
 
-    def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold]:
-        return basis, lambda w: basis @ w
+    def output_factors(self) -> np.ndarray:
+        return np.ones((1, self.width))
+
+    @property
+    def takes_table_bases(self) -> bool:
+        return True
 
     @staticmethod
     def network_keys(settings: Settings) -> list[tuple[int, ...]]:

@@ -34,13 +34,14 @@ class SeE3Tebd(Gated):
     )
 
     def features(self, slots: Environment, centres: Array) -> Array:
-        total, gates = jnp.zeros((len(centres), self.width), slots.padded.dtype), self.by_pair()
+        gates = self.by_pair()
+        total = jnp.zeros((len(centres), gates.shape[-1]), slots.padded.dtype)
         for a, b, q, weights, switches in angular.angles(self.settings, slots):
             if np.ndim(a):
                 total += self.contract_pooled(q, weights, switches, gates[a, b])[:, 0]
             else:
                 total += (1 if a == b else 2) * self.contract_gated(q, weights, switches, gates[a, b])[:, 0]
-        return total / sum(self.settings.sel) ** 2
+        return self.projected(total) / sum(self.settings.sel) ** 2
 
     def computed_by_pair(self) -> Array:
         """The gates, by the types of the two neighbours."""

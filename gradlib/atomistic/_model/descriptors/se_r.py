@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.descriptors import radial
-from gradlib.atomistic._model.descriptors.base import Fold, Statistics, register
+from gradlib.atomistic._model.descriptors.base import Statistics, register
 from gradlib.atomistic._model.descriptors.embedded import Embedded
 from gradlib.atomistic._model.environment import Environment
 from gradlib.atomistic.formats.dp.schemas import COMMON_OPTIONS, Schema
@@ -55,10 +55,14 @@ class SeR(Embedded):
 
     @property
     def takes_pooled_slots(self) -> bool:
-        return self.table is not None
+        return self.table is not None and self.table_bases is None
 
-    def in_basis(self, basis: np.ndarray) -> tuple[np.ndarray, Fold]:
-        return basis, lambda w: basis @ w
+    def output_factors(self) -> np.ndarray:
+        return np.ones((1, self.width))
+
+    @property
+    def takes_table_bases(self) -> bool:
+        return self.has_few_types
 
     @classmethod
     def random_node(
