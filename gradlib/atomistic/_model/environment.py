@@ -105,8 +105,9 @@ def switch(settings: Settings, r: Any) -> Any:
 
 def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots, centres: Array) -> Environment:
     """The environment of a block of atoms of the types `centres`."""
-    x, y, z = jnp.unstack(slots.vectors, axis=-1)  # separate arrays, since XLA does not vectorise an axis of three
-    squares = fusion_barrier(x * x + y * y + z * z)
+    # Separate arrays, since XLA does not vectorise an axis of three.
+    x, y, z = fusion_barrier(*jnp.unstack(slots.vectors, axis=-1))
+    squares = x * x + y * y + z * z
     taken, live, padded = occupancy(settings, slots, centres)
     r = jnp.sqrt(jnp.where(live, squares, 1))
     w = jnp.where(live, switch(settings, r), 0)
@@ -116,7 +117,7 @@ def environment(settings: Settings, mean: Array, deviation: Array, slots: Slots,
     s = jnp.where(taken & ~live, 0, s) if settings.exclude_types else s
     length = w * inverse * inverse
     directions = (length * scale[:, i, None] * axis for i, axis in enumerate((x, y, z), 1))
-    rows = jnp.stack([jnp.where(live, column, 0) for column in (s, *directions)], axis=-1)
+    rows = jnp.stack(fusion_barrier(*(jnp.where(live, column, 0) for column in (s, *directions))), axis=-1)
     whole = Segment(None, s, rows, w, taken, live, r, slots.vectors)
     return Environment(in_segments(settings, slots, whole), padded.astype(s.dtype))
 

@@ -9,7 +9,6 @@ from jax import Array
 
 from gradlib._core.rules import vary_alike
 from gradlib.atomistic._neighbors.structure import Periodicity
-from gradlib.atomistic._runtime.tuning import tuning
 
 
 def times(vectors: Any, matrix: Any) -> Any:
@@ -22,8 +21,6 @@ def times(vectors: Any, matrix: Any) -> Any:
 
 def outer_sum(first: Array, second: Array) -> Array:
     """The sum of the outer products of two arrays of vectors [..., 3]: [3, 3]."""
-    if tuning().small_matrix_products:
-        return jnp.einsum("...i,...j->ij", first, second, precision="highest")
     return _outer_sum_in_one_pass(*vary_alike((first, second)))
 
 

@@ -99,7 +99,7 @@ class Dpa4c(Descriptor):
         """Its `rows` are the weights of degree 1 and above, and its `switch` is that of degree 0."""
         taken, live, padded = occupancy(self.settings, slots, centres)
         rcut = self.settings.rcut
-        r = jnp.sqrt(jnp.where(live, fusion_barrier(squared_lengths(slots.vectors)) + 1e-14, rcut**2))
+        r = jnp.sqrt(jnp.where(live, fusion_barrier(squared_lengths(slots.vectors))[0] + 1e-14, rcut**2))
         x = jnp.minimum(r / rcut, 1)
         switch = jnp.where(live, (1 - x) ** 4 * (1 + x * (4 + x * (10 + x * (20 + 35 * x)))), 0)
         axes = (jnp.where(live, axis, 0) / r for axis in jnp.unstack(slots.vectors, axis=-1))
