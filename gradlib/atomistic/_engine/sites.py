@@ -13,6 +13,7 @@ from gradlib.atomistic._engine import diagnostics
 from gradlib.atomistic._engine.protocol import LocalModel, Sites
 from gradlib.atomistic._neighbors.lattice import times
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
+from gradlib.atomistic._runtime.fusion_barrier import fusion_barrier
 from gradlib.atomistic._runtime.tracing import in_any_lane
 from gradlib.atomistic._runtime.tuning import tuning
 
@@ -40,7 +41,9 @@ def gather(inputs: Inputs, group: Blocks, dtype: Any) -> Sites:
     fparam, aparam = (x if np.ndim(x) < 2 else x.at[group.atoms].get(mode="clip") for x in (fparam, aparam))
     types = None if types is None else types.at[group.index].get(mode="clip")
     filled, is_atom = group.index < len(positions), group.atoms < len(positions)
-    return Sites(vectors.astype(dtype), filled, types, group.types, fparam, aparam, is_atom)
+    # XLA takes the components from here wherever they are needed apart, and those loops are then vectorised.
+    vectors = jnp.stack(fusion_barrier(*jnp.unstack(vectors.astype(dtype), axis=-1)), axis=-1)
+    return Sites(vectors, filled, types, group.types, fparam, aparam, is_atom)
 
 
 def on_fastest(

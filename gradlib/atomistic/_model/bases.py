@@ -46,6 +46,8 @@ class BasisChange(NamedTuple):
     """From outputs [..., M] to their coordinates [..., count] along those vectors."""
     fold: Callable[[np.ndarray], np.ndarray]
     """From the first fitting layer's weights [networks, features, outputs] to those for the new features."""
+    symmetric: int = 0
+    """The first features are a symmetric matrix of this size. Their weights are zero above its diagonal."""
 
 
 def plain_change(basis: Basis) -> BasisChange:
@@ -70,9 +72,12 @@ def change_keeping_axes(basis: Basis, axes: int) -> BasisChange:
 
     def fold(w: np.ndarray) -> np.ndarray:
         by_axis = plain_change(Basis(vectors, basis.sizes)).fold(w).reshape(len(w), len(vectors), axes, -1)
-        return (vectors[:axes, :axes] @ by_axis).reshape(len(w), len(vectors) * axes, -1)
+        folded, (i, j) = vectors[:axes, :axes] @ by_axis, np.triu_indices(axes, 1)
+        folded[:, j, i] += folded[:, i, j]
+        folded[:, i, j] = 0
+        return folded.reshape(len(w), len(vectors) * axes, -1)
 
-    return BasisChange(vectors, lambda outputs: (outputs @ basis.vectors.T / basis.sizes) @ rotation, fold)
+    return BasisChange(vectors, lambda outputs: (outputs @ basis.vectors.T / basis.sizes) @ rotation, fold, axes)
 
 
 def samples_of(knots: np.ndarray, rows: np.ndarray, lower: float, upper: float) -> np.ndarray:

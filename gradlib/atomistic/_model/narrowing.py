@@ -4,7 +4,8 @@ There are three steps, each as far as the tables' tolerance allows:
 
 1. Each table keeps only its coordinates in a basis of its own.
 2. The sums over slots go into a basis that all tables of the descriptor share. That shrinks the first fitting layer.
-3. Only the first few of those coordinates are large. The features of the others meet that layer in float32.
+3. Only the first few of those coordinates are large. The features of the others meet that layer in float32. Features
+   that come twice meet it once.
 
 Derivatives in the geometry stay right, but not those in the weights.
 """
@@ -22,7 +23,8 @@ from gradlib.atomistic._model import table_checks
 from gradlib.atomistic._model.bases import Basis, BasisChange, fewest, samples_of
 from gradlib.atomistic._model.descriptors.base import Descriptor
 from gradlib.atomistic._model.model import M, Model, Narrowing
-from gradlib.atomistic._model.network import MixedLayer, Networks
+from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._model.reduced_layer import ReducedLayer, Use
 from gradlib.atomistic._model.tables import DEFAULT_TOLERANCE
 from gradlib.atomistic._neighbors.slots import spans
 from gradlib.atomistic._runtime.tuning import tuning
@@ -62,7 +64,8 @@ class _NarrowPart(NamedTuple):
     """The descriptor's new fields."""
     weights: np.ndarray
     """Its rows of the first fitting layer."""
-    small_rows: range
+    uses: np.ndarray
+    """The `Use` of each of those rows."""
 
 
 def applied(model: M) -> M:
@@ -108,8 +111,9 @@ def narrowing_of(model: Model, order: int, least: Sequence[Widths] | None = None
         return None
     distance = max(float(model.min_distance), _SHARE_OF_CLOSEST * float(model.min_nbor_dist), _SHORTEST)
     sizes, w, tolerance = [part.size for part in model.parts], np.asarray(first.w), float(model.table_tolerance)
-    may_round = order == 1 and model.dtype == np.float64 and w[0].size >= tuning().least_mixed_layer
-    rounding = _SHARE_FOR_ROUNDING * min(tolerance, DEFAULT_TOLERANCE["float64"]) * may_round
+    is_reduced = order == 1 and w[0].size >= tuning().least_reduced_layer
+    may_round = is_reduced and model.dtype == np.float64
+    rounding = _SHARE_FOR_ROUNDING * min(tolerance, DEFAULT_TOLERANCE["float64"]) if may_round else 0
     limits = _Limits(distance, _SHARE_OF_TOLERANCE * tolerance, rounding, order == 1 and tuning().basis_per_table)
     found = [
         _narrow_part(part, w[:, span], limits, own)
@@ -117,15 +121,14 @@ def narrowing_of(model: Model, order: int, least: Sequence[Widths] | None = None
     ]
     if not any(each.changes for each in found):
         return None
-    rows = [*(each.weights for each in found), w[:, sum(sizes) :]]
-    layer = dataclasses.replace(first, w=np.concatenate(rows, axis=1).astype(model.dtype), b=None, idt=None)
-    starts = [span.start for span in spans([each.shape[1] for each in rows])]
-    small = tuple((at + p.small_rows.start, at + p.small_rows.stop) for p, at in zip(found, starts) if p.small_rows)
+    weights: Any = np.concatenate([*(each.weights for each in found), w[:, sum(sizes) :]], axis=1).astype(model.dtype)
+    uses = np.concatenate([*(each.uses for each in found), np.full(w.shape[1] - sum(sizes), Use.FULL)])
+    layer = dataclasses.replace(first, w=weights, b=None, idt=None)
     arrays: Any = np.array(distance, model.dtype), table_checks.fingerprint(_edges(w), np)
     return jax.device_put(
         Narrowing(
             tuple(each.changes for each in found),
-            MixedLayer.of(layer, small) if small else layer,
+            ReducedLayer.of(layer, uses) if is_reduced else layer,
             *arrays,
             order=order,
             widths=tuple(each.widths for each in found),
@@ -136,7 +139,7 @@ def narrowing_of(model: Model, order: int, least: Sequence[Widths] | None = None
 def _narrow_part(part: Descriptor, w: np.ndarray, limits: _Limits, least: Widths) -> _NarrowPart:
     """`part` is in NumPy arrays, and `w` holds its rows of the first fitting layer."""
     width, step, factors = part.width, _VECTOR_BYTES // part.dtype.itemsize, part.output_factors()
-    unchanged = _NarrowPart(Widths(width, width, width), {}, w, range(0))
+    unchanged = _NarrowPart(Widths(width, width, width), {}, w, np.full(w.shape[1], Use.FULL))
     if part.table is None or factors is None or width <= step or limits.distance >= part.settings.rcut:
         return unchanged
     knots, rows = np.asarray(part.table.knots, np.float64), np.asarray(part.table.coefficients, np.float64)
@@ -172,8 +175,10 @@ def _narrow_part(part: Descriptor, w: np.ndarray, limits: _Limits, least: Widths
     rows_each = part.features_per_output
     own_rows, others = np.split(w.astype(np.float64), [width * rows_each], axis=1)
     weights = np.concatenate([change.fold(own_rows), others], axis=1)
-    small_rows = range(widths.large * rows_each, count * rows_each)
-    return _NarrowPart(widths, _changes(part, rows, own, change), weights, small_rows)
+    uses = np.full(weights.shape[1], Use.FULL)
+    by_output = uses[: count * rows_each].reshape(count, rows_each)
+    by_output[widths.large :], by_output[np.triu_indices(change.symmetric, 1)] = Use.FLOAT32, Use.SKIP
+    return _NarrowPart(widths, _changes(part, rows, own, change), weights, uses)
 
 
 def _changes(part: Descriptor, rows: np.ndarray, own: Sequence[Basis], change: BasisChange) -> dict[str, Any]:

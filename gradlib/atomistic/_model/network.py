@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from gradlib.atomistic._runtime.tracing import STATIC, pytree
@@ -74,28 +73,6 @@ class Layer(Trainable):
 
     def _product(self, x: Array) -> Array:
         return x * _beside(x, self.w[0]) if len(self.w) == 1 else jnp.matmul(x, self.w, precision="highest")
-
-
-@pytree
-@dataclasses.dataclass(frozen=True, eq=False)
-class MixedLayer(Layer):
-    """A layer whose small inputs are multiplied in float32. `w` has only the rows of the other inputs."""
-
-    small_w: Array
-    bounds: tuple[int, ...] = dataclasses.field(metadata=STATIC)
-    """Where each run of small inputs starts and ends."""
-
-    @classmethod
-    def of(cls, layer: Layer, runs: Sequence[tuple[int, int]]) -> "MixedLayer":
-        """`layer` is a stack, in NumPy arrays."""
-        pieces = np.split(np.asarray(layer.w), bounds := sum(runs, ()), axis=1)
-        large, small = np.concatenate(pieces[::2], axis=1), np.concatenate(pieces[1::2], axis=1, dtype=np.float32)
-        return cls(**vars(layer) | {"w": large, "small_w": small, "bounds": bounds})
-
-    def _product(self, x: Array) -> Array:
-        pieces = jnp.split(x, self.bounds, axis=-1)
-        large, small = jnp.concatenate(pieces[::2], axis=-1), jnp.concatenate(pieces[1::2], axis=-1, dtype="float32")
-        return super()._product(large) + jnp.matmul(small, self.small_w, precision="highest").astype(x.dtype)
 
 
 @pytree

@@ -42,8 +42,8 @@ class Tuning:
     """Whether forces go through the kernels that compute a descriptor whole, where the card can run them."""
     basis_per_table: bool
     """Whether each narrow table may have a basis of its own. The fused kernels need one basis for all."""
-    least_mixed_layer: float
-    """From this number of weights, the first fitting layer multiplies its small features in float32."""
+    least_reduced_layer: float
+    """From this number of weights, the first fitting layer of narrow tables is a `ReducedLayer`."""
     small_matrix_products: bool
     """Whether a product of a few rows or terms is worth a matrix unit. On an accelerator it is mostly padding."""
     serial_scatters: bool
@@ -69,7 +69,7 @@ CPU = Tuning(
     lists_on_device=math.inf,
     fuses_descriptors=False,
     basis_per_table=True,
-    least_mixed_layer=2**15,
+    least_reduced_layer=2**15,
     small_matrix_products=True,
     serial_scatters=True,
 )
@@ -92,7 +92,7 @@ GPU = Tuning(
     lists_on_device=2**18,
     fuses_descriptors=True,
     basis_per_table=False,
-    least_mixed_layer=math.inf,
+    least_reduced_layer=math.inf,
     small_matrix_products=False,
     serial_scatters=False,
 )
