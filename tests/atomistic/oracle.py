@@ -148,13 +148,16 @@ def _describe(part, centre, slots, type_count, tensorflow):
         return total
 
     e = _apply(part["type_embedding"]["embedding"], np.eye(type_count))
-    h = part["embeddings_strip"]["networks"][0]
-    if kind == "se_e3_tebd":
+    pairs = e[kinds] if part.get("type_one_side") else np.hstack([e[kinds], e[[centre] * n]])
+    h = part.get("embeddings_strip", {"networks": [None]})["networks"][0]
+    if h is None:
+        d = invariants(_apply(networks[0], np.hstack([s, pairs])))
+    elif kind == "se_e3_tebd":
         z = _apply(h, np.concatenate(np.broadcast_arrays(e[kinds][:, None], e[kinds][None]), axis=-1))
         z = z * np.outer(w, w)[..., None] if part["smooth"] else z
         d = (q[..., None] * _apply(networks[0], q[..., None]) * (1 + z)).mean((0, 1))
     else:
-        z = _apply(h, e[kinds] if part["type_one_side"] else np.hstack([e[kinds], e[[centre] * n]]))
+        z = _apply(h, pairs)
         z = z * w[:, None] if part.get("smooth_type_embedding", True) else z
         d = invariants(_apply(networks[0], s) * (1 + z))
     return np.concatenate([d, e[centre]]) if part["concat_output_tebd"] else d

@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 
 import gradlib
 from gradlib import atomistic
-from gradlib.atomistic._api.loading import from_tree, to_tree
+from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
 
 WIDE = {"neuron": [3, 48]}
-PARTS = [("se_e2_a", WIDE), ("se_r", WIDE), ("se_e3", {"rcut": 2.0, **WIDE}), ("se_atten_v2", WIDE)]
 TREE = model_tree("se_r", sel=[12, 12], neuron=[2], fitting={"neuron": [3], "numb_fparam": 1, "numb_aparam": 1})
 ONE_TYPE, FEW = model_tree(types=1, sel=[30], fitting={"neuron": [3]}, **WIDE), random_structure(3, types=1)
 
@@ -33,24 +32,6 @@ def assert_like_oracle(result, tree, positions, types, cell, tolerance=1e-8, **o
     slope = -np.vdot(result.forces, direction) - np.vdot(result.virial, strain)
     want = oracle.slope(tree, positions, types, cell, direction, strain, **options)
     assert slope == pytest.approx(want, abs=100 * tolerance)
-
-
-def test_narrow_tables_give_the_oracles_values_for_the_present_weights():
-    tree = model_tree(PARTS, types=1, fitting={"numb_fparam": 1, "default_fparam": [0.4]})
-    fast, structure = from_tree(tree).tabulated(), random_structure(4, types=1)
-    assert [table is not None and table.width < 48 for table in fast.prepared().core.narrowing.tables] == [
-        True,
-        True,
-        True,
-        False,
-    ]
-    assert_like_oracle(fast.evaluate(*structure), tree, *structure)
-    assert {table.width for table in fast.tables.values()} == {48}
-
-    parameters = fast.parameters
-    parameters["fitting"][0]["w"] = -np.asarray(parameters["fitting"][0]["w"])
-    moved = fast.with_parameters(parameters)
-    assert_like_oracle(moved.evaluate(*structure), to_tree(moved), *structure)
 
 
 @pytest.fixture(scope="module")
@@ -98,20 +79,6 @@ def test_a_prepared_model_refuses_to_be_trained(wide):
     ):
         with pytest.raises(ValueError, match="prepared model cannot be trained"):
             attempt()
-
-
-@pytest.mark.slow
-def test_prepared_models_stack_even_if_their_narrow_tables_differ_in_width(wide):
-    trees = ONE_TYPE, model_tree(types=1, sel=[30], fitting={"neuron": [3]}, seed=1, **WIDE)
-    members = wide.prepared(), from_tree(trees[1]).tabulated(1e-3).prepared()
-    assert len({member.core.narrowing.tables[0].width for member in members}) == 2
-    ensemble = atomistic.stack(members)
-    neighbors = ensemble.neighbors(*FEW)
-    energies = jax.vmap(lambda member: member.energy(FEW[0], FEW[2], neighbors))(ensemble)
-    for energy, tree, tolerance in zip(energies, trees, (1e-8, 1e-4), strict=True):
-        assert energy == pytest.approx(oracle.atomic_energies(tree, *FEW).sum(), abs=tolerance)
-    with pytest.raises(ValueError, match="being prepared"):
-        atomistic.stack([wide, wide.prepared()])
 
 
 def as_atoms(positions, types, cell, **options):

@@ -82,7 +82,7 @@ every_route = pytest.mark.parametrize("route", [*ON_HOST, *COMPILED])
 def model():
     fast = from_tree(TREE).tabulated(min_distance=TABLES_END)
     narrowing = fast.prepared().core.narrowing
-    assert narrowing.tables[0].width < 48 and 0.3 < narrowing.min_distance < 0.9
+    assert narrowing.changes[0]["table"].width < 48 and 0.3 < narrowing.min_distance < 0.9
     return fast
 
 

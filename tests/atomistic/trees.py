@@ -96,10 +96,12 @@ def _descriptor(rng, kind, types, dtype, changes):
 
     ndim = 0 if mixed else 1 if node.get("type_one_side") else 2
     shape = node["neuron"], node["activation_function"], node["resnet_dt"], dtype
-    node["embeddings"] = _collection([_network(rng, 1, *shape) for _ in range(types**ndim)], ndim, types)
+    of_types = node.get("tebd_dim", 0) * (1 if node.get("type_one_side") else 2)
+    inputs = 1 + of_types * (node.get("tebd_input_mode") == "concat")
+    node["embeddings"] = _collection([_network(rng, inputs, *shape) for _ in range(types**ndim)], ndim, types)
     if mixed:
-        inputs = node["tebd_dim"] * (1 if node.get("type_one_side") else 2)
-        node["embeddings_strip"] = _collection([_network(rng, inputs, *shape)], 0, types)
+        if inputs == 1:
+            node["embeddings_strip"] = _collection([_network(rng, of_types, *shape)], 0, types)
         embedding = _network(rng, types, [node["tebd_dim"]], "Linear", False, dtype)
         node["type_embedding"] = {"@class": "TypeEmbedNet", "@version": 2, "embedding": embedding}
     cutoffs = {key: node[key] for key in ("rcut", "rcut_smth")}

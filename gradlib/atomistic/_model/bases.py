@@ -91,7 +91,7 @@ def samples_of(knots: np.ndarray, rows: np.ndarray, lower: float, upper: float) 
 
 
 def fewest(counts: range, samples: np.ndarray, coordinates: np.ndarray, vectors: np.ndarray, error: float) -> int:
-    """The least of `counts` for which so many `coordinates` and `vectors` give `samples` to that `error`, or else all."""
+    """The least of `counts` that keeps `coordinates @ vectors` within `error` of the `samples`, or else all."""
 
     def is_enough(count: int) -> bool:
         return np.abs(coordinates[:, :count] @ vectors[:count] - samples).max() <= error

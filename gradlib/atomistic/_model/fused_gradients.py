@@ -21,6 +21,7 @@ from gradlib.atomistic._engine.protocol import Sites
 from gradlib.atomistic._model.fused_check import kernels_work
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._model.reduced_layer import ReducedLayer
 from gradlib.atomistic._model.site_energy import pair_gradients
 from gradlib.atomistic._neighbors.layout import Layout
 from gradlib.atomistic._neighbors.slots import spans
@@ -39,7 +40,8 @@ def on_best_kernels(model: Model, layout: Layout, sites: Sites) -> Sequence[Arra
 
 def fusable(model: Model, layout: Layout) -> list[int]:
     """The numbers of the parts that have fused kernels."""
-    if model.fitting.networks.layers[0].skip:  # the features would pass that layer in the kernels' order
+    first = model.fitting.networks.layers[0]
+    if first.skip or isinstance(first, ReducedLayer):  # these need the features in their usual order
         return []
     return [i for i, part in enumerate(model.parts) if part.fused_order is not None and any(layout.widths[i])]
 

@@ -80,7 +80,9 @@ def applied(model: M) -> M:
         table_checks.matches(_edges(xp.asarray(first.w)), xp.asarray(found.fingerprint), xp), found.min_distance, np.nan
     )
     fitting = dataclasses.replace(model.fitting, networks=networks)
-    return dataclasses.replace(model, parts=parts, fitting=fitting, min_distance=jax.device_put(distance), narrowing=None)
+    return dataclasses.replace(
+        model, parts=parts, fitting=fitting, min_distance=jax.device_put(distance), narrowing=None
+    )
 
 
 def _edges(weights: Any) -> tuple[Any, Any]:
@@ -141,6 +143,8 @@ def _narrow_part(part: Descriptor, w: np.ndarray, limits: _Limits, least: Widths
     width, step, factors = part.width, _VECTOR_BYTES // part.dtype.itemsize, part.output_factors()
     unchanged = _NarrowPart(Widths(width, width, width), {}, w, np.full(w.shape[1], Use.FULL))
     if part.table is None or factors is None or width <= step or limits.distance >= part.settings.rcut:
+        return unchanged
+    if part.has_gates and tuning().fuses_descriptors and part.fused_order is not None:  # the kernels gain more
         return unchanged
     knots, rows = np.asarray(part.table.knots, np.float64), np.asarray(part.table.coefficients, np.float64)
     if not (np.isfinite(rows).all() and np.isfinite(factors).all()):

@@ -17,6 +17,7 @@ from gradlib.atomistic._engine.protocol import Variant
 from gradlib.atomistic._model import narrowing, table_checks, tables
 from gradlib.atomistic._model.model import M, Model, require_networks
 from gradlib.atomistic._model.network import Networks
+from gradlib.atomistic._runtime.tuning import tuning
 
 _MOST_TYPES_WITHOUT_PAIR_TABLE = (
     8  # with more, running the networks of all pairs of types for each block costs too much
@@ -47,7 +48,7 @@ def traced_variants(model: M, order: int) -> Sequence[M]:
 
 
 def _variants_of(model: M) -> "_Variants[M]":
-    if (variants := _PREPARED.get(model)) is None:
+    if (variants := _PREPARED.get(model)) is None or variants.tuning is not tuning():
         variants = _Variants(dataclasses.replace(model, narrowing=None))
         if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):  # NumPy arrays could still change
             _PREPARED[model] = variants
@@ -58,7 +59,7 @@ class _Variants(Generic[M]):
     """What has been worked out about one model so far."""
 
     def __init__(self, model: M) -> None:
-        self._model = model
+        self._model, self.tuning = model, tuning()
         self.narrowing = functools.cache(functools.partial(narrowing.narrowing_of, model))
         self._on_tables: dict[int, list[Variant]] = {}
 

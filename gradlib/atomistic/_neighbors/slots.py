@@ -58,7 +58,9 @@ def within_cutoff(vectors: Array, filled: Any, rcut: float) -> tuple[Array, Arra
 
     The other slots get constant vectors of length `rcut`. No two are parallel, so their angles have derivatives too.
     """
-    [squares] = fusion_barrier(jnp.where(filled, _squares(vectors), rcut**2))  # or each use would gather the atoms again
+    [squares] = fusion_barrier(
+        jnp.where(filled, _squares(vectors), rcut**2)
+    )  # or each use would gather the atoms again
     mask = ~(squares >= rcut**2)  # NaN must not be masked
     vectors = jnp.where(mask[..., None], vectors, (rcut * spread_directions(mask.shape[-1])).astype(vectors.dtype))
     return vectors, jnp.where(mask, jnp.sqrt(squares), rcut), mask

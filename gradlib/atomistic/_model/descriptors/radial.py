@@ -46,7 +46,7 @@ def with_axes(a: Array, axes: Array) -> Array:
 
 def fused_order(part: Embedded, axis_neuron: int, widest: int) -> np.ndarray | None:
     """`Descriptor.fused_order` for the kernels of `se_e2_a_gpu`, whose registers hold a table up to `widest`."""
-    if part.table is None or part.width > widest or axis_neuron > _MOST_FUSED_AXES:
+    if part.table is None or part.table_bases is not None or part.width > widest or axis_neuron > _MOST_FUSED_AXES:
         return None
     order, products = np.arange(part.size, dtype=np.int32), part.width * axis_neuron
     return np.append(order[:products].reshape(part.width, -1).T, order[products:])

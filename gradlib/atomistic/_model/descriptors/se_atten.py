@@ -228,7 +228,7 @@ class SeAtten(Gated):
     @property
     def fused_order(self) -> np.ndarray | None:
         is_plain = self.attention is None and self.degrees is None and self.graph_switch is None
-        can_fuse = is_plain and self.is_stripped and self.smooth
+        can_fuse = is_plain and self.is_stripped and self.smooth and self.projection is None
         return radial.fused_order(self, self.axis_neuron, _WIDEST_FUSED) if can_fuse else None
 
     def fused(self, slots: Slots, centres: Array) -> Array:
