@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax._src import compilation_cache, xla_bridge
+from jax._src import compilation_cache, core, xla_bridge
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 SCAN_KEEPS_RULES = jax.__version_info__ >= (0, 12)
@@ -16,6 +16,9 @@ CACHED_CODE_HANGS_CPU_PROCESSES = (0, 10, 1) < jax.__version_info__ < (0, 12, 2)
 
 JAX 0.12.1 does so in the first all-reduce, inside Gloo. 0.10.1 and 0.12.2 do not, and the others were not tried.
 """
+
+COMPILES_WHOLE_LOOPS = jax.__version_info__ >= (0, 12)
+"""Whether a loop on a CPU becomes one function for one core, unless it calls a library."""
 
 
 def is_custom_vjp(equation: JaxprEqn) -> bool:
@@ -61,9 +64,14 @@ def store_compiled_code_in(storage: Any) -> None:
     compilation_cache._cache = storage
 
 
+def is_eager() -> bool:
+    """Whether this call is outside `jit` and every other transformation."""
+    return core.trace_state_clean()
+
+
 def keep_loop_threaded(index: jax.Array) -> jax.Array:
-    """A loop's `index`. From JAX 0.12 a loop runs on one core of a CPU, unless it calls a library, as a sort does."""
-    return index if jax.__version_info__ < (0, 12) else jnp.sort(jnp.stack([index, index + 1]))[0]
+    """A loop's `index`, through a sort. That calls a library, so the loop's steps can still use all cores."""
+    return jnp.sort(jnp.stack([index, index + 1]))[0] if COMPILES_WHOLE_LOOPS else index
 
 
 def first_jax_with_mosaic(capability: tuple[int, int]) -> tuple[int, ...] | None:

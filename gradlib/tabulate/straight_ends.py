@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from gradlib.tabulate.kernels.dispatch import lower_plainly
+from gradlib.tabulate.kernels.xla_flat import IN_BOUNDS
 
 
 def straightened(table: Array, period: int | None) -> Array:
@@ -34,7 +35,7 @@ def masked_deposit(
     # for a stack, whose gradient is reshaped first.
     own = kernel(jnp.arange(row.size, dtype="int32").reshape(row.shape), *others, rows=row.size, **params)
     total = jnp.zeros((rows, *own.shape[1:]), own.dtype)
-    return total.at[row.ravel()].add(_masked(own, row.ravel(), period=period), wrap_negative_indices=False)
+    return total.at[row.ravel()].add(_masked(own, row.ravel(), period=period), **IN_BOUNDS)
 
 
 def _masked(terms: Array, row: Array | None = None, *, period: int) -> Array:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from gradlib import Table
 from gradlib.tabulate import contract, lookup
+from gradlib.tabulate.kernels import cpu
 from gradlib.tabulate.kernels.cpu import products
 from tests.quick import quick_jit
 from tests.tabulate.oracle import KNOTS, assert_close, plain_contract, plain_lookup, random_table, slots
@@ -31,6 +32,7 @@ def value_and_gradients(op, *args):
 )
 @pytest.mark.slow
 def test_awkward_sizes_in_tiles_that_overlap(rng, monkeypatch, atoms, count, components, width, dtype):
+    monkeypatch.setattr(cpu, "_goes_per_atom", lambda *_: False)
     monkeypatch.setattr(products, "_MOST_TILE_BYTES", 3 * 24 * width * np.dtype(dtype).itemsize)
     live = np.resize([0, 1, 32, 33, count], atoms)
     args = random_table(rng, width, dtype=dtype), *(a.astype(dtype) for a in slots(rng, atoms, count, components, live))

@@ -1,15 +1,17 @@
-"""The CPU's fused loops, which only large inputs reach unaided."""
+"""The CPU's kernels. The size of an input and the version of JAX choose among them, so here each is forced."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from gradlib._core import versions
 from gradlib.tabulate import contract, lookup, tabulate_fusion_se_atten
 from gradlib.tabulate.kernels import cpu
-from gradlib.tabulate.kernels.cpu import fused
+from gradlib.tabulate.kernels.cpu import fused, products
 from tests.tabulate.kernels import oracle, public
 from tests.tabulate.kernels.suite import SHAPES, CompiledSuite
 
@@ -29,22 +31,8 @@ def on_the_cpu():
         yield
 
 
-class TestFused(CompiledSuite):
+class CpuSuite(CompiledSuite):
     kernels = cpu
-
-    @pytest.fixture(autouse=True)
-    def fuse_everything(self, monkeypatch):
-        monkeypatch.setattr(cpu, "_LEAST_FUSED_CONTRACT", 0)
-        monkeypatch.setattr(cpu, "_LEAST_FUSED_EXPAND", 0)
-        monkeypatch.setattr(fused, "core_count", lambda: 1)
-        monkeypatch.setattr(fused, "_SUM_BYTES_PER_CORE", 1000)
-
-    @pytest.mark.parametrize(("name", "dtype"), list(zip(FUSED_SHAPES, itertools.cycle(["float64", "float32"]))))
-    def test_matches_the_plain_sum(self, name, dtype):
-        self.check(oracle.make_case(*FUSED_SHAPES[name], dtype))
-
-    def test_extreme_offsets_in_a_list(self):
-        self.check_extreme_offsets(slots=fused.LEAST_SLOTS)
 
     def test_wherever_the_padding_starts(self):
         cases = [oracle.make_case([0, live], 27, 1, 3, (1,), False, "float64", seed=live) for live in range(28)]
@@ -58,9 +46,58 @@ class TestFused(CompiledSuite):
             oracle.assert_close(out, oracle.contract(case), "float64")
             oracle.assert_close(expanded, oracle.expand(case)[0], "float64")
 
+
+class TestPerAtom(CpuSuite):
+    @pytest.fixture(autouse=True)
+    def loop_over_atoms(self, monkeypatch):
+        monkeypatch.setattr(cpu, "_goes_per_atom", lambda *_: True)
+
+    @pytest.mark.parametrize(
+        ("live", "slots", "components", "width", "dtype"),
+        [([0, 1, 8, 7, 5, 30, 43], 43, 4, 10, "float64"), ([0, 8, 3], 8, 1, 5, "float32")],
+        ids=["padded_width", "whole_groups"],
+    )
+    def test_matches_the_plain_sum(self, live, slots, components, width, dtype):
+        case = oracle.make_case(live, slots, components, width, (1, 2), False, dtype)
+        self.check(case)
+        for got, expected in zip(oracle.compiled(oracle.run_pull, cpu, case), oracle.pull(case), strict=True):
+            oracle.assert_close(got, expected, dtype)
+
+    @pytest.mark.skipif(not versions.COMPILES_WHOLE_LOOPS, reason="this JAX calls each step of a loop by itself")
+    @pytest.mark.parametrize("run", [oracle.run_contract, oracle.run_pull])
+    def test_xla_makes_one_function_of_the_loops(self, run):
+        """Otherwise they are several times slower. XLA names such a function after the call that holds the loops."""
+        case = oracle.make_case([30] * 16, 46, cpu._PER_ATOM_EXPAND.components, 8, (0, 1), False, "float64")
+        compiled = jax.jit(lambda arrays: run(cpu, oracle.Case(*arrays, case.orders))).lower(case[:-1]).compile()
+        assert len(set(re.findall(rb"call[.\d]*_kernel", compiled.runtime_executable().serialize()))) == 1
+
+
+class TestFused(CpuSuite):
+    @pytest.fixture(autouse=True)
+    def fuse_everything(self, monkeypatch):
+        monkeypatch.setattr(cpu, "_goes_per_atom", lambda *_: False)
+        monkeypatch.setattr(cpu, "_LEAST_FUSED_CONTRACT", 0)
+        monkeypatch.setattr(cpu, "_LEAST_FUSED_EXPAND", 0)
+        monkeypatch.setattr(fused, "core_count", lambda: 1)
+        monkeypatch.setattr(fused, "_SUM_BYTES_PER_CORE", 1000)
+
+    @pytest.mark.parametrize(("name", "dtype"), list(zip(FUSED_SHAPES, itertools.cycle(["float64", "float32"]))))
+    def test_matches_the_plain_sum(self, name, dtype):
+        self.check(oracle.make_case(*FUSED_SHAPES[name], dtype))
+
+    def test_extreme_offsets_in_a_list(self):
+        self.check_extreme_offsets(slots=fused.LEAST_SLOTS)
+
     def test_spread_matches_the_plain_sum(self):
         case = oracle.make_case(*SHAPES["two_orders"], "float64")
         oracle.assert_close(oracle.compiled(oracle.run_spread, cpu, case), oracle.spread(case), "float64")
+
+
+def test_the_products_match_the_plain_sum_over_padded_lists():
+    case = oracle.make_case(*SHAPES["two_orders"], "float64")
+    oracle.assert_close(oracle.compiled(oracle.run_contract, products, case), oracle.contract(case), "float64")
+    for got, expected in zip(oracle.compiled(oracle.run_expand, products, case), oracle.expand(case), strict=True):
+        oracle.assert_close(got, expected, "float64")
 
 
 def forward_and_backward(op):

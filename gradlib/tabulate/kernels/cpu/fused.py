@@ -75,6 +75,14 @@ def single_slot(
     return total_of(part.swapaxes(1, 2) * values for part, values in zip(weights, by_order))
 
 
+def expand_in_one_step(
+    row: Array, offset: Array, gate: Gate | None, table: Array, y: Array, orders: tuple[int, ...]
+) -> list[Array]:
+    """`expand` for a few slots. XLA compiles a `scan` around it into one function only if that has few steps."""
+    values = gated_values(row, offset, read_gate(gate), table, orders)
+    return [jnp.stack(last_axis_sums([part * y[:, None, c] for c in range(y.shape[1])]), -1) for part in values]
+
+
 def expand(
     row: Array, offset: Array, gate: Gate | None, table: Array, y: Array, orders: tuple[int, ...]
 ) -> list[Array]:

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+VECTOR_BYTES = 32  # work on a part of a vector register is several times slower than on a whole one
+
 
 def together(arrays: Sequence[Array]) -> list[Array]:
     """`arrays`, computed in one loop so that they can share values. Only a reduction may have several results."""

@@ -7,11 +7,10 @@ from jax import Array, lax
 
 from gradlib._core.machine import core_count
 from gradlib.tabulate import hermite
+from gradlib.tabulate.kernels.cpu.fusing import VECTOR_BYTES
 from gradlib.tabulate.kernels.cpu.tiles import Tile, Walk, even_part
 from gradlib.tabulate.kernels.gating import Gate, read_gate
 from gradlib.tabulate.kernels.xla_flat import IN_BOUNDS, total_of
-
-_VECTOR_BYTES = 32  # a matrix product is several times slower on a part of a vector register than on a whole one
 
 # XLA splits each operation on a tile over its threads, so tiles grow with the cores, until they would leave the cache.
 _TILE_BYTES_PER_CORE = 600_000
@@ -45,7 +44,7 @@ def expand(
 ) -> list[Array]:
     _, components, width = y.shape
     walk = _walk(row, offset, gate, values_per_slot=len(orders) * width, values_per_atom=components * width)
-    spare_columns = -components % (_VECTOR_BYTES // y.dtype.itemsize) if components > 1 else 0
+    spare_columns = -components % (VECTOR_BYTES // y.dtype.itemsize) if components > 1 else 0
 
     def one_block(first: Tile, outs: list[Array]) -> list[Array]:
         columns = jnp.pad(first.atoms_of(y).swapaxes(1, 2), ((0, 0), (0, 0), (0, spare_columns)))
