@@ -1,5 +1,7 @@
 """Sliding windows over images and volumes."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -12,9 +14,10 @@ from jax.core import max_dim
 from gradlib._core import apply, op
 from gradlib._core.arguments import one_of
 from gradlib.array._operands import Operand, Shape, as_array, per_axis
-from gradlib.array._windows import Window
+from gradlib.array._windows import AxisRange, Window
 
 _IN_BOUNDS = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+_MOST_SHIFTS = 27
 
 
 @op("tensorflow:ExtractImagePatches")
@@ -105,12 +108,22 @@ def _patches(x: jax.Array, sizes: Shape, strides: Shape, rates: Shape, padding: 
         return lax.gather(padded_and_flat(x), starts(grid, steps), numbers, (length,), mode=_IN_BOUNDS).reshape(shape)
 
     def backward(_: None, g: jax.Array) -> tuple:
-        parts = g.reshape(*grid, length).astype(jnp.promote_types(g.dtype, jnp.float32))
-        numbers = lax.ScatterDimensionNumbers(window_axis, (), (0,))
-        flat = lax.scatter_add(jnp.zeros(total, parts.dtype), starts(grid, steps), parts, numbers, mode=_IN_BOUNDS)
+        g = g.astype(jnp.promote_types(g.dtype, jnp.float32))
+        if set(strides) == {1} and math.prod(sizes) <= _MOST_SHIFTS:
+            return (image.cut(_sum_of_shifts(g, padded, sizes, rates)),)
+        parts, numbers = g.reshape(*grid, length), lax.ScatterDimensionNumbers(window_axis, (), (0,))
+        flat = lax.scatter_add(jnp.zeros(total, g.dtype), starts(grid, steps), parts, numbers, mode=_IN_BOUNDS)
         return (image.cut(flat.reshape(padded)),)
 
     return apply(body, x, backward=backward) if 0 not in shape else jnp.zeros_like(x, shape=shape)
+
+
+def _sum_of_shifts(patches: jax.Array, padded: Shape, sizes: Shape, rates: Shape) -> jax.Array:
+    """Adds patches with a stride of 1 back to their pixels. For a small window this is faster than a scatter."""
+    parts = jnp.unstack(patches.reshape(*patches.shape[:-1], math.prod(sizes), padded[-1]), axis=-2)
+    shifts = itertools.product([0], *(range(0, size * rate, rate) for size, rate in zip(sizes, rates)), [0])
+    windows = (Window.of(padded, list(map(AxisRange, shift, parts[0].shape))) for shift in shifts)
+    return functools.reduce(jnp.add, map(Window.embed, windows, parts))
 
 
 def _positions(length: int, size: int, stride: int, rate: int, padding: str) -> tuple[int, Shape]:
