@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 def is_traced(value: Any) -> bool:
     """Whether any leaf of `value` is a tracer."""
+    if value is None or type(value) in (int, str):  # the usual static arguments
+        return False
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 

@@ -36,7 +36,7 @@ def op(*covers: str, checks_values: bool = False) -> Callable[[F], F]:
 
     Args:
         covers: the ops that it replaces, each as `"library:Name"`.
-        checks_values: whether it looks at the values of floats, or of its only array. Then it is not compiled.
+        checks_values: whether it looks at the values of floats, or of its only array.
     """
     for source in covers:
         if source.partition(":")[0] not in LIBRARIES:
@@ -46,8 +46,7 @@ def op(*covers: str, checks_values: bool = False) -> Callable[[F], F]:
         family = function.__module__.split(".")[1]
         name = f"{family}.{function.__name__}"
         if family not in _RUN_AS_WRITTEN:
-            function = cast(F, under_any_sharding(function))
-            function = function if checks_values else cast(F, compiled(function))
+            function = cast(F, compiled(under_any_sharding(function), checks_values=checks_values))
         summary = (inspect.getdoc(function) or "").partition("\n")[0]
         _ENTRIES[name] = CatalogueEntry(name, function, summary, covers)
         return function

@@ -1,7 +1,7 @@
 """Turns what callers pass into arrays, and refuses what would change a value on the way."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from gradlib._core import arguments
 from gradlib._core.arguments import is_traced, static, static_axis, static_ints
+from gradlib._core.compiling import ONLY_INTEGERS, report_fault
 
 Operand: TypeAlias = ArrayLike | Sequence[Any]
 """An array, a Python scalar or a nested list of them."""
+
+Integers: TypeAlias = Annotated[Operand, ONLY_INTEGERS]
+"""The same, for indices, lengths and tokens."""
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -87,6 +91,7 @@ def spoiled(result: jax.Array, is_bad: jax.Array | None) -> jax.Array:
     """`result`, with the `missing_value` where `is_bad`. The derivatives of floats are NaN there too."""
     if is_bad is None:
         return result
+    report_fault(lambda: is_bad)
     if _kind(result.dtype) <= 1:
         return jnp.where(is_bad, result.dtype.type(missing_value(result.dtype)), result)
     factor = jnp.where(is_bad, np.nan, 1).astype(result.real.dtype)

@@ -12,6 +12,7 @@ from gradlib._core import apply, op
 from gradlib._core.arguments import static, static_axis, static_int, static_ints
 from gradlib.array import _indexing
 from gradlib.array._operands import (
+    Integers,
     Operand,
     as_array,
     as_dtype,
@@ -24,7 +25,7 @@ from gradlib.array._operands import (
 
 @op("tensorflow:OneHot")
 def one_hot(
-    indices: Operand,
+    indices: Integers,
     depth: int,
     on_value: Operand | None = None,
     off_value: Operand | None = None,

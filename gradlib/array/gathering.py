@@ -4,13 +4,14 @@ import jax
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_axis, static_int
+from gradlib._core.compiling import report_fault
 from gradlib.array import _indexing
-from gradlib.array._operands import Operand, Shape, as_array, as_integers
+from gradlib.array._operands import Integers, Operand, Shape, as_array, as_integers
 
 
 @op("tensorflow:GatherV2", "tensorflow:Gather")
 def gather(
-    params: Operand, indices: Operand, axis: int | None = None, batch_dims: int = 0, bad_indices_policy: str = ""
+    params: Operand, indices: Integers, axis: int | None = None, batch_dims: int = 0, bad_indices_policy: str = ""
 ) -> jax.Array:
     """The slices `indices` of `params` along `axis`.
 
@@ -51,7 +52,7 @@ def gather(
 
 
 @op("tensorflow:GatherNd", "tensorflow:ResourceGatherNd")
-def gather_nd(params: Operand, indices: Operand, batch_dims: int = 0, bad_indices_policy: str = "") -> jax.Array:
+def gather_nd(params: Operand, indices: Integers, batch_dims: int = 0, bad_indices_policy: str = "") -> jax.Array:
     """The elements or slices of `params` at the coordinates in the last axis of `indices`.
 
     The gradient is `scatter_nd` of `g`. TensorFlow's raises for `indices` of rank 1, for a depth of 0, and in part
@@ -86,6 +87,8 @@ def gather_nd(params: Operand, indices: Operand, batch_dims: int = 0, bad_indice
 
 def _read(x: jax.Array, places: jax.Array, axis: int, batch_dims: int, mark: bool) -> jax.Array:
     shape = x.shape
+    if mark:
+        report_fault(lambda: _indexing.any_out_of_range(places, shape[axis : axis + places.shape[-1]]))
 
     @jax.custom_vjp
     def body(x: jax.Array, places: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ from jax import lax
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import is_traced, one_of, static, static_axis, static_int
+from gradlib._core.compiling import report_fault
 from gradlib.array._operands import Operand, Shape, as_dtype, as_floats, spoiled, static_flag
 
 
@@ -218,6 +219,8 @@ def _range(
             raise ValueError(f"{name} must have shape {' or '.join(map(str, shapes))}, but had {end.shape}")
         ends.append(lax.stop_gradient(end))
     known = not is_traced((low, high))
+    if ordered:  # ends that are equal after their cast may have been in the wrong order
+        report_fault(lambda: ends[0] == ends[1])
     if ordered and known and not np.all(np.asarray(low) <= np.asarray(high)):
         raise ValueError(f"{low_name} must not be above {high_name}, but they were {low} and {high}")
     return ends[0], ends[1], ~jnp.all(ends[0] <= ends[1]) if ordered and not known else None

@@ -11,7 +11,16 @@ from jax import lax
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_axis, static_ints
 from gradlib.array import _indexing
-from gradlib.array._operands import Operand, as_array, as_lengths, distinct_axes, per_axis, spoiled, static_flag
+from gradlib.array._operands import (
+    Integers,
+    Operand,
+    as_array,
+    as_lengths,
+    distinct_axes,
+    per_axis,
+    spoiled,
+    static_flag,
+)
 
 
 @op("tensorflow:Reshape")
@@ -117,7 +126,7 @@ def reverse(tensor: Operand, axis: int | Sequence[int]) -> jax.Array:
 
 @op("tensorflow:ReverseSequence")
 def reverse_sequence(
-    input: Operand, seq_lengths: Operand, seq_axis: int | None = None, batch_axis: int | None = None
+    input: Operand, seq_lengths: Integers, seq_axis: int | None = None, batch_axis: int | None = None
 ) -> jax.Array:
     """Reverses the first `seq_lengths[i]` steps of each sequence `i`, and leaves the rest in place.
 

@@ -11,11 +11,11 @@ from jax import lax
 from gradlib._core import apply, op
 from gradlib._core.arguments import static_ints
 from gradlib.array._indexing import accumulate, any_out_of_range, can_be_bad, checked, read, write
-from gradlib.array._operands import Operand, Shape, alike, as_array, as_integers, spoiled
+from gradlib.array._operands import Integers, Operand, Shape, alike, as_array, as_integers, spoiled
 
 
 @op("tensorflow:ScatterNd")
-def scatter_nd(indices: Operand, updates: Operand, shape: Sequence[int], bad_indices_policy: str = "") -> jax.Array:
+def scatter_nd(indices: Integers, updates: Operand, shape: Sequence[int], bad_indices_policy: str = "") -> jax.Array:
     """Zeros of `shape`, with `updates` added at `indices`. Duplicates add up.
 
     The gradient is `gather_nd` of `g`. TensorFlow's raises under `"IGNORE"`.
@@ -50,7 +50,7 @@ def scatter_nd(indices: Operand, updates: Operand, shape: Sequence[int], bad_ind
 
 @op("tensorflow:TensorScatterUpdate")
 def tensor_scatter_update(
-    tensor: Operand, indices: Operand, updates: Operand, bad_indices_policy: str = ""
+    tensor: Operand, indices: Integers, updates: Operand, bad_indices_policy: str = ""
 ) -> jax.Array:
     """`tensor`, with `updates` written at `indices`. The arguments are as for `scatter_nd`.
 
@@ -70,7 +70,7 @@ def tensor_scatter_update(
 
 
 @op("tensorflow:TensorScatterAdd", "tensorflow:ScatterNdNonAliasingAdd")
-def tensor_scatter_add(tensor: Operand, indices: Operand, updates: Operand, bad_indices_policy: str = "") -> jax.Array:
+def tensor_scatter_add(tensor: Operand, indices: Integers, updates: Operand, bad_indices_policy: str = "") -> jax.Array:
     """`tensor`, with `updates` added at `indices`. The arguments are as for `scatter_nd`.
 
     `tensor` gets `g`, and `updates` gets `gather_nd` of `g`. TensorFlow's gradient raises under `"IGNORE"`.
@@ -93,7 +93,7 @@ def tensor_scatter_add(tensor: Operand, indices: Operand, updates: Operand, bad_
 
 
 @op("tensorflow:TensorScatterSub")
-def tensor_scatter_sub(tensor: Operand, indices: Operand, updates: Operand, bad_indices_policy: str = "") -> jax.Array:
+def tensor_scatter_sub(tensor: Operand, indices: Integers, updates: Operand, bad_indices_policy: str = "") -> jax.Array:
     """`tensor`, with `updates` subtracted at `indices`. The arguments are as for `scatter_nd`.
 
     `tensor` gets `g`, and `updates` gets minus `gather_nd` of `g`. TensorFlow's gradient raises under `"IGNORE"`.
@@ -118,7 +118,7 @@ def tensor_scatter_sub(tensor: Operand, indices: Operand, updates: Operand, bad_
 
 
 @op("tensorflow:TensorScatterMax")
-def tensor_scatter_max(tensor: Operand, indices: Operand, updates: Operand, bad_indices_policy: str = "") -> jax.Array:
+def tensor_scatter_max(tensor: Operand, indices: Integers, updates: Operand, bad_indices_policy: str = "") -> jax.Array:
     """The largest of each element of `tensor` and the `updates` aimed at it. The arguments are as for `scatter_nd`.
 
     `g` goes to the winner. At a tie, the old value and every update that equals the result take equal shares, as in
@@ -132,7 +132,7 @@ def tensor_scatter_max(tensor: Operand, indices: Operand, updates: Operand, bad_
 
 
 @op("tensorflow:TensorScatterMin")
-def tensor_scatter_min(tensor: Operand, indices: Operand, updates: Operand, bad_indices_policy: str = "") -> jax.Array:
+def tensor_scatter_min(tensor: Operand, indices: Integers, updates: Operand, bad_indices_policy: str = "") -> jax.Array:
     """The smallest of each element of `tensor` and the `updates` aimed at it. The arguments are as for `scatter_nd`.
 
     `g` goes to the winner. At a tie, the old value and every update that equals the result take equal shares, as in
@@ -163,7 +163,7 @@ def _overwrite(x: jax.Array, places: jax.Array, values: jax.Array) -> jax.Array:
 
 
 def _extreme(
-    scatter: Callable[..., jax.Array], tensor: Operand, indices: Operand, updates: Operand, policy: str
+    scatter: Callable[..., jax.Array], tensor: Operand, indices: Integers, updates: Operand, policy: str
 ) -> jax.Array:
     x, values = alike(tensor=tensor, updates=updates)
     if jnp.iscomplexobj(x):
@@ -192,7 +192,7 @@ def _save_places(out: jax.Array, x: jax.Array, places: jax.Array, values: jax.Ar
 
 
 def _places(
-    shape: Shape, indices: Operand, updates: jax.Array, policy: str
+    shape: Shape, indices: Integers, updates: jax.Array, policy: str
 ) -> tuple[jax.Array, Callable[..., jax.Array]]:
     """`indices`, checked against the shapes; and what spoils the result if one of them was traced and bad."""
     given = as_integers("indices", indices)

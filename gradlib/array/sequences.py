@@ -8,11 +8,11 @@ from jax import lax
 from gradlib._core import op
 from gradlib._core.rules import vary_alike
 from gradlib.array import _indexing
-from gradlib.array._operands import Operand, as_array, as_integers, as_lengths, spoiled, static_flag
+from gradlib.array._operands import Integers, Operand, as_array, as_integers, as_lengths, spoiled, static_flag
 
 
 @op("tensorflow:InvertPermutation", checks_values=True)
-def invert_permutation(x: Operand) -> jax.Array:
+def invert_permutation(x: Integers) -> jax.Array:
     """The vector `y` with `y[x[i]] == i`, in the dtype of `x`. Integers have no gradient.
 
     A concrete `x` that is no permutation is a `ValueError`. For a traced one, the whole result is the most negative
@@ -38,11 +38,11 @@ def invert_permutation(x: Operand) -> jax.Array:
 
 @op("tensorflow:EditDistance")
 def edit_distance(
-    hypothesis: Operand,
-    truth: Operand,
+    hypothesis: Integers,
+    truth: Integers,
     normalize: bool = True,
-    hypothesis_lengths: Operand | None = None,
-    truth_lengths: Operand | None = None,
+    hypothesis_lengths: Integers | None = None,
+    truth_lengths: Integers | None = None,
 ) -> jax.Array:
     """The Levenshtein distance between sequences along the last axis, in float32. Integers have no gradient.
 

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from gradlib._core import apply, op
 from gradlib._core.arguments import is_traced
+from gradlib._core.compiling import report_fault
 from gradlib.math._operands import broadcastable, widened
 
 
@@ -91,4 +92,5 @@ _partial_derivative.defjvp(_next_order, symbolic_zeros=True)
 def _integer_power(x: jax.Array, y: jax.Array, given_exponent: Any) -> jax.Array:
     if not is_traced(given_exponent) and np.any(np.less(given_exponent, 0)):
         raise ValueError(f"y must not be negative if x and y are integers, but was {given_exponent}; use a float x")
+    report_fault(lambda: jnp.less(given_exponent, 0))
     return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, x ** jnp.abs(y))

@@ -13,14 +13,17 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from gradlib._core import apply, op
+from gradlib._core import apply, op, versions
 from gradlib._core.arguments import is_traced, static_int
 from gradlib._core.implementations import Implementation, chosen_implementation
-from gradlib._core.meshes import under_any_sharding
+from gradlib._core.meshes import is_sharded, under_any_sharding
 from gradlib.tabulate import ends, primitives
 from gradlib.tabulate.locating import locate
 from gradlib.tabulate.primitives import Locations
 from gradlib.tabulate.record import TableRecord, table_dtype
+
+_MOST_POINTS_IN_TURN = 512
+_MOST_WIDTH_IN_TURN = 64
 
 
 @op()
@@ -55,12 +58,38 @@ def lookup(
     Returns:
         Shape `[..., M]`.
     """
+    implementation = chosen_implementation(implementation)
+    if type(order) is int and _are_known(table, x):
+        return _known_lookup(table, x, None if which is None else checked_members(table, which), order, implementation)
+    return _checked_lookup(table, x, which, order, implementation)
+
+
+def _checked_lookup(table: TableRecord, x: Any, which: Any, order: int, implementation: str | None) -> Array:
     which = checked_members(table, which)
     x = as_operand("x", x, table.dtype)
     if which is not None:
         _broadcast(x=x.shape, which=which.shape)
-    order = static_int("order", order, minimum=0)
-    return _lookup(table, x, which, order, chosen_implementation(implementation))
+    return _lookup(table, x, which, static_int("order", order, minimum=0), implementation)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _known_lookup(table: TableRecord, x: Array, which: Array | None, order: int, implementation: str | None) -> Array:
+    """`lookup` without `jit`. A repeated call skips the checks, and on a CPU a short call takes a point at a time.
+
+    XLA hands a program to another thread unless it counts few operations in it, and it counts a loop's body only once.
+    For a short call, that handing over would take most of the time.
+    """
+
+    def of_points(points: tuple[Array, Array | None]) -> Array:
+        return _checked_lookup(table, *points, order, implementation)
+
+    is_on_cpu = jax.default_backend() == "cpu" and implementation in (None, "xla")
+    is_short = 1 < x.size <= _MOST_POINTS_IN_TURN and table.width <= _MOST_WIDTH_IN_TURN
+    is_whole = _shape(which) in ((), x.shape) and not any(map(is_sharded, jax.tree.leaves((table, which))))
+    if not (versions.COMPILES_WHOLE_LOOPS and is_on_cpu and is_short and is_whole):
+        return of_points((x, which))
+    points = jax.tree.map(lambda array: _stretch(array, x.shape).ravel(), (x, which))
+    return jax.lax.map(of_points, points).reshape(*x.shape, table.width)
 
 
 @op()
@@ -95,6 +124,8 @@ def contract(
     Returns:
         Shape `[..., C, M]`.
     """
+    if which is None and _are_known(table, x, weights, gate):
+        return _known_contract(table, x, weights, gate, None, chosen_implementation(implementation), lift=0)
     return lifted_contract(table, x, weights, gate, which, implementation, lift=0)
 
 
@@ -124,6 +155,21 @@ def lifted_contract(
     if _broadcast(**shapes)[-1] != x.shape[-1]:
         raise ValueError(f"gate and which must broadcast to the {x.shape[-1]} slots of x, but the axes were {shapes}")
     return _contract(table, x, weights, gate, which, chosen_implementation(implementation), lift)
+
+
+_known_contract = jax.jit(lifted_contract, static_argnames=("implementation", "lift"))
+
+
+def _are_known(table: Any, *arrays: Any) -> bool:
+    """Whether these are a table and arrays on one device, outside any transformation."""
+    if not isinstance(table, TableRecord) or not versions.is_eager():
+        return False
+    for array in arrays:
+        if array is None or type(array) in (np.ndarray, float):
+            continue
+        if not isinstance(array, Array) or array.sharding.num_devices > 1:
+            return False
+    return True
 
 
 def _fused(table: Array, slots: Locations, weights: Array, order: int) -> Array:
@@ -274,9 +320,11 @@ def checked_members(table: TableRecord, which: Any) -> Array | None:
     which = jnp.asarray(which) if traced else np.asarray(which)
     if not jnp.issubdtype(which.dtype, jnp.integer):
         raise TypeError(f"which must hold integers, but held {which.dtype}")
-    if not traced and (bad := which[(which < 0) | (which >= len(table.knots))]).size:
+    if traced:
+        return which.astype("int32") if which.dtype.itemsize < 4 else which
+    if (bad := which[(which < 0) | (which >= len(table.knots))]).size:
         raise ValueError(f"which must lie in [0, {len(table.knots)}), but held {bad[0]}")
-    return jnp.asarray(which, "int32" if which.dtype.itemsize < 4 else None)
+    return which.astype("int32")  # a compiled function takes a NumPy array faster than `jnp.asarray` does
 
 
 def _broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
