@@ -6,6 +6,7 @@ import sys
 NAMES = (
     "lammps",
     "kernels",
+    "tables",
     "fitting",
     "evaluate",
     "training",

@@ -31,7 +31,9 @@ class Timing(NamedTuple):
         return f"{scale * self.seconds / count:.4g} {unit} ±{self.spread / 2:.0%}"
 
 
-def race(contestants: Mapping[str, Callable[[], Any]], *, repeats: int = 7, burst: float = 0.1) -> dict[str, Timing]:
+def race(
+    contestants: Mapping[str, Callable[[], Any]], *, repeats: int = 7, burst: float = 0.1, pause: float = 0.02
+) -> dict[str, Timing]:
     """Times each function, in turns so that a change in the machine's load falls on all alike.
 
     A repeat is as many calls as fill `burst` seconds. The first call, which compiles, is not counted.
@@ -43,7 +45,7 @@ def race(contestants: Mapping[str, Callable[[], Any]], *, repeats: int = 7, burs
     samples: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(repeats):
         for name, run in contestants.items():
-            time.sleep(0.02)  # idle threads of the last contestant spin for a while
+            time.sleep(pause)  # idle threads of the last contestant spin for a while
             samples[name].append(_seconds_per_call(run, calls[name]))
     return {name: summary(times) for name, times in samples.items()}
 

@@ -1,4 +1,4 @@
-"""The table kernels on the neighbours of liquid water, beside plain jax.numpy and DeePMD-kit's own kernels."""
+"""DeePMD-kit's four table ops on the neighbours of liquid water, beside its own kernels."""
 
 import argparse
 import functools
@@ -17,17 +17,47 @@ from gradlib import Table, tabulate
 SLOTS, COMPONENTS = 92, 4
 RADIAL = np.array([-1, 9, 45, 0.01, 0.1, -1])
 ANGULAR = np.array([-9, 9, 45, 0.01, 0.1, -1])
+NEW_PAGES = 2**25  # bytes, from which glibc never reuses freed memory
+
+
+class Op(NamedTuple):
+    """One of DeePMD-kit's four ops, with its arguments after `table_info`."""
+
+    name: str
+    info: np.ndarray
+    inputs: list[np.ndarray]
+    sizes: tuple[int, ...]
+    """The integers that DeePMD-kit's kernels take last."""
+    work: tuple[int, int]
+    """The operations that no kernel can avoid, forward and backward, for each output of the table at each slot."""
+    slots: int
+    """How many slots need the table."""
 
 
 class Case(NamedTuple):
     name: str
     contestants: dict[str, Callable[[], Any]]
     operations: float
-    """Floating-point operations that no kernel can avoid."""
-    traffic: float
-    """Bytes of arguments and results."""
-    is_live: Any = None
-    """DeePMD-kit moves the gradients of all padded slots onto one, so per-slot results are compared only here."""
+    read: list[jax.Array]
+    """The arguments that it must read, once for each pass."""
+
+
+class Limits(NamedTuple):
+    """What this machine does in a second."""
+
+    operations: float
+    """In a large matrix product."""
+    bytes_read: float
+    """In a pass over a large array."""
+    bytes_allocated: float
+    """In filling a large new array, whose pages the operating system must supply."""
+
+    def seconds(self, case: Case, results: Any) -> float:
+        """The time for the arithmetic of `case` or for its traffic, whichever is longer."""
+        sizes = [result.nbytes for result in jax.tree.leaves(results)]
+        writing = sum(size / (self.bytes_allocated if size >= NEW_PAGES else self.bytes_read) for size in sizes)
+        reading = sum(array.nbytes for array in case.read) / self.bytes_read
+        return max(case.operations / self.operations, reading + writing)
 
 
 def water_slots(atoms: int) -> tuple[np.ndarray, np.ndarray]:
@@ -54,125 +84,82 @@ def sine_table(info: np.ndarray, width: int, dtype: str) -> Table:
     return Table.from_function(lambda x: jnp.sin(rates * (x + 7)), knots).astype(dtype)
 
 
-def plain_contract(table: Table, x: jax.Array, weights: jax.Array) -> jax.Array:
-    row = jnp.searchsorted(table.knots, x, side="right")
-    terms, offset = table.coefficients[row], (x - table.knots[row - 1])[..., None]
-    values = functools.reduce(lambda total, p: total * offset + terms[:, :, p], range(4, -1, -1), terms[:, :, 5])
-    return jnp.einsum("nkc,nkm->ncm", weights, values, precision="highest")
-
-
-def se_a_cases(atoms: int, width: int, dtype: str, with_plain: bool) -> Iterator[Case]:
-    rng, table, (em, is_live) = np.random.default_rng(0), sine_table(RADIAL, width, dtype), water_slots(atoms)
-    flat, dy = table.to_deepmd()[0], rng.normal(size=(atoms, COMPONENTS, width))
-    dots = rng.normal(size=is_live.shape) * is_live, rng.normal(size=em.shape) * is_live[..., None]
-    x, em, dy, x_dot, em_dot = (jnp.asarray(a, dtype) for a in (em[..., 0], em, dy, *dots))
-
-    ops: dict[str, tuple[Callable[..., jax.Array], Any]] = {
-        "gradlib": (tabulate.contract, table),
-        "DeePMD layout": (lambda flat, *args: tabulate.tabulate_fusion_se_a(flat, RADIAL, *args), flat),
-    }
-    ops |= {"jax.numpy": (plain_contract, table)} if with_plain else {}
+def four_ops(em: np.ndarray, is_live: np.ndarray, width: int) -> Iterator[Op]:
+    """Horner's rule takes 10 operations for the value and 8 for the slope, and a product takes 2 for each component."""
+    atoms, live = len(em), int(is_live.sum())
+    yield Op("se_a", RADIAL, [em[..., 0], em], (atoms, SLOTS, width, True, COMPONENTS), (18, 34), live)
+    nearest = em[: max(atoms // 8, 1), :24, 1:] / 4
+    q = np.einsum("njc,nkc->njk", nearest, nearest)
+    yield Op("se_t", ANGULAR, [q, q], (*q.shape, width), (12, 22), q.size)
+    two_embed = np.random.default_rng(0).normal(size=(atoms, SLOTS, width)) * is_live[..., None]
     sizes = atoms, SLOTS, width, True, COMPONENTS
+    yield Op("se_atten", RADIAL, [em[..., 0], em, two_embed], sizes, (20, 44), live)
+    yield Op("se_r", RADIAL, [em[..., 0]], (atoms, SLOTS, width), (10, 10), is_live.size)
 
-    def peer(kernel: str, shapes: list[Any], *inputs: Any) -> list[Callable[[], Any]]:
+
+def cases_of(op: Op, is_live: np.ndarray, width: int, dtype: str) -> Iterator[Case]:
+    """Nothing is donated, and each call on either side allocates its results."""
+    rng, function = np.random.default_rng(0), getattr(tabulate, f"tabulate_fusion_{op.name}")
+    table, point = sine_table(op.info, width, dtype).to_deepmd()[0], [jnp.asarray(a, dtype) for a in op.inputs]
+    dy = jnp.asarray(rng.normal(size=jax.eval_shape(lambda *a: function(table, op.info, *a), *point).shape), dtype)
+
+    def peer(suffix: str, shapes: list[Any], *more: Any) -> list[Callable[[], Any]]:
         if not peer_kernels.is_installed():
             return []
-        return [peer_kernels.bind(kernel, shapes, flat, RADIAL, [x, em, None, *inputs], sizes)]
+        gate = [None] if op.name == "se_a" else []  # se_a and se_atten share their kernels
+        shapes = shapes + gate if suffix == "_grad" else shapes
+        kernel = op.name.replace("atten", "a") + suffix
+        return [peer_kernels.bind(kernel, shapes, table, op.info, [*point, *gate, *more], op.sizes)]
 
-    def case(name: str, derived: Callable[..., Any], peers: list[Any], work: int, moved: list[jax.Array]) -> Case:
-        def runner(op: Callable[..., jax.Array], rows: Any) -> Callable[[], Any]:
-            compiled = jax.jit(lambda rows, *args: derived(functools.partial(op, rows), *args))
-            return lambda: compiled(rows, (x, em), dy, (x_dot, em_dot))
+    def case(name: str, derived: Callable[..., Any], extra: Any, peers: list[Any], work: int, read: list[Any]) -> Case:
+        compiled = jax.jit(lambda table, *args: derived(functools.partial(function, table, op.info), *args))
+        contestants = {"gradlib": lambda: compiled(table, point, extra)}
+        if peers:
+            contestants["DeePMD-kit"] = lambda: [call() for call in peers]
+        return Case(f"{op.name} {name}", contestants, work * width * op.slots, read)
 
-        contestants = {who: runner(*op) for who, op in ops.items()} | _as_contestant(peers)
-        return Case(name, contestants, work * width * is_live.sum(), sum(a.nbytes for a in moved), is_live)
-
-    def both(f: Callable[..., jax.Array], point: Any, dy: jax.Array, _: Any) -> Any:
+    def both(f: Callable[..., jax.Array], point: Any, dy: jax.Array) -> Any:
         out, pull = jax.vjp(f, *point)
         return out, pull(dy)
 
-    def hvp(f: Callable[..., jax.Array], point: Any, _: Any, direction: Any) -> Any:
+    def hvp(f: Callable[..., jax.Array], point: Any, direction: Any) -> Any:
         return gradlib.hvp(lambda p: (f(*p) ** 2).sum(), point, direction)
 
-    # For each output, Horner's rule takes 10 operations for the value and 8 for each derivative; a product takes 8.
-    forward, backward = peer("se_a", [dy.shape]), peer("se_a_grad", [x.shape, em.shape, None], dy)
-    tangent = peer("se_a_grad_grad", [dy.shape], x_dot, em_dot, None)
-    yield case("se_a forward", lambda f, point, *_: f(*point), forward, 18, [x, em, dy])
-    yield case("se_a backward", lambda *args: both(*args)[1], backward, 34, [x, em, dy, x, em])
-    yield case("se_a forward + backward", both, forward + backward, 52, [x, em, dy, dy, x, em])
-    yield case("se_a tangent", lambda f, point, _, v: jax.jvp(f, point, v)[1], tangent, 34, [x, em, x, em, dy])
-    yield case("se_a Hessian-vector product", hvp, [], 136, [x, em] * 3)
+    forward, backward = peer("", [dy.shape]), peer("_grad", [a.shape for a in point], dy)
+    yield case("forward + backward", both, dy, forward + backward, sum(op.work), [*point, *point, dy])
+    yield case("forward", lambda f, point, _: f(*point), None, forward, op.work[0], point)
+    yield case("backward", lambda *args: both(*args)[1], dy, backward, op.work[1], [*point, dy])
+    if op.name == "se_a":
+        dots = [jnp.asarray(rng.normal(size=a.shape) * m, dtype) for a, m in zip(point, (is_live, is_live[..., None]))]
+        tangent = peer("_grad_grad", [dy.shape], *dots, None)
+        yield case("tangent", lambda f, point, v: jax.jvp(f, point, v)[1], dots, tangent, 34, point + dots)
+        yield case("Hessian-vector product", hvp, dots, [], 136, point + dots)
 
 
-def other_cases(atoms: int, width: int, dtype: str) -> Iterator[Case]:
-    """Forward plus backward of the other descriptors' ops.
-
-    Some results are as large as a gate. The peer writes over its last ones, so ours are donated to the next call too.
-    """
-    rng, (em, is_live) = np.random.default_rng(0), water_slots(atoms)
-
-    def case(name: str, info: np.ndarray, inputs: list[np.ndarray], sizes: tuple[int, ...], work: float) -> Case:
-        flat, args = sine_table(info, width, dtype).to_deepmd()[0], [jnp.asarray(a, dtype) for a in inputs]
-        op = getattr(tabulate, f"tabulate_fusion_{name}")
-        dy = jnp.asarray(rng.normal(size=jax.eval_shape(op, flat, info, *args).shape), dtype)
-
-        def both(flat: jax.Array, args: list[jax.Array], dy: jax.Array, spare: Any = None) -> Any:
-            out, pull = jax.vjp(functools.partial(op, flat, info), *args)
-            return out, pull(dy)
-
-        compiled = jax.jit(both, donate_argnums=3, keep_unused=True)
-        last = [jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), jax.eval_shape(both, flat, args, dy))]
-
-        def reusing() -> Any:
-            last[0] = compiled(flat, args, dy, last[0])
-            return last[0]
-
-        kernel, peers = name.replace("atten", "a"), []
-        if peer_kernels.is_installed():
-            peers.append(peer_kernels.bind(kernel, [dy.shape], flat, info, args, sizes))
-            peers.append(peer_kernels.bind(f"{kernel}_grad", [a.shape for a in args], flat, info, [*args, dy], sizes))
-        contestants = {"DeePMD layout": reusing, "new results": lambda: compiled(flat, args, dy)} | _as_contestant(
-            peers
-        )
-        traffic = 2 * sum(a.nbytes for a in (*args, dy))
-        return Case(f"{name} forward + backward", contestants, work * width, traffic, is_live)
-
-    two_embed = rng.normal(size=(atoms, SLOTS, width)) * is_live[..., None]
-    yield case("se_atten", RADIAL, [em[..., 0], em, two_embed], (atoms, SLOTS, width, True, 4), 64 * is_live.sum())
-    yield case("se_r", RADIAL, [em[..., 0]], (atoms, SLOTS, width), 20 * is_live.size)
-    nearest = em[: atoms // 8, :24, 1:] / 4
-    q = np.einsum("njc,nkc->njk", nearest, nearest)
-    yield case("se_t", ANGULAR, [q, q], (*q.shape, width), 34 * q.size)
-
-
-def _as_contestant(calls: list[Callable[[], Any]]) -> dict[str, Callable[[], Any]]:
-    return {"DeePMD-kit": lambda: [call() for call in calls]} if calls else {}
-
-
-def hardware_limits(dtype: str) -> tuple[float, float]:
-    """Operations per second in a large matrix product, and bytes per second in a pass over a large array."""
-    side, length = (1536, 2**25) if jax.default_backend() == "cpu" else (8192, 2**29)
+def hardware_limits(dtype: str) -> Limits:
+    side, length = (1024, 2**24) if jax.default_backend() == "cpu" else (8192, 2**29)
     matrix, vector = jnp.ones((side, side), dtype), jnp.ones(length, dtype)
     product, total = jax.jit(functools.partial(jnp.matmul, precision="highest")), jax.jit(jnp.sum)
-    times = harness.race({"product": lambda: product(matrix, matrix), "pass": lambda: total(vector)}, repeats=3)
-    return 2 * side**3 / times["product"].seconds, vector.nbytes / times["pass"].seconds
+    runs = {"product": lambda: product(matrix, matrix), "pass": lambda: total(vector), "fill": lambda: -vector}
+    amounts = 2 * side**3, vector.nbytes, vector.nbytes
+    return Limits(*(amount / time.seconds for amount, time in zip(amounts, harness.race(runs, repeats=3).values())))
 
 
-def measure(case: Case, dtype: str, limits: tuple[float, float]) -> list[object]:
+def measure(case: Case, is_live: np.ndarray, dtype: str, limits: Limits) -> list[object]:
     def on_live_slots(result: Any) -> list[np.ndarray]:
-        leaves = map(np.array, jax.tree.leaves(result))
-        return [leaf[case.is_live] if leaf.shape[:2] == case.is_live.shape else leaf for leaf in leaves]
+        """DeePMD-kit moves the gradients of all padded slots onto one."""
+        leaves = map(np.asarray, jax.tree.leaves(result))
+        return [leaf[is_live] if leaf.shape[:2] == is_live.shape else leaf for leaf in leaves]
 
-    ours, *others = case.contestants
-    want = on_live_slots(case.contestants[ours]())
-    for other in others:
-        got = on_live_slots(case.contestants[other]())
-        harness.require_agreement(f"{case.name}, {other}", got, want, 1e-10 if dtype == "float64" else 1e-4)
-    times = harness.race(case.contestants)
-    ratio = f"{times['DeePMD-kit'].seconds / times[ours].seconds:.2f}" if "DeePMD-kit" in times else "-"
-    share = max(case.operations / limits[0], case.traffic / limits[1]) / times[ours].seconds
-    columns = (times.get(who, "-") for who in ("gradlib", "DeePMD layout", "new results", "jax.numpy", "DeePMD-kit"))
-    return [case.name, *columns, ratio, f"{share:.0%}"]
+    results = {who: run() for who, run in case.contestants.items()}
+    if "DeePMD-kit" in results:
+        tolerance = 1e-10 if dtype == "float64" else 1e-4
+        harness.require_agreement(case.name, *map(on_live_slots, results.values()), tolerance)
+    least = limits.seconds(case, results["gradlib"])
+    del results
+    ours, *theirs = harness.race(case.contestants, repeats=5).values()
+    beside = [theirs[0], f"{theirs[0].seconds / ours.seconds:.2f}"] if theirs else ["-", "-"]
+    return [case.name, ours, *beside, f"{least / ours.seconds:.0%}"]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -181,27 +168,20 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--atoms", type=int, default=1536 if on_cpu else 61440)
     parser.add_argument("--width", type=int, default=100 if on_cpu else 128)
     parser.add_argument("--dtypes", nargs="+", default=["float64", "float32"])
-    parser.add_argument("--no-plain", action="store_true", help="leave out plain jax.numpy, which is slow and large")
+    parser.add_argument("--ops", nargs="+", default=["se_a", "se_t", "se_atten", "se_r"])
     options = parser.parse_args(argv)
     jax.config.update("jax_enable_x64", True)
+    em, is_live = water_slots(options.atoms)
     for dtype in options.dtypes:
-        limits, sizes = hardware_limits(dtype), (options.atoms, options.width, dtype)
-        groups = se_a_cases(*sizes, not options.no_plain), other_cases(*sizes)
+        limits = hardware_limits(dtype)
+        chosen = (op for op in four_ops(em, is_live, options.width) if op.name in options.ops)
+        cases = (case for op in chosen for case in cases_of(op, is_live, options.width, dtype))
         harness.print_table(
             f"Table kernels: {options.atoms} atoms x {SLOTS} slots, width {options.width}, {dtype}, "
-            f"{tabulate.default_implementation(dtype)} "
-            f"(limits: {limits[0] / 1e9:.0f} GFLOP/s, {limits[1] / 1e9:.0f} GB/s)",
-            [
-                "",
-                "contract",
-                "tabulate_fusion_*",
-                "without donation",
-                "jax.numpy",
-                "DeePMD-kit",
-                "speed-up",
-                "of the limit",
-            ],
-            [measure(case, dtype, limits) for group in groups for case in group],
+            f"{tabulate.default_implementation(dtype)} (limits: {limits.operations / 1e9:.0f} GFLOP/s, "
+            f"{limits.bytes_read / 1e9:.0f} GB/s read, {limits.bytes_allocated / 1e9:.1f} GB/s into new pages)",
+            ["", "gradlib", "DeePMD-kit", "speed-up", "of the limit"],
+            [measure(case, is_live, dtype, limits) for case in cases],
         )
 
 

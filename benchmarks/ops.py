@@ -1,4 +1,4 @@
-"""Value plus gradient of representative ops, against JAX's own autodiff of the same function in `jax.numpy`.
+"""The array and math ops, against the same functions in `jax.numpy` and JAX's own autodiff.
 
 python -m benchmarks.ops [WORD ...]     only the rows whose names hold one of the words
 """
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.harness import print_table, race, require_agreement
+from benchmarks.twins import SAFE, patches, twins
 from gradlib import array, math
 
 LIMIT = 1.1
-SAFE: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}  # the nearest to gradlib's rule for bad indices
 
 
 class Contest(NamedTuple):
@@ -87,12 +87,6 @@ def contests(rng: np.random.Generator) -> Iterator[Contest]:
     yield Contest("tanh", math.tanh, jnp.tanh, [(1024, 512)])
 
 
-def patches(x: jax.Array) -> jax.Array:
-    """By slices, which on a CPU is far faster than `lax.conv_general_dilated_patches`."""
-    padded, (_, rows, columns, _) = jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), x.shape
-    return jnp.concatenate([padded[:, i : i + rows, j : j + columns] for i in range(3) for j in range(3)], -1)
-
-
 def value_and_gradient(f: Callable[..., jax.Array], floats: list, integers: tuple, cotangent: jax.Array) -> Any:
     value, pull = jax.vjp(lambda *xs: f(*xs, *integers), *floats)
     return value, pull(cotangent)
@@ -108,30 +102,46 @@ def measure(contest: Contest, rng: np.random.Generator) -> tuple[list[object], f
         side: functools.partial(jax.jit(functools.partial(value_and_gradient, f)), *args) for side, f in sides.items()
     }
     require_agreement(contest.name, runs["ours"](), runs["plain"](), 1e-5)
-    times = race(runs, repeats=11, burst=0.02)
+    times = race(runs, repeats=7, burst=0.02)
     ratio = times["ours"].seconds / times["plain"].seconds
     return [contest.name, "×".join(map(str, contest.floats[0])), times["ours"], times["plain"], f"{ratio:.2f}"], ratio
 
 
-def without_jit() -> None:
-    """Small arrays, where the time goes to Python."""
-    x, row, i = jnp.ones((32, 32)), jnp.ones(32), jnp.array([3, 1, 4])
-    pairs = {
-        "matrix_diag_part": (lambda: array.matrix_diag_part(x), lambda: jnp.diagonal(x)),
-        "matrix_diag": (lambda: array.matrix_diag(row), lambda: jnp.diag(row)),
-        "matrix_band_part": (lambda: array.matrix_band_part(x, -1, 0), lambda: jnp.tril(x)),
-        "gather": (lambda: array.gather(x, i), lambda: jnp.take(x, i, 0)),
-        "one_hot": (lambda: array.one_hot(i, 8), lambda: jax.nn.one_hot(i, 8)),
-        "pad, reflect": (lambda: array.pad(x, [[2, 2], [2, 2]], "REFLECT"), lambda: jnp.pad(x, 2, "reflect")),
-        "concat": (lambda: array.concat([x, x], 0), lambda: jnp.concatenate([x, x])),
-        "mul": (lambda: math.mul(x, 2.0), lambda: jnp.multiply(x, 2.0)),
-        "matmul": (lambda: math.matmul(x, x), lambda: jnp.matmul(x, x)),
-    }
+def _gradient(f: Callable[..., Any], *arguments: jax.Array) -> Any:
+    floats = [i for i, x in enumerate(arguments) if x.dtype.kind == "f"]
+    return jax.grad(lambda *xs: sum((y**2).sum() for y in jax.tree.leaves(f(*xs))) * 1.0, floats)(*arguments)
+
+
+def _in_four_lanes(f: Callable[..., Any], *arguments: jax.Array) -> Any:
+    return jax.vmap(f)(*(jnp.stack([x] * 4) for x in arguments))
+
+
+# How to call an op, and the side of the arrays. In small arrays the time goes to Python.
+WAYS: dict[str, tuple[Callable[..., Callable[..., Any]], int]] = {
+    "eager": (lambda f: f, 32),
+    "eager-large": (lambda f: f, 512),
+    "eager-grad": (lambda f: functools.partial(_gradient, f), 32),
+    "jit-grad": (lambda f: jax.jit(functools.partial(_gradient, f)), 512),
+    "jit-vmap": (lambda f: jax.jit(functools.partial(_in_four_lanes, f)), 256),
+}
+
+
+def every_op(way: str, words: list[str]) -> None:
+    """Prints the ten ops that fare worst when they are called in that way."""
+    transform, side = WAYS[way]
     rows = []
-    for name, (ours, plain) in pairs.items():
-        require_agreement(name, ours(), plain(), 1e-5)
-        rows.append([name, *_beside(race({"ours": ours, "plain": plain}, repeats=11, burst=0.02))])
-    print_table("The value without jit, 32×32", ["op", "gradlib", "JAX", "ratio"], rows)
+    for name, (ours, plain, arguments) in twins(side).items():
+        has_floats = any(x.dtype.kind == "f" for x in arguments)
+        if any(word in name for word in words) and (has_floats or "grad" not in way):
+            runs = {"ours": functools.partial(transform(ours), *arguments)}
+            runs["plain"] = functools.partial(transform(plain), *arguments)
+            require_agreement(name, runs["ours"](), runs["plain"](), 1e-9)
+            rows.append([name, *_beside(race(runs, repeats=5, burst=0.005, pause=0))])
+    rows.sort(key=lambda row: -float(str(row[-1])))
+    title = (
+        f"The worst of {len(rows)} calls: {way}, {side}×{side}, float64. The median ratio is {rows[len(rows) // 2][-1]}"
+    )
+    print_table(title, ["op", "gradlib", "JAX", "ratio"], rows[:10])
 
 
 def tracing() -> None:
@@ -163,14 +173,17 @@ def _beside(times: dict[str, Any]) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("words", nargs="*", default=[""])
-    words, rng = parser.parse_args().words, np.random.default_rng(0)
-    chosen = [contest for contest in contests(rng) if any(word in contest.name for word in words)]
-    if not chosen:
-        parser.error(f"no row's name holds any of {words}")
-    rows, ratios = zip(*(measure(contest, rng) for contest in chosen))
-    print_table("Value plus gradient under jit, float32", ["op", "first argument", "gradlib", "JAX", "ratio"], rows)
-    print(f"\n{sum(ratio <= LIMIT for ratio in ratios)} of {len(ratios)} ratios are at most {LIMIT}.")
-    without_jit()
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=["eager"], help="how to call every op")
+    options, rng = parser.parse_args(), np.random.default_rng(0)
+    if not any(word in name for word in options.words for name in twins(8)):
+        parser.error(f"no row's name holds any of {options.words}")
+    if chosen := [contest for contest in contests(rng) if any(word in contest.name for word in options.words)]:
+        rows, ratios = zip(*(measure(contest, rng) for contest in chosen))
+        print_table("Value plus gradient under jit, float32", ["op", "first argument", "gradlib", "JAX", "ratio"], rows)
+        print(f"\n{sum(ratio <= LIMIT for ratio in ratios)} of {len(ratios)} ratios are at most {LIMIT}.")
+    jax.config.update("jax_enable_x64", True)
+    for way in options.ways:
+        every_op(way, options.words)
     tracing()
 
 

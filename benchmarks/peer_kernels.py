@@ -34,21 +34,27 @@ def is_installed() -> bool:
 def bind(
     kernel: str, shapes: Sequence[Any], table: jax.Array, info: np.ndarray, inputs: Sequence[Any], sizes: Sequence[int]
 ) -> Callable[[], list[Any]]:
-    """A function that runs `kernel`, waits, and returns its outputs, which have `shapes` and are allocated once."""
+    """A function that allocates outputs of `shapes`, runs `kernel`, waits, and returns them."""
     device = "cpu" if jax.default_backend() == "cpu" else "gpu"
     name = f"tabulate_fusion_{kernel}_{device}"
     function = getattr(_library(device), f"_ZN6deepmd{len(name)}{name}I{table.dtype.char}EEv{_SIGNATURES[kernel]}")
     function.restype = None
-    empty = np.empty if device == "cpu" else jnp.zeros
-    outputs = [shape and empty(shape, table.dtype) for shape in shapes]
-    arrays = [*outputs, table, np.asarray(info, table.dtype), *inputs]  # even the CUDA kernels read info on the host
-    arguments = [*(ctypes.c_void_p(_address(array)) for array in arrays), *sizes]
+    arguments = [table, np.asarray(info, table.dtype), *inputs]  # even the CUDA kernels read info on the host
 
     def run() -> list[Any]:
-        function(*arguments)
-        return [array for array in arrays[: len(shapes)] if array is not None]
+        outputs = [shape and (_host_array if device == "cpu" else jnp.empty)(shape, table.dtype) for shape in shapes]
+        function(*(ctypes.c_void_p(_address(array)) for array in (*outputs, *arguments)), *sizes)
+        return [output for output in outputs if output is not None]
 
     return run
+
+
+def _host_array(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An array from plain `malloc`, like those of XLA. By default NumPy would also ask for huge pages."""
+    asked = np._core.multiarray._set_madvise_hugepage(False)  # type: ignore[attr-defined]
+    array = np.empty(shape, dtype)
+    np._core.multiarray._set_madvise_hugepage(asked)  # type: ignore[attr-defined]
+    return array
 
 
 @functools.cache
