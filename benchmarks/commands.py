@@ -1,4 +1,4 @@
-"""The time that each command takes from start to end: the first time, and again with its compiled code on disk."""
+"""The processor time of short commands: the first time, and again with their compiled code on disk."""
 
 import argparse
 import json
@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import ase
@@ -37,18 +36,23 @@ def write_inputs(folder: Path) -> Path:
 
 
 def seconds(words: str, folder: Path, checkout: Path, cache: Path) -> float:
-    """The time until the command ends, or until the trainer reports its first step."""
+    """The processor time until the command ends, or until the trainer reports its first step."""
     variables = {name: value for name, value in os.environ.items() if "_CACHE" not in name}
     variables |= {"XDG_CACHE_HOME": str(cache), "PYTHONPATH": os.pathsep.join([str(checkout), *sys.path[1:]])}
-    command, began = [sys.executable, "-m", "gradlib", *words.split()], time.perf_counter()
-    with subprocess.Popen(command, cwd=folder, env=variables, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout is not None
-        has_stepped = any(line.startswith("step 0") for line in process.stdout)
-        if not has_stepped and process.wait():
-            raise SystemExit(f"gradlib {words} failed")
-        elapsed = time.perf_counter() - began
-        process.terminate()
-    return elapsed
+    command, before, lines = [sys.executable, "-m", "gradlib", *words.split()], os.times(), []
+    with subprocess.Popen(
+        command, cwd=folder, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        for line in process.stdout or ():
+            lines.append(line)
+            if line.startswith("step 0"):
+                process.kill()
+                break
+        else:
+            if process.wait():
+                raise SystemExit(f"gradlib {words} failed:\n{''.join(lines)}")
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def main() -> None:
@@ -68,7 +72,7 @@ def main() -> None:
             compared = [text for each in before for text in (f"{each:.2f} s", f"{again / each:.2f}")]
             rows.append([name, f"{first:.2f} s", f"{again:.2f} s", *compared])
     header = ["command", "first", "repeated", *(["earlier version", "repeated over earlier"] if options.before else [])]
-    harness.print_table("The commands' start", header, rows)
+    harness.print_table("The commands' start, in processor time", header, rows)
 
 
 if __name__ == "__main__":
