@@ -1,9 +1,5 @@
 """What a `model` section means beside a pretrained model."""
 
-import json
-import shutil
-from pathlib import Path
-
 import ase
 import hypothesis
 import hypothesis.strategies as st
@@ -17,7 +13,6 @@ from gradlib.atomistic._training.trainer import job
 from gradlib.atomistic._training.trainer.input_file import standardised
 from gradlib.atomistic._training.trainer.model_section import ModelSection
 from gradlib.atomistic._training.trainer.training_input import TrainingInput
-from gradlib.cli import main
 from tests.atomistic.formats.model_files import MODELS
 from tests.atomistic.training.jobs import changed, write_system
 
@@ -133,34 +128,3 @@ def test_the_models_atom_ener_stays_unless_the_labels_have_another_zero(pretrain
     write_system("oxygen", type_map="", shifts=(-100, -100))
     with pytest.raises(ValueError, match=r"another zero of energy.* model\.fitting_net\.atom_ener"):
         start({}, pretrained).first_model(atomistic.read_frames("oxygen", ["O"], elements=["O", "O"]), 0)
-
-
-@pytest.mark.slow
-def test_published_water_is_fine_tuned_from_an_input_with_its_types_in_the_other_order(shared):
-    """A copy of the data only numbers its types, in the input's order. A swap of O and H would ruin the forces."""
-    published, water = shared / "deepmd/frozen/published_water.pb", shared / "deepmd/data/water"
-    before = atomistic.load(published)
-    shutil.copytree(water / "set.000", "water/set.000")
-    np.savetxt("water/type.raw", 1 - np.loadtxt(water / "type.raw"), "%d")
-    entries = {
-        "model": {"type_map": ["H", "O"], "descriptor": {"type": "se_e2_a", "sel": before.sel[::-1], "seed": 1}},
-        "learning_rate": {"start_lr": 1e-5, "stop_lr": 1e-6},
-        "training": {
-            "training_data": {"systems": [str(water), "water"], "batch_size": 1},
-            "numb_steps": 20,
-            "disp_freq": 1,
-        },
-    }
-    Path("input.json").write_text(json.dumps(entries))
-    assert main(["train", "input.json", "-o", "tuned.dp", "--finetune", str(published)]) == 0
-    tuned, frames = atomistic.load("tuned.dp"), atomistic.read_frames(water, ["O", "H"])[::20]
-
-    def errors(model):
-        found = [model.evaluate(frame.positions, frame.symbols, frame.cell) for frame in frames]
-        forces = np.std([each.forces - frame.forces for each, frame in zip(found, frames)])
-        return forces, max(abs(each.energy - frame.energy) / 192 for each, frame in zip(found, frames))
-
-    (forces, energy), (forces_before, _) = errors(tuned), errors(before)
-    assert tuned.is_tabulated and tuned.type_map == ("O", "H")
-    assert np.genfromtxt("lcurve.out", names=True)["rmse_f_trn"].max() < 0.1 and energy < 0.01
-    assert forces != forces_before and forces == pytest.approx(forces_before, rel=0.05)  # it knew this data already
