@@ -94,10 +94,12 @@ def test_any_width_and_number_of_axes_pass_the_self_check(model):
 
 
 @pytest.mark.slow
-def test_the_self_check_passes_the_gated_kernels_and_finds_a_wrong_gate(monkeypatch):
-    part = from_tree(model_tree("se_atten_v2", attn_layer=0, types=4, neuron=[35])).tabulated(1e-2, 0.8).core.parts[0]
+def test_the_self_check_passes_the_gated_kernels_and_finds_a_wrong_gate(pretend_card, monkeypatch):
+    pretend_card(is_checked=True)
+    tree = model_tree("se_atten_v2", attn_layer=0, types=4, neuron=[35], dtype="float32")
+    part = from_tree(tree).tabulated(1e-2, 0.8).core.parts[0]
     with in_an_emulated_warp():
-        fused_check.compare(part, atoms=4)
+        assert fused_check.kernels_work(part)
         gated = shared_memory._gated
         monkeypatch.setattr(shared_memory, "_gated", lambda *arguments: [gated(*arguments)[0], *arguments[-1][1:]])
         with pytest.raises(ArithmeticError, match="a slope differs"):

@@ -22,7 +22,8 @@ TOLERANCE = {"float64": 1e-9, "float32": 2e-5}
 @pytest.fixture(autouse=True)
 def kernels_wherever_they_compile():
     """They are not the default on every card that has them."""
-    with gradlib.use_implementation(None if cards.target_card().obstacle else "pallas_gpu"):
+    card = cards.target_card()
+    with gradlib.use_implementation(None if card.is_default or card.obstacle else "pallas_gpu"):
         yield
 
 

@@ -55,7 +55,7 @@ class Call(NamedTuple):
         (_, terms, width), gate = given["table"].shape, given.get("gate")
         weights = given["parts"][0] if "parts" in given else given.get("weights")
         components = given["y"].shape[1] if weights is None else weights.shape[2]
-        sizes = min(operands[0].shape[1], SLOTS), min(components, 16 + components % 8), min(width, 256 + width % 128)
+        sizes = min(operands[0].shape[1], SLOTS), min(components, 16 + components % 8), min(width, 2048 + width % 128)
         return cls(name, given["table"].dtype, orders, *sizes, terms, gate and gate.lift)
 
 

@@ -149,7 +149,7 @@ def checking_machine_code(capability, what, kernels):
             target, registers, spilled = (re.search(pattern, report.read_text())[1] for pattern in patterns)
             print(f"{target} {report.stem} ({what}): {registers} registers, {spilled} bytes spilled")
             assert target.removesuffix("a") == "sm_" + capability.replace(".", "")
-            assert spilled == "0" or os.environ.get("LOOK")
+            assert spilled == "0"
             # Warps run different numbers of atoms, so a barrier for the whole block inside a loop would hang.
             _, _, after_first_label = report.with_suffix(".ptx").read_text().partition("\n$L__BB")
             assert not re.search(r"bar(rier)?(\.cta)?\.sync", after_first_label)

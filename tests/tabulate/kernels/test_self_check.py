@@ -95,10 +95,10 @@ def test_the_check_is_of_the_kernel_that_the_call_needs(pretend_card, monkeypatc
     monkeypatch.setattr(self_check, "_compare", lambda call, atoms: calls.append(call))
     for name in "contract", "pull", "spread":  # only the choice matters here
         monkeypatch.setattr(gpu, name, self_check.kernel_of(self_check.xla_flat, name))
-    arguments = public.make_arguments(3, 40, 21, 1030, "float32", gated=True)
+    arguments = public.make_arguments(3, 40, 21, 2310, "float32", gated=True)
     for name in None, "pallas_gpu":
         public.lowered_for("cuda", jax.grad(public.contract_loss(name), (1, 2, 3)), *arguments)
-    sizes = {"slots": 37, "components": 21, "width": 262}
+    sizes = {"slots": 37, "components": 21, "width": 2054}
     assert sorted(calls) == [
         Call("contract", FLOAT32, (0,), lift=0, **sizes),
         Call("pull", FLOAT32, (0, 1), lift=0, **sizes),

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from gradlib import atomistic, use_implementation
 from gradlib.atomistic._api.loading import from_tree
+from gradlib.atomistic._runtime.tuning import GPU, tuned
 from gradlib.cli import main
 from gradlib.tabulate import default_implementation, lookup, segment_contract
 from tests.atomistic.mliap import computed
@@ -56,13 +57,14 @@ def test_ops_follow_the_choice_though_they_were_compiled_before(small):
 def test_a_block_inside_a_jitted_function_covers_its_derivatives(small, model, pretend_card, monkeypatch):
     monkeypatch.setenv("GRADLIB_IMPLEMENTATION", "pallas_gpu")
     pretend_card()
-    prepared, neighbors = model.prepared(), model.neighbors(*STRUCTURE)
 
     def both(x, positions):
         with use_implementation("xla"):
-            return public.contract_loss(None)(small[0], x, *small[2:]) + prepared.energy(positions, CELL, neighbors)
+            return public.contract_loss(None)(small[0], x, *small[2:]) + model.energy(positions, CELL, neighbors)
 
-    assert "mosaic_gpu" not in public.lowered_for("cuda", jax.grad(jax.jit(both), (0, 1)), small[1], POSITIONS)
+    with tuned(GPU):  # there the forces come from a rule of their own, and from the fused descriptor
+        neighbors = model.neighbors(*STRUCTURE)
+        assert "mosaic_gpu" not in public.lowered_for("cuda", jax.grad(jax.jit(both), (0, 1)), small[1], POSITIONS)
     assert "mosaic_gpu" in public.lowered_for("cuda", public.contract_loss(None), *small)
 
 
