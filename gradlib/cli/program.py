@@ -71,8 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _check_environment() -> None:
     """A misspelt backend must stop a command now, and not hours later when it first evaluates a table."""
-    if "GRADLIB_IMPLEMENTATION" in os.environ:  # or JAX would be imported before a command can refuse its arguments
-        importlib.import_module("gradlib._core.implementations").chosen_implementation()
+    from gradlib._core.implementations import chosen_implementation
+
+    chosen_implementation()
 
 
 class _Parser(argparse.ArgumentParser):
