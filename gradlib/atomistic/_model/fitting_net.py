@@ -46,7 +46,7 @@ class Fitting:
         self, features: Array, centres: Array, fparam: Array | None, aparam: Array | None, first_change: Any = None
     ) -> Array:
         """The net's outputs for a block: [atoms, outputs]. If each type has its own net, all must be of one type."""
-        network = self.networks[centres[0]]
+        network = self.networks.picked(centres[0])
         if self.has_last_bias:
             network = Networks((*network.layers[:-1], dataclasses.replace(network.layers[-1], b=None)))
         extras = [

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gradlib.atomistic._model.picked_weights import Picked, times
 from gradlib.atomistic._runtime.tracing import STATIC, pytree
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -72,7 +73,7 @@ class Layer(Trainable):
         return y
 
     def _product(self, x: Array) -> Array:
-        return x * _beside(x, self.w[0]) if len(self.w) == 1 else jnp.matmul(x, self.w, precision="highest")
+        return x * _beside(x, self.w[0]) if len(self.w) == 1 else times(x, self.w)
 
 
 @pytree
@@ -84,6 +85,12 @@ class Networks(Trainable):
 
     def __getitem__(self, index: int | Array) -> "Networks":
         return jax.tree.map(lambda weights: weights[0 if len(weights) == 1 else index], self)
+
+    def picked(self, index: Any) -> "Networks":
+        """The same as indexing, for calling only. Under `vmap`, the matrices are not copied for each lane."""
+        if self.count == 1 or not isinstance(index, jax.core.Tracer):
+            return self[index]
+        return jax.tree.map(lambda w: Picked(w, index) if w.ndim == 3 and w.shape[1] > 1 else w[index], self)
 
     def __call__(self, x: Array, first_change: Array | None = None) -> Array:
         x = self.layers[0](x, first_change)

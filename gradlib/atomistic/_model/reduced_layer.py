@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from gradlib.atomistic._model.network import Layer
+from gradlib.atomistic._model.picked_weights import times
 from gradlib.atomistic._runtime.tracing import STATIC, pytree
 
 
@@ -41,5 +42,5 @@ class ReducedLayer(Layer):
         for use, w in (Use.FULL, self.w), (Use.FLOAT32, self.small_w):
             if len(w):
                 inputs = jnp.concatenate([run for run, own in zip(runs, self.uses) if own == use], axis=-1)
-                terms.append(jnp.matmul(inputs.astype(w.dtype), w, precision="highest").astype(x.dtype))
+                terms.append(times(inputs.astype(w.dtype), w).astype(x.dtype))
         return sum(terms[1:], terms[0])

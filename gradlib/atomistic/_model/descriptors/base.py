@@ -153,9 +153,10 @@ class Descriptor:
         return jax.tree.leaves((self.embedding, self.table))[0].dtype
 
     def lookup(self, which: Any, x: Array, outputs: slice | None = None) -> Array:
-        """Curve `which` at `x`: [..., M]. With a table, `which` may differ from slot to slot."""
+        """Curve `which` at `x`: [..., M]. `which` may differ from slot to slot."""
         if self.table is None:
-            return at_scalar(self.curves[which], x)[..., outputs or slice(None)]
+            values = self._of_pooled(which, x) if np.ndim(which) else at_scalar(self.curves[which], x)
+            return values[..., outputs or slice(None)]
         values = tabulate.lookup(_columns(self.table, outputs), x, which=jnp.asarray(which, jnp.int32))
         return self._from_own_basis(which, values)
 
@@ -169,6 +170,10 @@ class Descriptor:
         table = _columns(self.table, outputs)
         sums = tabulate.contract(table, x, weights, gate=gate, which=jnp.asarray(which, jnp.int32))
         return self._from_own_basis(which, sums)
+
+    def _of_pooled(self, which: Array, x: Array) -> Array:
+        of_slots = jax.vmap(lambda which, x: at_scalar(self.embedding.picked(which), x))
+        return of_slots(jnp.broadcast_to(which, x.shape).ravel(), x.ravel()).reshape(*x.shape, self.width)
 
     def _from_own_basis(self, which: Any, coordinates: Array) -> Array:
         if self.table_bases is None:

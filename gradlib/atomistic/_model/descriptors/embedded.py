@@ -40,6 +40,14 @@ class Embedded(Descriptor):
         return self.settings.type_count <= FEW_TYPES
 
     @property
+    def takes_pooled_slots(self) -> bool:
+        return not self.has_few_types
+
+    @property
+    def takes_table_bases(self) -> bool:
+        return self.has_few_types
+
+    @property
     def is_isotropic(self) -> bool:
         """A file may scale the three directions differently, although training never does."""
         return not np.ptp(np.asarray(self.deviation)[:, 1:], axis=1).any()

@@ -48,10 +48,6 @@ class Gated(Embedded):
         return self.gate is not None or self.stored_gates is not None
 
     @property
-    def takes_pooled_slots(self) -> bool:
-        return not self.has_few_types  # with few, a gate for each segment is cheaper than a gate for each slot
-
-    @property
     def width(self) -> int:
         return super().width if self.projection is None else self.projection.shape[-1]
 
@@ -67,7 +63,7 @@ class Gated(Embedded):
 
     @property
     def takes_table_bases(self) -> bool:
-        return self.is_stripped
+        return super().takes_table_bases and self.is_stripped
 
     def projected(self, sums: Array) -> Array:
         return sums if self.projection is None else jnp.matmul(sums, self.projection, precision="highest")

@@ -58,14 +58,10 @@ class SeE2A(Embedded):
 
     @property
     def takes_pooled_slots(self) -> bool:
-        return self.table is not None and self.table_bases is None
+        return super().takes_pooled_slots or (self.table is not None and self.table_bases is None)
 
     def output_factors(self) -> np.ndarray:
         return np.ones((1, self.width))
-
-    @property
-    def takes_table_bases(self) -> bool:
-        return self.has_few_types
 
     @property
     def features_per_output(self) -> int:

@@ -30,18 +30,19 @@ class SeE3(Embedded):
     )
 
     def features(self, slots: Environment, centres: Array) -> Array:
-        sel, keys = self.settings.sel, self.network_keys(self.settings)
+        sel, numbers = np.maximum(self.settings.sel, 1), np.zeros((self.settings.type_count,) * 2, np.int32)
+        for number, (a, b) in enumerate(self.network_keys(self.settings)):
+            numbers[a, b] = numbers[b, a] = number
         total = jnp.zeros((len(centres), self.size), slots.padded.dtype)
         for a, b, q, weights, _ in angular.angles(self.settings, slots):
-            total += self.contract(keys.index((a, b)), q, weights)[:, 0] / (sel[a] * sel[b])
+            # Pooled slots give each pair in both orders, but a pair of two types counts only once.
+            divisors = np.outer(sel, sel) * (2 - np.eye(len(sel)) if np.ndim(a) else 1)
+            which, scale = (jnp.asarray(table)[a, b] for table in (numbers, (1 / divisors).astype(total.dtype)))
+            total += self.contract(which, q, weights * scale[..., None])[:, 0]
         return total
 
     def output_factors(self) -> np.ndarray:
         return np.ones((1, self.width))
-
-    @property
-    def takes_table_bases(self) -> bool:
-        return True
 
     @staticmethod
     def network_keys(settings: Settings) -> list[tuple[int, ...]]:

@@ -55,14 +55,10 @@ class SeR(Embedded):
 
     @property
     def takes_pooled_slots(self) -> bool:
-        return self.table is not None and self.table_bases is None
+        return super().takes_pooled_slots or (self.table is not None and self.table_bases is None)
 
     def output_factors(self) -> np.ndarray:
         return np.ones((1, self.width))
-
-    @property
-    def takes_table_bases(self) -> bool:
-        return self.has_few_types
 
     @classmethod
     def random_node(
