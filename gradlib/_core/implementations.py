@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypeVar, get_args
 
 import jax
 
 from gradlib._core.arguments import one_of
 
+T = TypeVar("T")
 Implementation = Literal["xla", "pallas_gpu", "pallas_tpu"]
 _NAMES = (None, *get_args(Implementation))
 
@@ -51,3 +52,14 @@ def _block(implementation: Implementation | None) -> Iterator[None]:
     is_in_force = implementation == chosen_implementation()  # then nothing needs to be compiled again
     with contextlib.nullcontext() if is_in_force else _of_block((implementation,)):
         yield
+
+
+def keeping_implementation(rule: Callable[..., T]) -> Callable[..., T]:
+    """`rule` under the present choice. JAX may trace a derivative's rule after the user's block has ended."""
+    implementation = chosen_implementation()
+
+    def kept(*arguments: Any) -> T:
+        with use_implementation(implementation):
+            return rule(*arguments)
+
+    return kept

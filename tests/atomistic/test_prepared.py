@@ -1,6 +1,7 @@
 """What is done for speed changes no number: prepared models, pooled slots and packed structures."""
 
 import ase
+import ase.build
 import jax
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from gradlib import atomistic
 from gradlib.atomistic._api.loading import from_tree
 from tests.atomistic import oracle
 from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
+from tests.quick import slow_unless
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
 
@@ -99,14 +101,38 @@ def test_a_run_that_comes_to_exceed_sel_drops_the_farthest_like_any_other(model)
     np.testing.assert_allclose(found, want, rtol=0, atol=1e-8)
 
 
-def test_other_elements_compile_nothing(compilations):
-    tree = model_tree("se_atten_v2", types=5, neuron=[2])
+@pytest.mark.parametrize("kind", slow_unless(["se_e2_a"], ["se_e2_a", "se_r", "se_e3", "se_atten_v2"]))
+def test_other_elements_compile_nothing_even_without_tables(kind, compilations):
+    tree = model_tree(kind, types=5, neuron=[2, 4], exclude_types=[[0, 1]])
     model, (positions, types, cell) = from_tree(tree), random_structure()
     model.evaluate(positions, types, cell)
     compilations.clear()
     for others in types + 1, 4 * types, np.arange(7) % 5:
         assert_like_oracle(model.evaluate(positions, others, cell), tree, positions, others, cell, 1e-12)
     assert not compilations
+
+
+@pytest.mark.parametrize("skin", [0, pytest.param(0.5, marks=pytest.mark.slow)])
+def test_structures_of_many_sizes_and_densities_share_two_compilations(skin, compilations):
+    tree = model_tree("se_r", types=1, rcut=6.0, sel=[200], neuron=[2], fitting={"neuron": [3]})
+    calculator, rng = atomistic.Calculator(from_tree(tree), skin=skin), np.random.default_rng(0)
+    cells = [ase.build.bulk(SYMBOLS[0], "sc", a=a).repeat(n) for a, n in [(5, 1), (2.2, 2), (3, 4), (2.3, 4), (3, 1)]]
+    compilations.clear()
+    for atoms in cells:
+        atoms.positions += rng.normal(0, 0.05, atoms.positions.shape)
+        found = calculator.get_property("energies", atoms)
+    np.testing.assert_allclose(found, oracle.atomic_energies(tree, atoms.positions, [0], atoms.cell.array), atol=1e-12)
+    assert len(compilations) == 2 + bool(skin)  # with a skin, the first structure may be the start of dynamics
+
+
+def test_a_molecule_needs_no_search(model, host_searches):
+    for count in 1, 2, 7:
+        positions, types, _ = random_structure(count, edge=4.4)
+        atoms = as_atoms(positions, types, None)
+        assert_like_oracle(model.evaluate(atoms), TREE, positions, types, None, **atoms.info)
+    assert not host_searches
+    with pytest.raises(ValueError, match="atoms 1 and 2 coincide"):
+        model.evaluate(as_atoms(positions[[0, 1, 1]], types[:3], None))
 
 
 def test_evaluate_many_gives_each_structure_its_own_results(model, tune):

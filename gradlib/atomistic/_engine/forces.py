@@ -11,7 +11,7 @@ from gradlib.atomistic._engine import diagnostics
 from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.runner import Run, Runner, block_jit, require_finite
 from gradlib.atomistic._engine.sites import Inputs, gather
-from gradlib.atomistic._engine.sources import GivenPairs, ListSource, PairSource
+from gradlib.atomistic._engine.sources import BlockSource, GivenPairs, ListSource, MoleculeSource, PairSource
 from gradlib.atomistic._engine.sums import Sums, add_blocks
 from gradlib.atomistic._neighbors import building, staleness
 from gradlib.atomistic._neighbors.building import Search
@@ -50,6 +50,7 @@ class Evaluator:
     def __init__(self, model: LocalModel, skin: float = 0.0) -> None:
         self._model, self._skin, self._runner = model, skin, Runner(model)
         self._neighbors: ListRecord | None = None
+        self._has_seen_others = False
 
     def __call__(self, structure: Structure) -> Evaluation:
         return evaluation(*self.totals(structure, "total"))
@@ -64,9 +65,9 @@ class Evaluator:
         searched = functools.cache(lambda: search or building.search_for_host(structure, model.list_spec, self._skin))
         parts: list[Sums] = []
 
-        def compute(run: Run[ListSource], atoms: np.ndarray) -> np.ndarray:
+        def compute(run: Run[BlockSource], atoms: np.ndarray) -> np.ndarray:
             source, start = run.source, functools.partial(no_sums, model, len(run.source.inputs.positions), virial)
-            if isinstance(source.blocks.index, np.ndarray) or len(atoms) < n:
+            if not isinstance(source, ListSource) or isinstance(source.blocks.index, np.ndarray) or len(atoms) < n:
                 parts.append(run.fold(_add_block, atoms, start))
             else:  # the list is on a GPU, which takes all blocks in one call
                 with jax.enable_x64(True):
@@ -81,12 +82,18 @@ class Evaluator:
         require_finite(model, values, gradient)
         return values, gradient, sums.atomic_virials[:n] if virial == "by neighbor" else sums.virial
 
-    def _source(self, structure: Structure, searched: Callable[[], Search], pooled: bool) -> ListSource:
+    def _source(self, structure: Structure, searched: Callable[[], Search], pooled: bool) -> BlockSource:
         kept, spec = self._neighbors, self._model.list_spec
+        if MoleculeSource.takes(structure):
+            return MoleculeSource(structure, spec, pooled=pooled)
         if kept is None or (kept.layout.is_pooled and not pooled) or not staleness.can_reuse(kept, structure):
             if pooled and spec.has_sel_by_type:  # or the first run would compile for slots that cannot be used
                 pooled = not diagnostics.compare_with_sel(spec, searched().counts(0.0), structure.types, np)[1].any()
-            kept = self._neighbors = building.for_host(searched(), self._skin, pooled=pooled)
+            self._has_seen_others |= kept is not None and not staleness.has_atoms_of(kept, structure)
+            is_one_of_many = self._has_seen_others or not self._skin  # or else this is dynamics
+            kept = self._neighbors = building.for_host(
+                searched(), self._skin, pooled=pooled, is_one_of_many=is_one_of_many
+            )
         return ListSource(structure, kept)
 
 

@@ -37,18 +37,22 @@ def hessian_blocks(
     block: Blocks,
     moved: Array,
     arrange: Callable[[Array], Array] = lambda changes: changes,
+    *,
+    one_by_one: bool = False,
 ) -> Array:
     """The same, a few atoms at a time. It stops at the padding, where `moved` is -1 for all centres.
 
     `arrange` may change all axes of the result but the first. It is applied to each step, so padding costs nothing.
+    `one_by_one` is for very few moved atoms, which do not repay what a model's own `site_hessian` works out first.
     """
-    site_hessian = model.site_hessian(layout, sites)
+    site_hessian = (LocalModel if one_by_one else type(model)).site_hessian(model, layout, sites)
+    together = 1 if one_by_one else MOVED_TOGETHER
 
     def add(step: Array, found: Array) -> Array:
-        some = jax.lax.dynamic_slice_in_dim(moved, step * MOVED_TOGETHER, MOVED_TOGETHER)
+        some = jax.lax.dynamic_slice_in_dim(moved, step * together, together)
         changes = arrange(along_moves(site_hessian, block, some, model.dtype))
-        return jax.lax.dynamic_update_slice_in_dim(found, changes, step * MOVED_TOGETHER, 0)
+        return jax.lax.dynamic_update_slice_in_dim(found, changes, step * together, 0)
 
     result = jax.eval_shape(arrange, jax.ShapeDtypeStruct((len(moved), 3, *block.index.shape[1:], 3), model.dtype))
-    steps = (moved[::MOVED_TOGETHER] >= 0).any(1).sum()
+    steps = (moved[::together] >= 0).any(1).sum()
     return jax.lax.fori_loop(0, steps, add, jnp.zeros(result.shape, result.dtype))

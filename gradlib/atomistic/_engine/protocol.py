@@ -1,5 +1,7 @@
 """All that the engine asks of a model."""
 
+import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +13,7 @@ from jax import Array
 from gradlib.atomistic._neighbors.layout import Layout, ListSpec
 from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._runtime.forks import jax_can_run
+from gradlib.atomistic._runtime.signature import Signature
 
 
 class Sites(NamedTuple):
@@ -41,12 +44,20 @@ class HessianFactors(NamedTuple):
     """[size, slots, 3, 3]"""
 
 
-class Variant(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Variant:
     """One way to evaluate a model on the host."""
 
     model: "LocalModel"
     by_type: Sequence["LocalModel"] = ()
     """Optional: for each type, a faster model that is right for blocks of that type."""
+
+    def for_type(self, centre_type: int) -> "LocalModel":
+        return self.by_type[centre_type] if self.by_type else self.model
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        return Signature.of(self.for_type(0))
 
 
 class LocalModel:
@@ -107,6 +118,11 @@ class LocalModel:
         return jax.linearize(
             lambda d: self.pair_gradients(layout, sites._replace(vectors=d[None]))[1][0], sites.vectors[0]
         )[1]
+
+    @property
+    def has_quick_site_hessian(self) -> bool:
+        """Whether `site_hessian` beats JAX's own derivative along many directions. Its map must then be symmetric."""
+        return False
 
     def hessian_factors(self, layout: Layout, sites: Sites) -> HessianFactors:
         """The matrix of `site_hessian`, for a model that `has_hessian_factors`."""

@@ -21,6 +21,7 @@ from gradlib.atomistic._neighbors import building
 from gradlib.atomistic._neighbors.host_search import HostSearch
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.structure import Structure, padded
+from gradlib.atomistic._runtime.signature import Signature
 from gradlib.atomistic._runtime.threads import fold_in_parallel, in_parallel
 from gradlib.atomistic._runtime.tracing import broadcasting
 from gradlib.atomistic._runtime.tuning import tuning
@@ -52,7 +53,7 @@ class Run(Generic[S]):
 
     def __init__(self, variant: Variant, source: S, threads: int | None = None) -> None:
         self.model, self.source, self._threads = variant.model, source, threads
-        self._by_type = variant.by_type or [variant.model]
+        self._variant = variant
 
     def map(
         self, kernel: Any, centres: np.ndarray, *lists: np.ndarray, size: int = 0, progress: Progress | None = None
@@ -86,13 +87,13 @@ class Run(Generic[S]):
             return self._call(functions[task[1]], self.source.block(centres[task[0]], task[1])[0], total, *shared)
 
         functions = self._compile(kernel, centres, 0, lambda _: [start(), *shared])
-        totals = jax.device_get(fold_in_parallel(add, self._tasks(centres, max(functions), min(functions)), start))
-        return functools.reduce(functools.partial(jax.tree.map, np.add), totals)
+        totals = fold_in_parallel(add, self._tasks(centres, max(functions), min(functions)), start)
+        return jax.tree.map(lambda *parts: functools.reduce(np.add, map(np.asarray, parts)), *totals)
 
     def _tasks(self, centres: np.ndarray, large: int, small: int) -> list[tuple[np.ndarray, int]]:
         """For each block, the places of its atoms in `centres`, and its size."""
         types, tasks = self.source.types[centres] * self.source.layout.one_type_per_block, []
-        for own in (np.flatnonzero(types == t) for t in np.unique(types)):
+        for own in (np.flatnonzero(types == t) for t in np.flatnonzero(np.bincount(types))):
             while len(own):
                 size = large if len(own) > large - small else small
                 tasks.append((own[:size], size))
@@ -103,10 +104,9 @@ class Run(Generic[S]):
         """The kernel for each size of block. Both sizes are compiled at once, so that no later step has to wait."""
 
         def compiled(size: int) -> tuple[Any, int]:
-            example = self._by_type[0], self.source.inputs, self.source.block(centres[:1], size)[0], *arguments(size)
-            leaves, structure = jax.tree.flatten(example)
-            types = tuple((leaf.shape, leaf.dtype, getattr(leaf, "sharding", None)) for leaf in leaves)
-            return _compiled(kernel, self.source.layout, structure, types, (tuning(), chosen_implementation()))
+            others = Signature.of((self.source.inputs, self.source.block(centres[:1], size)[0], *arguments(size)))
+            settings = tuning(), chosen_implementation()
+            return _compiled(kernel, self.source.layout, self._variant.signature, others, settings)
 
         large, small = (size, size) if size else self.source.block_sizes(len(centres))
         if not size:
@@ -122,17 +122,16 @@ class Run(Generic[S]):
             large = small = max(_LEAST_BLOCK, large // 2 ** math.ceil(math.log2(excess)))
 
     def _call(self, function: Any, block: Blocks, *arguments: Any) -> Any:
-        model = self._by_type[block.types[0, 0] % len(self._by_type)]
+        model = self._variant.for_type(block.types[0, 0])
         with jax.enable_x64(True):  # JAX keeps this setting for each thread
             return jax.block_until_ready(function(model, self.source.inputs, block, *arguments))
 
 
 @functools.lru_cache(64)  # JAX's own caches take milliseconds to answer, which is much of a step of dynamics
-def _compiled(kernel: Any, layout: Layout, structure: Any, types: tuple[Any, ...], settings: Any) -> tuple[Any, int]:
+def _compiled(kernel: Any, layout: Layout, model: Signature, others: Signature, settings: Any) -> tuple[Any, int]:
     """`settings` are those that the kernel reads while it is traced. They only tell the cache's entries apart."""
-    leaves = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype, sharding in types]
     with jax.enable_x64(True):
-        compiled = kernel.lower(layout, *jax.tree.unflatten(structure, leaves)).compile()
+        compiled = kernel.lower(layout, model.placeholders(), *others.placeholders()).compile()
     return compiled, compiled.memory_analysis().temp_size_in_bytes
 
 
@@ -164,7 +163,8 @@ class Runner:
             found = Diagnostics.from_columns(compute(run, atoms)[atoms])
             if is_first:
                 diagnostics.report(model, found)
-                self._usual, self._exceeded_sel = self._covering(np.median(found.closest)), found.exceeds_sel.any()
+                median = np.sort(found.closest)[(len(atoms) - 1) // 2]
+                self._usual, self._exceeded_sel = self._covering(median), found.exceeds_sel.any()
             retry = needs_retry(model, run.source.layout, found)
             if found.too_close[retry].any() and number + 1 < len(self._variants):
                 number = max(number + 1, self._covering(found.closest[retry].min()))

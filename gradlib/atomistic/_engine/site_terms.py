@@ -21,6 +21,8 @@ from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._runtime.tuning import tuning
 
 _MANY_CENTRES = 512
+_FEW_MOVED = 8  # up to so many moved atoms around a centre, plain derivatives are faster
+_BLOCK_FOR_FEW = 8  # those need less memory, so their blocks are larger by this factor
 _FACTOR_STEP = 8  # the number of places is rounded up to this, so that similar structures share a compilation
 _LEAST_SHARE_FOR_FACTORS = 0.5  # of the neighbours. If fewer atoms have to move, moving them is faster
 
@@ -47,9 +49,17 @@ def by_atoms(run: Run[ListSource], wanted: np.ndarray, progress: Progress | None
             rows = slice(None) if len(wanted) == len(atoms) else is_wanted[own]
             yield Term(own[rows], own, blocks[rows])
         return
-    centres = centres[np.argsort(-counts[centres] // MOVED_TOGETHER, kind="stable")]  # a block's steps are equally many
-    moved = _in_whole_steps(coupled[centres], MOVED_TOGETHER)
-    for done in run.map(_moving_atoms, centres, moved, size=_block_size(run, centres), progress=progress):
+    centres = centres[np.argsort(-counts[centres], kind="stable")]  # so that a block's atoms need equally many steps
+    size = run.model.list_spec.scaled(_BLOCK_FOR_FEW * tuning().hessian_block)
+    if counts.max() <= _FEW_MOVED and len(centres) >= 2 * size:
+        kernel, moved = _moving_few_atoms, _in_whole_steps(coupled[centres, :_FEW_MOVED], _FEW_MOVED)
+    else:
+        kernel, moved, size = (
+            _moving_atoms,
+            _in_whole_steps(coupled[centres], MOVED_TOGETHER),
+            _block_size(run, centres),
+        )
+    for done in run.map(kernel, centres, moved, size=size, progress=progress):
         for place, centre in enumerate(centres[done.entries]):
             count, columns = counts[centre], np.flatnonzero(atoms[centre] >= 0)
             filled = slice(len(columns)) if columns[-1] < len(columns) else columns
@@ -94,6 +104,11 @@ def _block_size(run: Run[ListSource], centres: np.ndarray) -> int:
 def _moving_atoms(layout: Layout, model: LocalModel, inputs: Inputs, block: Blocks, moved: Array) -> Array:
     """[len(moved), size, 1 + slots, 3, 3], for the atoms `moved` [count, size], whose images move with them."""
     return hessian_blocks(layout, model, gather(inputs, block, model.dtype), block, moved, _as_blocks)
+
+
+@block_jit
+def _moving_few_atoms(layout: Layout, model: LocalModel, inputs: Inputs, block: Blocks, moved: Array) -> Array:
+    return hessian_blocks(layout, model, gather(inputs, block, model.dtype), block, moved, _as_blocks, one_by_one=True)
 
 
 @block_jit

@@ -9,8 +9,9 @@ from gradlib.atomistic._engine.sites import Inputs
 from gradlib.atomistic._neighbors import shapes
 from gradlib.atomistic._neighbors.host_search import pairs_in_slots
 from gradlib.atomistic._neighbors.layout import Blocks, Layout, ListSpec
-from gradlib.atomistic._neighbors.pairs import REACH, Pairs
+from gradlib.atomistic._neighbors.pairs import REACH, Pairs, are_apart
 from gradlib.atomistic._neighbors.record import ListRecord
+from gradlib.atomistic._neighbors.slots import spans
 from gradlib.atomistic._neighbors.structure import Structure, padded
 from gradlib.atomistic._runtime.tuning import tuning
 
@@ -33,13 +34,8 @@ class ListSource:
     def __init__(self, structure: Structure, neighbors: ListRecord) -> None:
         self.layout, self.types, self.blocks = neighbors.layout, structure.types, neighbors.blocks
         length = len(neighbors.types)
-        positions, fparam, aparam = (
-            padded(x, length) if x is not None and x.ndim > 1 else x
-            for x in (structure.positions, structure.fparam, structure.aparam)
-        )
-        types = neighbors.types if self.layout.is_pooled else None
         with jax.enable_x64(True):
-            self.inputs = jax.device_put(Inputs(positions, structure.cell, fparam, aparam, types))
+            self.inputs = jax.device_put(_inputs(structure, length, self.layout.is_pooled))
         self._no_atom, self._rows = length, np.zeros(length + 1, np.intp)
         self._rows[self.blocks.atoms.ravel()] = np.arange(self.blocks.atoms.size)
 
@@ -72,6 +68,44 @@ class ListSource:
 
     def _rows_of(self, array: Any, atoms: np.ndarray) -> np.ndarray:
         return np.asarray(array[np.divmod(self._rows[atoms], array.shape[1])])
+
+
+class MoleculeSource:
+    """A few atoms with no cell. Each has all the others in its slots, which is quicker than any search."""
+
+    def __init__(self, structure: Structure, spec: ListSpec, *, pooled: bool) -> None:
+        self.types, length = structure.types, shapes.MOST_IN_MOLECULE
+        segment_of = structure.types * (not pooled)
+        widths = shapes.molecule_slots(np.bincount(segment_of, minlength=1 if pooled else len(spec.type_map)))
+        self.layout, self.inputs = spec.layout([widths] * len(spec.cutoffs)), _inputs(structure, length, pooled)
+        self._slots = np.full(sum(widths), length, np.int32)
+        for segment, span in enumerate(spans(widths)):
+            members = np.flatnonzero(segment_of == segment)
+            self._slots[span][: len(members)] = members
+
+    @staticmethod
+    def takes(structure: Structure) -> bool:
+        is_small = 0 < len(structure.types) <= shapes.MOST_IN_MOLECULE and not any(structure.pbc)
+        return is_small and are_apart(structure.positions)
+
+    def block(self, atoms: np.ndarray, size: int) -> tuple[Blocks, np.ndarray]:
+        no_atom = np.int32(shapes.MOST_IN_MOLECULE)
+        own = padded(atoms.astype(np.int32), size, no_atom)[:, None]
+        index = np.where((own == self._slots) | (own == no_atom), no_atom, self._slots)
+        types = self.types[padded(atoms, size, atoms[0])]
+        return Blocks(own.T, types[None], index[None], np.zeros((1, *index.shape, 3), np.int32)), index
+
+    def block_sizes(self, atoms: int) -> tuple[int, int]:
+        return tuning().molecule_block, tuning().molecule_block
+
+
+def _inputs(structure: Structure, length: int, pooled: bool) -> Inputs:
+    """In NumPy arrays, padded to `length` atoms."""
+    positions, fparam, aparam = (
+        padded(x, length) if x is not None and x.ndim > 1 else x
+        for x in (structure.positions, structure.fparam, structure.aparam)
+    )
+    return Inputs(positions, structure.cell, fparam, aparam, padded(structure.types, length) if pooled else None)
 
 
 class GivenPairs(NamedTuple):

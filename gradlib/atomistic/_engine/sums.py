@@ -1,14 +1,15 @@
 """Forces and virials as sums of pair gradients. `grad(energy)`, training and the host functions all use this."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from gradlib.atomistic._engine import diagnostics
+from gradlib.atomistic._engine import diagnostics, many_directions
 from gradlib.atomistic._engine.diagnostics import Diagnostics
-from gradlib.atomistic._engine.protocol import LocalModel
+from gradlib.atomistic._engine.protocol import LocalModel, Sites
 from gradlib.atomistic._engine.scanning import fold_blocks
 from gradlib.atomistic._engine.sites import Inputs, gather, nan_if_too_close, on_fastest
 from gradlib.atomistic._neighbors.lattice import outer_sum
@@ -37,18 +38,29 @@ def needs_retry(model: LocalModel, layout: Layout, found: Diagnostics) -> Any:
     return (found.too_close & (not model.extrapolation_warning)) | (found.exceeds_sel & needs_segments)
 
 
-def add_blocks(layout: Layout, model: LocalModel, inputs: Inputs, blocks: Blocks, sums: Sums) -> Sums:
-    """`sums` with the atoms of `blocks` added. It takes one pass, which stores nothing and computes nothing twice."""
-    variants = model.traced_variants(1)
-    return fold_blocks(
-        lambda sums, group: _add_group(layout, variants, inputs, sums, group), sums, model, inputs, blocks
-    )
+def add_blocks(
+    layout: Layout, model: LocalModel, inputs: Inputs, blocks: Blocks, sums: Sums, *, for_hessians: bool = False
+) -> Sums:
+    """`sums` with the atoms of `blocks` added. It takes one pass, which stores nothing and computes nothing twice.
+
+    With `for_hessians`, it takes longer to trace, and its derivative along many directions is quick.
+    """
+    add = functools.partial(_add_group, layout, model.traced_variants(1), inputs, for_hessians)
+    return fold_blocks(add, sums, model, inputs, blocks)
 
 
-def _add_group(layout: Layout, variants: Sequence[LocalModel], inputs: Inputs, sums: Sums, group: Blocks) -> Sums:
+def _add_group(
+    layout: Layout, variants: Sequence[LocalModel], inputs: Inputs, for_hessians: bool, sums: Sums, group: Blocks
+) -> Sums:
     model, dtype = variants[-1], inputs.positions.dtype
     sites = gather(inputs, group, model.dtype)
-    found = on_fastest(variants, lambda variant, sites: list(variant.pair_gradients(layout, sites)), layout, sites)
+
+    def compute(variant: LocalModel, sites: Sites) -> list[Any]:
+        if for_hessians and model.has_quick_site_hessian:
+            return many_directions.pair_gradients(layout, model, variant, sites)
+        return list(variant.pair_gradients(layout, sites))
+
+    found = on_fastest(variants, compute, layout, sites)
     values, gradients = (array.astype(dtype) for array in found)
     if sums.diagnostics is None:
         values = nan_if_too_close(values, model, layout, sites)

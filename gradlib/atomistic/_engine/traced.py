@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from gradlib._core.implementations import chosen_implementation, use_implementation
+from gradlib._core.implementations import keeping_implementation
 from gradlib._core.tangents import jvp_of_moving, moving_leaves
 from gradlib.atomistic._engine import diagnostics
 from gradlib.atomistic._engine.diagnostics import Diagnostics
@@ -23,7 +23,6 @@ from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.record import ListRecord
 from gradlib.atomistic._neighbors.sharding import over_blocks, with_auto_axes
 from gradlib.atomistic._runtime.tracing import broadcasting, exportable, nan_unless
-from gradlib.atomistic._runtime.tuning import tuning
 
 T = TypeVar("T")
 
@@ -63,11 +62,7 @@ def energy(model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> Array:
         return jnp.zeros((), dtype)
 
     def share(blocks: Blocks, model: LocalModel, inputs: Inputs) -> tuple[None, Array]:
-        is_small = blocks.atoms.size * model.list_spec.scratch_factor <= tuning().one_step
-        has_one_variant = len(model.traced_variants(1)) == 1  # `grad` would store the values of both sides of a `cond`
-        return None, (_summed if is_small and has_one_variant else _summed_with_forces)(
-            neighbors.layout, model, inputs, blocks
-        )
+        return None, _summed_with_forces(neighbors.layout, model, inputs, blocks)
 
     counts = (neighbors.types == jnp.arange(len(model.type_map), dtype=jnp.int32)[:, None]).sum(1).astype(dtype)
     total = over_blocks(share, neighbors, model, inputs)[1] + (counts * model.offsets(dtype, jnp)).sum()
@@ -168,19 +163,14 @@ def _summed_jvp(layout: Layout, primals: Any, tangents: Any) -> tuple[Array, Arr
         leaves, structure = jax.tree.flatten((model, inputs))
         moving = moving_leaves((model, inputs), tangents[:2])
         return jvp_of_moving(lambda *leaves: _summed(layout, *structure.unflatten(leaves), blocks), leaves, moving)
-    sums = add_blocks(layout, model, inputs, blocks, _no_sums(inputs)._replace(by_cell=jnp.zeros_like(inputs.cell)))
+    start = _no_sums(inputs)._replace(by_cell=jnp.zeros_like(inputs.cell))
+    sums = add_blocks(layout, model, inputs, blocks, start, for_hessians=True)
     pairs = (sums.by_position, tangents[1].positions), (sums.by_cell, tangents[1].cell)
     terms = [(gradient * tangent).sum() for gradient, tangent in pairs if not isinstance(tangent, SymbolicZero)]
     return sums.values, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(sums.values)
 
 
 def _summed_with_forces(layout: Layout, model: LocalModel, inputs: Inputs, blocks: Blocks) -> Array:
-    implementation = chosen_implementation()
-
-    def rule(*arguments: Any) -> tuple[Array, Array]:
-        with use_implementation(implementation):  # JAX may trace the rule after the user's block has ended
-            return _summed_jvp(*arguments)
-
     summed = jax.custom_jvp(_summed, nondiff_argnums=(0,))
-    summed.defjvp(rule, symbolic_zeros=True)
+    summed.defjvp(keeping_implementation(_summed_jvp), symbolic_zeros=True)
     return summed(layout, model, inputs, blocks)

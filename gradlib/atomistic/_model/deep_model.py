@@ -1,6 +1,7 @@
 """A DeePMD model as the engine sees it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -44,7 +45,7 @@ class DeepModel(Model, LocalModel):
             source.remembered(each)
         super().__setstate__(state)
 
-    @property
+    @functools.cached_property
     def list_spec(self) -> ListSpec:
         every = [part.settings for part in self.parts]
         unseen = [{(min(pair), max(pair)) for pair in each.exclude_types + each.pair_exclude_types} for each in every]
@@ -79,6 +80,10 @@ class DeepModel(Model, LocalModel):
         if self.fitting.networks.layers[0].skip:  # the short cut needs all features to go through the first layer
             return super().site_hessian(layout, sites)
         return site_hessian(self, layout, sites)
+
+    @property
+    def has_quick_site_hessian(self) -> bool:
+        return True
 
     def hessian_factors(self, layout: Layout, sites: Sites) -> HessianFactors:
         return hessian_factors(self, layout, sites)

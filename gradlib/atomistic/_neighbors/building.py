@@ -72,10 +72,12 @@ def search_for_host(structure: Structure, spec: ListSpec, skin: float) -> Search
     return _search(structure, spec, skin, shapes.device_length(n) if n >= tuning().evaluates_on_device else None)
 
 
-def for_host(search: Search, skin: float, *, pooled: bool) -> Neighbors:
+def for_host(search: Search, skin: float, *, pooled: bool, is_one_of_many: bool = False) -> Neighbors:
     """A list in one of few shapes, so that structures share their compilations."""
     n, spec = len(search.structure.types), search.spec
-    layout = spec.layout(shapes.host_slots(spec, search.most(skin, pooled=pooled), n, pooled=pooled))
+    layout = spec.layout(
+        shapes.host_slots(spec, search.most(skin, pooled=pooled), n, skin, is_one_of_many=is_one_of_many)
+    )
     if isinstance(search, DeviceSearch):
         return build(
             search, layout, skin, skin, *shapes.list_blocks(spec, shapes.device_length(n)), shapes.device_length(n)

@@ -68,6 +68,14 @@ def find_pairs(structure: Structure, cutoff: float) -> Pairs:
     return Pairs(first, second, shifts, distances, bounds)
 
 
+def are_apart(positions: np.ndarray) -> bool:
+    """Whether `find_pairs` surely accepts these few atoms, with no cell."""
+    squares = ((positions[:, None] - positions) ** 2).sum(-1)
+    return (
+        np.count_nonzero(squares < (2 * OVERLAP_DISTANCE) ** 2) == len(positions) and abs(positions).max() < _FARTHEST
+    )
+
+
 def joined(structures: Sequence[Structure], found: Sequence[Pairs]) -> tuple[Structure, Pairs]:
     """Several structures as one. Its cell is the unit matrix, so its shifts are vectors in Å and not integers."""
     starts = np.cumsum([0, *(len(structure.types) for structure in structures)])

@@ -9,12 +9,16 @@ from typing import Any
 import numpy as np
 
 from gradlib.atomistic._neighbors.layout import ListSpec
+from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
 from gradlib.atomistic._neighbors.slots import FEW_TYPES
 from gradlib.atomistic._runtime.tuning import tuning
 
 _ROOM = 1.15  # for the number of neighbours in a liquid to fluctuate
 _BLOCK_SIZES = *range(1, 16), *range(16, 1025, 8), *range(1280, 4097, 256)
-_HOST_SLOTS = 16, 32, 48, 64, 96, 112, 128, 160, 192, 256, 320, 384, 512
+_HOST_SLOTS = 16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 288, 320, 384, 448
+_DENSE_SOLID = 0.11  # atoms in 1 Å³. Water and most metals are just below
+_MOST_WITHOUT_SEL = 112  # without `sel`, nothing says that a long cutoff has as many neighbours as that
+MOST_IN_MOLECULE = 32
 
 
 # 1. A user's list for compiled code. Its shape depends only on the number of atoms and on the capacity.
@@ -63,16 +67,33 @@ def host_block(atoms: int) -> int:
     return tuning().shared_blocks[_tier(atoms)]
 
 
-def host_slots(spec: ListSpec, needed: np.ndarray, atoms: int, *, pooled: bool) -> list[list[int]]:
-    steps = _HOST_SLOTS if _tier(atoms) else (64 if pooled else 32, 128, 512)
+def host_slots(spec: ListSpec, needed: np.ndarray, atoms: int, skin: float, *, is_one_of_many: bool) -> list[list[int]]:
+    """`needed` is [parts, segments]. A small structure that `is_one_of_many` gets the slots that the others will need.
 
-    def width(count: int, sel: int) -> int:
+    Compiling takes as long as evaluating hundreds of such structures, and empty slots cost little.
+    """
+    is_roomy, is_pooled = is_one_of_many and _tier(atoms) < 2, needed.shape[1] < len(spec.type_map)
+
+    def width(count: int, cutoff: float, sel: int) -> int:
         if not count and needed.shape[1] > FEW_TYPES:  # of many elements, most are absent
             return 0
-        return min(step for step in (*steps, sel, -(-max(count, 513) // 256) * 256) if step >= count)
+        steps = [*_HOST_SLOTS, sel, max(2, -(-count // 256)) * 256]
+        if is_roomy:
+            dense = min(_DENSE_SOLID * 4 / 3 * np.pi * cutoff**3, sel if sel < MAX_NEIGHBORS else _MOST_WITHOUT_SEL)
+            least = min(-(-int(dense * (1 + skin / cutoff) ** 3 + 1) // 16) * 16, MAX_NEIGHBORS if skin else sel)
+            steps = [least, 2 * least, *(step for step in steps if step > 2 * least or least < step == sel)]
+        return min(step for step in steps if step >= count)
 
-    limits = ([sum(sel)] if pooled else np.broadcast_to(sel, needed.shape[1]).tolist() for sel in spec.sel)
-    return [list(map(width, *pair)) for pair in zip(needed.tolist(), limits)]
+    limits = ([sum(sel)] if is_pooled else np.broadcast_to(sel, needed.shape[1]).tolist() for sel in spec.sel)
+    return [
+        [width(count, cutoff, sel) for count, sel in zip(counts, sels)]
+        for counts, cutoff, sels in zip(needed.tolist(), spec.cutoffs, limits)
+    ]
+
+
+def molecule_slots(counts: np.ndarray) -> list[int]:
+    """For the number of atoms in each segment. A molecule's slots hold all of its atoms."""
+    return [MOST_IN_MOLECULE if count or len(counts) <= FEW_TYPES else 0 for count in counts.tolist()]
 
 
 def _tier(atoms: int) -> int:

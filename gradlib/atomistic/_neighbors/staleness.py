@@ -21,12 +21,15 @@ def is_complete(neighbors: ListRecord, positions: Any, cell: Any, xp: Any = jnp)
 
 def can_reuse(neighbors: ListRecord, structure: Structure) -> bool:
     """`is_complete`, on the host, for a structure that may have other atoms than the list, which may be padded."""
-    n, length = len(structure.types), len(neighbors.types)
-    if neighbors.pbc != structure.pbc or n > length:
+    if neighbors.pbc != structure.pbc or not has_atoms_of(neighbors, structure):
         return False
-    is_alike = np.array_equal(neighbors.types, padded(structure.types, length, len(neighbors.layout.type_map)))
-    own_atoms = dataclasses.replace(neighbors, positions=neighbors.positions[:n])
-    return is_alike and bool(is_complete(own_atoms, structure.positions, structure.cell, np))
+    own_atoms = dataclasses.replace(neighbors, positions=neighbors.positions[: len(structure.types)])
+    return bool(is_complete(own_atoms, structure.positions, structure.cell, np))
+
+
+def has_atoms_of(neighbors: ListRecord, structure: Structure) -> bool:
+    length, no_type = len(neighbors.types), len(neighbors.layout.type_map)
+    return len(structure.types) <= length and np.array_equal(neighbors.types, padded(structure.types, length, no_type))
 
 
 def is_fresh(neighbors: ListRecord, positions: Any, cell: Any, share: float = 1.0) -> Any:

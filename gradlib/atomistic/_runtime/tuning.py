@@ -19,6 +19,8 @@ class Tuning:
     """Multiplies those two numbers for a list of over `one_step` atoms, where XLA shares each block among the cores."""
     shared_blocks: tuple[int, int, int]
     """The blocks of the host functions: for up to 32 atoms, for up to 512, and for more."""
+    molecule_block: int
+    """The same for up to 32 atoms with no cell, of which few have one type."""
     shared_block_on_networks: int
     most_scratch: float
     """In bytes, for one such block. glibc maps 32 MiB or more anew for every call, which doubles its time."""
@@ -55,6 +57,7 @@ CPU = Tuning(
     block_overhead=12,
     list_block_factor=4,
     shared_blocks=(8, 64, 128),
+    molecule_block=4,
     shared_block_on_networks=32,
     most_scratch=30 * 2**20,
     packed_together=1024,
@@ -78,6 +81,7 @@ GPU = Tuning(
     block_overhead=64,
     list_block_factor=1,
     shared_blocks=(32, 256, 4096),
+    molecule_block=32,
     shared_block_on_networks=4096,
     most_scratch=math.inf,
     packed_together=32768,
