@@ -9,6 +9,7 @@ NAMES = (
     "tables",
     "fitting",
     "evaluate",
+    "small_jobs",
     "training",
     "trainer",
     "commands",

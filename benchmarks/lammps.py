@@ -13,9 +13,10 @@ from ase import units
 from ase.md.verlet import VelocityVerlet
 
 from benchmarks import systems
+from benchmarks.descriptors import ATTENTION, DPA1, created
 from benchmarks.harness import Timing, print_table, relative_error, require_agreement, summary
 from benchmarks.lammps_runs import Lammps, WithGradlib
-from benchmarks.peer_lammps import WithDeepmd
+from benchmarks.peer_lammps import WithDeepmd, untrained_graph
 from gradlib import atomistic
 
 SKIN, KELVIN = 1.0, 330
@@ -25,7 +26,23 @@ CASES = {
     "water": (lambda: systems.water_box(2), 0.5, 0.89),
     "mo": (lambda: systems.bcc_crystal(3.163, 8), 2.0, 1.5),
     "w_hybrid": (lambda: systems.bcc_crystal(3.172, 8), 2.0, 1.5),
+    "se_atten_v2": (lambda: systems.water_box(2), 0.5, 0.89),
 }
+
+
+def model_of(name: str, options: argparse.Namespace, stem: Path) -> atomistic.Potential:
+    """The weights of se_atten_v2 are random. With a peer they are its own, as it opens no other graph of that kind."""
+    if name == "water":
+        return systems.water_model(options.dtype)
+    if name != "se_atten_v2":
+        return atomistic.load(systems.MODELS / f"trained_{name}.dp", options.dtype)
+    shared = {"precision": options.dtype, "seed": 1}
+    config = DPA1 | {"descriptor": ATTENTION | {"attn_layer": 0} | shared, "fitting_net": DPA1["fitting_net"] | shared}
+    if not options.peer:
+        return created(config, options.dtype)
+    positions, types, cell = systems.water_box()
+    atoms = ase.Atoms(np.take(config["type_map"], types), positions, cell=cell, pbc=True)
+    return atomistic.load(untrained_graph(options.peer, config, atoms, stem), options.dtype)
 
 
 def seconds_per_step(start: ase.Atoms, model: atomistic.Potential, femtoseconds: float, steps: int) -> float:
@@ -41,8 +58,7 @@ def seconds_per_step(start: ase.Atoms, model: atomistic.Potential, femtoseconds:
 
 def rows_of(name: str, options: argparse.Namespace, folder: Path) -> list[list[object]]:
     structure, femtoseconds, min_distance = CASES[name]
-    path = systems.MODELS / f"trained_{name}.dp"
-    dense = systems.water_model(options.dtype) if name == "water" else atomistic.load(path, options.dtype)
+    dense = model_of(name, options, stem := folder / f"{name}_{options.dtype}")
     positions, types, cell = structure()
     atoms = ase.Atoms(np.take(dense.type_map, types), positions, cell=cell, pbc=True)
     thermal = np.sqrt(units.kB * KELVIN * atoms.get_masses())[:, None]
@@ -52,7 +68,7 @@ def rows_of(name: str, options: argparse.Namespace, folder: Path) -> list[list[o
     forces = atomistic.Calculator(fast, skin=SKIN).get_forces(atoms)
     tolerance = 1e-5 if options.dtype == "float64" else 2e-3
     require_agreement(f"{name}, tables", forces, exact, tolerance)
-    stem, engines = folder / f"{name}_{options.dtype}", dict[str, Lammps]()
+    engines = dict[str, Lammps]()
     if options.engine:
         engines[OURS] = WithGradlib(options.engine, fast, stem)
     if options.peer:
@@ -118,7 +134,7 @@ def main() -> None:
         (folder := (options.keep or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
         if options.memory:
             return print_memory(options, folder)
-        names = options.models or (CASES if systems.MODELS.is_dir() else ["water"])
+        names = options.models or (CASES if systems.MODELS.is_dir() else ["water", "se_atten_v2"])
         rows = [row for name in names for row in rows_of(name, options, folder)]
     header = ["model", "atoms", "route", "time", "force error", "speed-up"]
     print_table(f"A step of dynamics, per atom, with a skin of {SKIN:g} Å, {options.dtype}", header, rows)

@@ -3,10 +3,14 @@
 It lives in an environment of its own, made with `pip install -r benchmarks/lammps-requirements.txt`.
 """
 
+import json
+import os
 from pathlib import Path
 
+import ase
 import numpy as np
 
+from benchmarks.harness import call
 from benchmarks.lammps_runs import Lammps
 from gradlib.atomistic import Potential, formats
 
@@ -24,6 +28,23 @@ path.write_bytes(graph.SerializeToString())
 """
 
 
+def untrained_graph(environment: Path, config: dict, atoms: ase.Atoms, stem: Path) -> Path:
+    """A graph after one step of `dp train`, for a model that DeePMD-kit cannot convert to TensorFlow."""
+    if not (graph := Path(f"{stem}.pb")).exists():
+        (frames := stem / "data" / "set.000").mkdir(parents=True, exist_ok=True)
+        labels = {"coord": atoms.positions, "box": atoms.cell.array, "energy": [0.0], "force": 0 * atoms.positions}
+        for name, values in labels.items():
+            np.save(frames / f"{name}.npy", np.reshape(values, (1, -1)))
+        np.savetxt(frames.parent / "type.raw", list(map(config["type_map"].index, atoms.symbols)), "%d")
+        (frames.parent / "type_map.raw").write_text("\n".join(config["type_map"]))
+        training = {"training_data": {"systems": ["data"], "batch_size": 1}, "numb_steps": 1}
+        rate = {"type": "exp", "start_lr": 1e-8, "stop_lr": 1e-8}
+        (stem / "input.json").write_text(json.dumps({"model": config, "learning_rate": rate, "training": training}))
+        for command in ["train", "input.json"], ["freeze", "-o", str(graph)]:
+            call([str(environment.resolve() / "bin" / "dp"), *command], stem, os.environ)
+    return graph
+
+
 class WithDeepmd(Lammps):
     """One model, compressed with `dp compress`'s defaults. `stem` names its files, which a later run reuses."""
 
@@ -33,10 +54,10 @@ class WithDeepmd(Lammps):
         self.pair = f"pair_style deepmd {stem.name}_compressed.pb\npair_coeff * *"
         if Path(f"{stem}_compressed.pb").exists():
             return
-        model.dense().save(saved := f"{stem}.dp")
-        formats.write_model(
-            saved, formats.read_model(saved) | {"@variables": {"min_nbor_dist": np.array(min_distance)}}
-        )
-        self._call("dp", "convert-backend", saved, f"{stem}.pb")
-        self._call("python", "-c", _COMPLETE_THE_INPUT, f"{stem}.pb")
+        if not Path(f"{stem}.pb").exists():
+            model.dense().save(saved := f"{stem}.dp")
+            variables = {"@variables": {"min_nbor_dist": np.array(min_distance)}}
+            formats.write_model(saved, formats.read_model(saved) | variables)
+            self._call("dp", "convert-backend", saved, f"{stem}.pb")
+            self._call("python", "-c", _COMPLETE_THE_INPUT, f"{stem}.pb")
         self._call("dp", "compress", "-i", f"{stem}.pb", "-o", f"{stem}_compressed.pb")
