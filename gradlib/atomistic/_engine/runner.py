@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from gradlib._core.implementations import chosen_implementation
+from gradlib._core.machine import for_one_core
 from gradlib.atomistic._engine import diagnostics
 from gradlib.atomistic._engine.diagnostics import Diagnostics
 from gradlib.atomistic._engine.protocol import LocalModel, Variant
@@ -130,7 +131,7 @@ class Run(Generic[S]):
 @functools.lru_cache(64)  # JAX's own caches take milliseconds to answer, which is much of a step of dynamics
 def _compiled(kernel: Any, layout: Layout, model: Signature, others: Signature, settings: Any) -> tuple[Any, int]:
     """`settings` are those that the kernel reads while it is traced. They only tell the cache's entries apart."""
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), for_one_core():
         compiled = kernel.lower(layout, model.placeholders(), *others.placeholders()).compile()
     return compiled, compiled.memory_analysis().temp_size_in_bytes
 
