@@ -13,7 +13,7 @@ from gradlib.atomistic._engine.runner import Run, Runner, block_jit, require_fin
 from gradlib.atomistic._engine.sites import Inputs, gather
 from gradlib.atomistic._engine.sources import BlockSource, GivenPairs, ListSource, MoleculeSource, PairSource
 from gradlib.atomistic._engine.sums import Sums, add_blocks
-from gradlib.atomistic._neighbors import building, staleness
+from gradlib.atomistic._neighbors import building, shapes, staleness
 from gradlib.atomistic._neighbors.building import Search
 from gradlib.atomistic._neighbors.layout import Blocks, Layout
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS
@@ -89,12 +89,21 @@ class Evaluator:
         if kept is None or (kept.layout.is_pooled and not pooled) or not staleness.can_reuse(kept, structure):
             if pooled and spec.has_sel_by_type:  # or the first run would compile for slots that cannot be used
                 pooled = not diagnostics.compare_with_sel(spec, searched().counts(0.0), structure.types, np)[1].any()
-            self._has_seen_others |= kept is not None and not staleness.has_atoms_of(kept, structure)
-            is_one_of_many = self._has_seen_others or not self._skin  # or else this is dynamics
-            kept = self._neighbors = building.for_host(
-                searched(), self._skin, pooled=pooled, is_one_of_many=is_one_of_many
-            )
+            widths = self._widths_for_many(structure, searched().most(self._skin, pooled=pooled))
+            kept = self._neighbors = building.for_host(searched(), self._skin, pooled=pooled, widths=widths)
         return ListSource(structure, kept)
+
+    def _widths_for_many(self, structure: Structure, needed: np.ndarray) -> Any:
+        """Slots that other structures can share, or None in dynamics, where one structure repays its own."""
+        kept, n = self._neighbors, len(structure.types)
+        self._has_seen_others |= kept is not None and not staleness.has_atoms_of(kept, structure)
+        if self._skin and not self._has_seen_others:
+            return None
+        roomy = shapes.slots_for_many(self._model.list_spec, needed, n, self._skin)
+        if kept is None or len(kept.types) != shapes.host_length(n) or np.shape(kept.layout.widths) != needed.shape:
+            return roomy
+        is_enough = (needed <= kept.layout.widths).all() and np.sum(kept.layout.widths) <= 2 * np.sum(roomy)
+        return kept.layout.widths if is_enough else roomy
 
 
 class PairEvaluator:

@@ -72,12 +72,10 @@ def search_for_host(structure: Structure, spec: ListSpec, skin: float) -> Search
     return _search(structure, spec, skin, shapes.device_length(n) if n >= tuning().evaluates_on_device else None)
 
 
-def for_host(search: Search, skin: float, *, pooled: bool, is_one_of_many: bool = False) -> Neighbors:
-    """A list in one of few shapes, so that structures share their compilations."""
+def for_host(search: Search, skin: float, *, pooled: bool, widths: Any = None) -> Neighbors:
+    """A list in one of few shapes, so that structures share their compilations. `widths` must be enough."""
     n, spec = len(search.structure.types), search.spec
-    layout = spec.layout(
-        shapes.host_slots(spec, search.most(skin, pooled=pooled), n, skin, is_one_of_many=is_one_of_many)
-    )
+    layout = spec.layout(widths or shapes.host_slots(spec, search.most(skin, pooled=pooled), n))
     if isinstance(search, DeviceSearch):
         return build(
             search, layout, skin, skin, *shapes.list_blocks(spec, shapes.device_length(n)), shapes.device_length(n)

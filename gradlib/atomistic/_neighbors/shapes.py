@@ -3,6 +3,7 @@
 There is one rule for each user of a list: compiled code, the host functions, the same on a GPU, LAMMPS, and training.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -67,28 +68,39 @@ def host_block(atoms: int) -> int:
     return tuning().shared_blocks[_tier(atoms)]
 
 
-def host_slots(spec: ListSpec, needed: np.ndarray, atoms: int, skin: float, *, is_one_of_many: bool) -> list[list[int]]:
-    """`needed` is [parts, segments]. A small structure that `is_one_of_many` gets the slots that the others will need.
+def host_slots(spec: ListSpec, needed: np.ndarray, atoms: int) -> list[list[int]]:
+    """A few steps above what is `needed` [parts, segments]."""
+    is_pooled = needed.shape[1] < len(spec.type_map)
+    steps = _HOST_SLOTS if _tier(atoms) else (64 if is_pooled else 32, 128, 256)
+    return _by_segment(spec, needed, lambda count, _, sel: _step_for(count, (*steps, sel)))
 
-    Compiling takes as long as evaluating hundreds of such structures, and empty slots cost little.
+
+def slots_for_many(spec: ListSpec, needed: np.ndarray, atoms: int, skin: float) -> list[list[int]]:
+    """For one of many structures. A small one gets the slots of a dense solid, which will do for the others too.
+
+    Compiling takes as long as evaluating hundreds of small structures, and empty slots cost little.
     """
-    is_roomy, is_pooled = is_one_of_many and _tier(atoms) < 2, needed.shape[1] < len(spec.type_map)
 
     def width(count: int, cutoff: float, sel: int) -> int:
-        if not count and needed.shape[1] > FEW_TYPES:  # of many elements, most are absent
-            return 0
-        steps = [*_HOST_SLOTS, sel, max(2, -(-count // 256)) * 256]
-        if is_roomy:
-            dense = min(_DENSE_SOLID * 4 / 3 * np.pi * cutoff**3, sel if sel < MAX_NEIGHBORS else _MOST_WITHOUT_SEL)
-            least = min(-(-int(dense * (1 + skin / cutoff) ** 3 + 1) // 16) * 16, MAX_NEIGHBORS if skin else sel)
-            steps = [least, 2 * least, *(step for step in steps if step > 2 * least or least < step == sel)]
-        return min(step for step in steps if step >= count)
+        dense = min(_DENSE_SOLID * 4 / 3 * np.pi * cutoff**3, sel if sel < MAX_NEIGHBORS else _MOST_WITHOUT_SEL)
+        least = max(1, min(16 * math.ceil(dense * (1 + skin / cutoff) ** 3 / 16), MAX_NEIGHBORS if skin else sel))
+        return _step_for(count, (least, max(least, sel), 2 * least, 4 * least, 8 * least))
 
-    limits = ([sum(sel)] if is_pooled else np.broadcast_to(sel, needed.shape[1]).tolist() for sel in spec.sel)
+    return _by_segment(spec, needed, width) if _tier(atoms) < 2 else host_slots(spec, needed, atoms)
+
+
+def _by_segment(spec: ListSpec, needed: np.ndarray, width: Callable[[int, float, int], int]) -> list[list[int]]:
+    """`width(count, cutoff, sel)` for each part and segment. Of many elements most are absent, and get no slots."""
+    segments = needed.shape[1]
+    limits = ([sum(sel)] if segments == 1 else np.broadcast_to(sel, segments).tolist() for sel in spec.sel)
     return [
-        [width(count, cutoff, sel) for count, sel in zip(counts, sels)]
+        [width(count, cutoff, sel) if count or segments <= FEW_TYPES else 0 for count, sel in zip(counts, sels)]
         for counts, cutoff, sels in zip(needed.tolist(), spec.cutoffs, limits)
     ]
+
+
+def _step_for(count: int, steps: Iterable[int]) -> int:
+    return min(step for step in (*steps, max(2, -(-count // 256)) * 256) if step >= count)
 
 
 def molecule_slots(counts: np.ndarray) -> list[int]:
