@@ -14,14 +14,6 @@ pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwa
 DTYPES = [jnp.bfloat16, np.float32, np.float64]
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _compile_quickly():
-    before = jax.config.values["jax_disable_most_optimizations"]
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 def normal(*shape, dtype=float):
     return np.random.default_rng(sum(shape)).normal(size=shape).astype(dtype)
 
