@@ -51,7 +51,7 @@ def compare(batch: int, heads: int, length: int, causal: bool, dtype: Any, cudnn
         contestants["unmasked dense, cuDNN"] = (fused, theirs)
 
     calls = {name: functools.partial(jax.jit(step), *args) for name, (step, args) in contestants.items()}
-    times = race(calls, repeats=5)
+    times = race(calls, repeats=3)
     memory = {name: peak_bytes(step, *args) for name, (step, args) in contestants.items()}
     return [
         [

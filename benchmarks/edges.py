@@ -73,7 +73,7 @@ def measure(dtype: str, components: int, is_gated: bool) -> None:
     runs = {name: functools.partial(*call) for name, call in functions.items()}
     for name, run in runs.items():
         require_agreement(name, run(), runs["the network"](), 1e-3)
-    times, memory = race(runs, repeats=5), {name: peak_bytes(*call) for name, call in functions.items()}
+    times, memory = race(runs, repeats=3), {name: peak_bytes(*call) for name, call in functions.items()}
     first = times["segment_contract"].seconds
     rows = [
         [name, times[name], f"{times[name].seconds / first:.2f}", f"{memory[name] / 2**20:.0f} MiB"] for name in runs

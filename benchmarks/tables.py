@@ -27,7 +27,7 @@ def without_jit() -> Iterator[Row]:
     for points, width in (1, 1), (100, 1), (100, 32), (10_000, 1):
         table, x = even_table(200, width), rng.uniform(0, 3, points)
         same = PPoly(np.array(table.coefficients)[1:-1, ::-1].transpose(1, 0, 2), np.array(table.knots))
-        size = f"{points:,} points, width {width}"
+        size = f"{points:,} × {width}"
         yield f"table(x), {size}", functools.partial(table, x), "PPoly", functools.partial(same, x)
         if points == 100:
             weights = rng.normal(size=(points, 4))
@@ -46,14 +46,14 @@ def computed_index(table: Table, x: jax.Array) -> jax.Array:
 def on_even_knots() -> Iterator[Row]:
     table, x = even_table(1000), jnp.asarray(np.random.default_rng(0).uniform(0, 3, 1_000_000))
     ours, plain = (functools.partial(jax.jit(f), table, x) for f in (lookup, computed_index))
-    yield "lookup under jit, 1,000,000 points on even knots", ours, "a computed index", plain
+    yield "lookup under jit, 1,000,000 × 1, on even knots", ours, "a computed index", plain
 
 
 def gradient_in_scan(evaluate: Callable[[Table, jax.Array], jax.Array], rows: int) -> Callable[[], jax.Array]:
     """The gradient for the table's coefficients, through 10,000 Euler steps of a scalar."""
 
     def end(table: Table) -> jax.Array:
-        return jax.lax.scan(lambda y, _: (y + 1e-4 * evaluate(table, y)[0], None), 0.1, length=10_000)[0]
+        return jax.lax.scan(lambda y, _: (y + 1e-4 * evaluate(table, y)[0], None), 0.1234567, length=10_000)[0]
 
     gradient, table = jax.jit(jax.grad(end)), even_table(rows)
     return lambda: gradient(table).coefficients
@@ -75,7 +75,9 @@ def main() -> None:
     short, long = (gradient_in_scan(lookup, count) for count in (100, 10_000))
     require_agreement("the gradient in a scan", long(), gradient_in_scan(computed_index, 10_000)(), 1e-10)
     measure("the gradient through a scan, 10,000 rows", long, "100 rows", short)
-    print_table("Small uses of a table, float64", ["", "time", "beside", "its time", "ratio"], rows)
+    print_table(
+        "Small uses of a table, float64. Sizes are points × width", ["", "time", "beside", "its time", "ratio"], rows
+    )
 
 
 if __name__ == "__main__":

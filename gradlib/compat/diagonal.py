@@ -115,7 +115,7 @@ def _embed(vectors: jax.Array, assist: jax.Array | None, shape: tuple[int, ...],
 
 def _extract(x: jax.Array, assist: jax.Array | None, axis: int) -> jax.Array:
     """The transpose of `_embed`."""
-    return _on_diagonal(x, assist).sum(axis).astype(x.dtype)
+    return jnp.diagonal(x, 0, -2, -1) if assist is None else (x * assist).sum(axis).astype(x.dtype)
 
 
 def _on_diagonal(x: jax.Array, assist: jax.Array | None) -> jax.Array:

@@ -8,6 +8,10 @@ import numpy as np
 from jax import Array
 
 from gradlib.tabulate.ends import TANGENTS, Ends, are
+from gradlib.tabulate.kernels.xla_flat import are_few
+
+FEW_POINTS = 8
+"""So few points index a stack as it is, and not flattened. Their gradient then costs nothing for the other rows."""
 
 
 def locate(knots: Array, x: Array, which: Array | None, ends: Ends = TANGENTS) -> tuple[Array, Array]:
@@ -37,7 +41,8 @@ def locate(knots: Array, x: Array, which: Array | None, ends: Ends = TANGENTS) -
         index = _bisect(fixed, point, start, count - 1)
     is_below, is_above = point < _take(fixed, start), point > _take(fixed, last)
     index += is_above.astype("int32")
-    offset = x - _take(flat, index)
+    is_in_place = which is not None and are_few(x.size, FEW_POINTS)
+    offset = x - (_take(knots, member, index - start) if is_in_place else _take(flat, index))
 
     def is_beyond(*names: str) -> Array:
         return (is_below & has_end(0, *names)) | (is_above & has_end(1, *names))
@@ -106,8 +111,8 @@ def _wrapped(x: Array, lower: Array, upper: Array) -> Array:
     return x + jax.lax.stop_gradient(jnp.clip(x, lower, upper) - x)  # the rounding of a huge x can exceed a period
 
 
-def _take(array: Array, index: Any) -> Array:
-    sharding = jax.typeof(index).sharding  # under vmap, an explicitly sharded batch axis needs this
+def _take(array: Array, *index: Any) -> Array:
+    sharding = jax.typeof(index[-1]).sharding  # under vmap, an explicitly sharded batch axis needs this
     placed = sharding if sharding.mesh.explicit_axes else None
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False, out_sharding=placed)
 

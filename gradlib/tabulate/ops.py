@@ -18,12 +18,15 @@ from gradlib._core.arguments import is_traced, static_int
 from gradlib._core.implementations import Implementation, chosen_implementation
 from gradlib._core.meshes import is_sharded, under_any_sharding
 from gradlib.tabulate import ends, primitives
-from gradlib.tabulate.locating import locate
+from gradlib.tabulate.kernels.xla_flat import IN_BOUNDS, are_few
+from gradlib.tabulate.locating import FEW_POINTS, locate
 from gradlib.tabulate.primitives import Locations
 from gradlib.tabulate.record import TableRecord, table_dtype
+from gradlib.tabulate.straight_ends import masked
 
 _MOST_POINTS_IN_TURN = 512
 _MOST_WIDTH_IN_TURN = 64
+_MOST_PRODUCTS_IN_TURN = 2**15
 
 
 @op()
@@ -74,19 +77,12 @@ def _checked_lookup(table: TableRecord, x: Any, which: Any, order: int, implemen
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _known_lookup(table: TableRecord, x: Array, which: Array | None, order: int, implementation: str | None) -> Array:
-    """`lookup` without `jit`. A repeated call skips the checks, and on a CPU a short call takes a point at a time.
-
-    XLA hands a program to another thread unless it counts few operations in it, and it counts a loop's body only once.
-    For a short call, that handing over would take most of the time.
-    """
+    """`lookup` without `jit`. A repeated call skips the checks."""
 
     def of_points(points: tuple[Array, Array | None]) -> Array:
         return _checked_lookup(table, *points, order, implementation)
 
-    is_on_cpu = jax.default_backend() == "cpu" and implementation in (None, "xla")
-    is_short = 1 < x.size <= _MOST_POINTS_IN_TURN and table.width <= _MOST_WIDTH_IN_TURN
-    is_whole = _shape(which) in ((), x.shape) and not any(map(is_sharded, jax.tree.leaves((table, which))))
-    if not (versions.COMPILES_WHOLE_LOOPS and is_on_cpu and is_short and is_whole):
+    if _shape(which) not in ((), x.shape) or not _goes_in_turn(table, x, implementation):
         return of_points((x, which))
     points = jax.tree.map(lambda array: _stretch(array, x.shape).ravel(), (x, which))
     return jax.lax.map(of_points, points).reshape(*x.shape, table.width)
@@ -125,7 +121,7 @@ def contract(
         Shape `[..., C, M]`.
     """
     if which is None and _are_known(table, x, weights, gate):
-        return _known_contract(table, x, weights, gate, None, chosen_implementation(implementation), lift=0)
+        return _known_contract(table, x, weights, gate, chosen_implementation(implementation))
     return lifted_contract(table, x, weights, gate, which, implementation, lift=0)
 
 
@@ -157,7 +153,34 @@ def lifted_contract(
     return _contract(table, x, weights, gate, which, chosen_implementation(implementation), lift)
 
 
-_known_contract = jax.jit(lifted_contract, static_argnames=("implementation", "lift"))
+@functools.partial(jax.jit, static_argnums=4)
+def _known_contract(table: TableRecord, x: Array, weights: Array, gate: Array | None, implementation: Any) -> Array:
+    """`contract` without `jit`. A repeated call skips the checks."""
+
+    def of_slots(x: Array, weights: Array) -> Array:
+        return lifted_contract(table, x, weights, gate, None, implementation, lift=0)
+
+    is_one_list = gate is None and x.ndim == 1 and weights.shape[:-1] == x.shape
+    if (
+        not is_one_list
+        or weights.size * table.width > _MOST_PRODUCTS_IN_TURN
+        or not _goes_in_turn(table, x, implementation)
+    ):
+        return of_slots(x, weights)
+    zeros = jnp.zeros((weights.shape[1], table.width), table.dtype)
+    return jax.lax.scan(lambda total, slot: (total + of_slots(*slot), None), zeros, (x[:, None], weights[:, None]))[0]
+
+
+def _goes_in_turn(table: TableRecord, x: Array, implementation: str | None) -> bool:
+    """Whether a call without `jit` is faster as a loop over its points.
+
+    XLA hands a program to another thread of a CPU unless it counts few operations in it, and it counts a loop's body
+    only once. For a short call, that handing over takes most of the time.
+    """
+    is_on_cpu = jax.default_backend() == "cpu" and implementation in (None, "xla")
+    is_short = 1 < x.size <= _MOST_POINTS_IN_TURN and table.width <= _MOST_WIDTH_IN_TURN
+    is_whole = not any(map(is_sharded, jax.tree.leaves(table)))
+    return versions.COMPILES_WHOLE_LOOPS and is_on_cpu and is_short and is_whole
 
 
 def _are_known(table: Any, *arrays: Any) -> bool:
@@ -192,7 +215,7 @@ def _fused(table: Array, slots: Locations, weights: Array, order: int) -> Array:
         slots, rows = Locations(row, offset, gate, *fixed), end_to_end(table)
         for_weights, for_offset = primitives.pull(slots, rows, weights, g, order)
         return (
-            primitives.deposit(slots, g, {order: weights}, *rows.shape[:2]).reshape(table.shape),
+            _table_gradient(table.shape, slots, g, {order: weights}),
             None,
             for_offset,
             None if gate is None else primitives.spread(slots, rows, g, {order: weights}),
@@ -201,6 +224,16 @@ def _fused(table: Array, slots: Locations, weights: Array, order: int) -> Array:
 
     arguments = table, slots.row, slots.offset, slots.gate, weights
     return apply(body, *arguments, forward=forward, backward=backward)
+
+
+def _table_gradient(shape: tuple[int, ...], slots: Locations, g: Array, weights: primitives.Weights) -> Array:
+    if len(shape) == 3 or not are_few(slots.row.size, FEW_POINTS):
+        return primitives.deposit(slots, g, weights, math.prod(shape[:-2]), shape[-2]).reshape(shape)
+    # XLA adds a few rows to the running total of a `scan` in place, but not if they are then reshaped to a stack.
+    row = slots.row.ravel()
+    alone = slots._replace(row=jnp.arange(row.size, dtype="int32").reshape(slots.row.shape), period=None)
+    own = masked(primitives.deposit(alone, g, weights, row.size, shape[-2]), row, period=shape[-3])
+    return jnp.zeros(shape, g.dtype).at[jnp.divmod(row, jnp.int32(shape[-3]))].add(own, **IN_BOUNDS)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -30,15 +30,16 @@ def masked_deposit(
 ) -> Array:
     """The gradient that a `deposit` kernel gives, without those terms."""
     if any(map(jax.export.is_symbolic_dim, (rows, row.size))) or rows != period or 2 * row.size > rows:
-        return _masked(kernel(row, *others, rows=rows, **params), period=period)
+        return masked(kernel(row, *others, rows=rows, **params), period=period)
     # Each of a few slots gets a row of its own. XLA then adds those into a running total, in place. It cannot do so
     # for a stack, whose gradient is reshaped first.
     own = kernel(jnp.arange(row.size, dtype="int32").reshape(row.shape), *others, rows=row.size, **params)
     total = jnp.zeros((rows, *own.shape[1:]), own.dtype)
-    return total.at[row.ravel()].add(_masked(own, row.ravel(), period=period), **IN_BOUNDS)
+    return total.at[row.ravel()].add(masked(own, row.ravel(), period=period), **IN_BOUNDS)
 
 
-def _masked(terms: Array, row: Array | None = None, *, period: int) -> Array:
+def masked(terms: Array, row: Array | None = None, *, period: int) -> Array:
+    """`terms` with zeros for those terms. It holds the rows numbered `row`, or else all of them."""
     xp: Any = jnp if jax.export.is_symbolic_dim(terms.shape[-3]) else np
     place = (xp.arange(terms.shape[-3]) if row is None else row)[:, None, None] % period
     is_free = ((place > 0) & (place < period - 1)) | (np.arange(terms.shape[-2]) < 2)[None, :, None]
@@ -50,11 +51,11 @@ def _batch(tables: tuple[Array], axes: tuple[int], *, period: int) -> tuple[Arra
 
 
 _straighten_p = Primitive("table_straighten")
-_straighten_p.def_impl(_masked)
+_straighten_p.def_impl(masked)
 _straighten_p.def_abstract_eval(lambda table, period: table)
 ad.deflinear2(_straighten_p, lambda gradient, _, period: [gradient])  # `deposit` has masked it already
 batching.primitive_batchers[_straighten_p] = _batch
 mlir.register_lowering(
     _straighten_p,
-    lambda ctx, table, period: lower_plainly(lambda table: [_masked(table, period=period)], ctx, [table]),
+    lambda ctx, table, period: lower_plainly(lambda table: [masked(table, period=period)], ctx, [table]),
 )

@@ -176,3 +176,30 @@ X, W = np.zeros(3), np.zeros((3, 2))
 def test_refusals(rng, call, error, message):
     with pytest.raises(error, match=message):
         call(random_table(rng, 4))
+
+
+def test_a_few_points_give_a_stack_the_derivatives_of_its_members(rng):
+    """They take a way of their own. Two points share a row, and two lie beyond the ends."""
+    stack = Table.stack([random_table(rng, 2), random_table(rng, 2)])
+    x, which = np.array([0.3, 0.3, 0.3, KNOTS[0] - 1, KNOTS[-1] + 1]), np.array([1, 1, 0, 1, 0])
+
+    def of_members(stack, x):
+        return jnp.where(which[:, None], plain_lookup(stack[1], x), plain_lookup(stack[0], x))
+
+    def two_orders(f):
+        gradient = jax.grad(lambda stack, x: (f(stack, x) ** 2).sum(), (0, 1))
+        return quick_jit(lambda *point: jax.jvp(gradient, point, jax.tree.map(jnp.cos, point)))(stack, x)
+
+    assert_close(two_orders(lambda stack, x: lookup(stack, x, which=which)), two_orders(of_members))
+
+
+@pytest.mark.parametrize("shape", [(7,), (2, 3)])
+def test_short_calls_without_jit_match_the_plain_sums(rng, shape):
+    """They take a point at a time."""
+    table, x, weights = (
+        random_table(rng, 3),
+        rng.uniform(KNOTS[0] - 1, KNOTS[-1] + 1, shape),
+        rng.normal(size=(*shape, 2)),
+    )
+    assert_close(lookup(table, x, order=1), quick_jit(lambda x: plain_lookup(table, x, 1))(x))
+    assert_close(contract(table, x, weights), quick_jit(plain_contract)(table, x, weights))
