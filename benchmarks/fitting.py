@@ -14,7 +14,7 @@ def main() -> None:
     models = {path.stem: atomistic.load(path, "float64") for path in paths} or {"water": systems.water_model()}
     rows = []
     for name, model in models.items():
-        for tol in 1e-7, 1e-6, 1e-8:  # the first includes compiling
+        for tol in 1e-7, 1e-6:  # the first includes compiling
             start = time.perf_counter()
             tables = model.tabulated(tol=tol).tables.values()
             seconds = (time.perf_counter() - start) / len(tables)
