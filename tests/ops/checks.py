@@ -348,7 +348,7 @@ def _bodies_only():
 
 def _traced_anew():
     """Keeps the ops from reusing a trace, and from storing one that a test has tampered with."""
-    return mock.patch.object(compiling, "_may_be_traced", lambda arrays: False)
+    return mock.patch.object(compiling, "_is_literal", lambda statics: False)
 
 
 def _holds(jaxpr, wanted):
