@@ -129,24 +129,24 @@ class PairSource:
     """
 
     def __init__(self, given: GivenPairs, spec: ListSpec, inputs: Inputs, present_slots: Any, *, pooled: bool) -> None:
-        self._given, self.types, self.inputs = (
-            given,
-            given.types,
-            inputs if pooled else inputs._replace(pooled_types=None),
-        )
-        self._bounds = np.append(0, np.cumsum(given.counts))
-        self._segment_of = np.arange(len(spec.type_map)) * (not pooled)
-        self._distances, segments = None, self._segment_of[-1] + 1
-        needed = np.full((len(spec.cutoffs), segments), given.counts.max())
-        # With one segment and one cutoff, the pairs need no sorting.
-        if (segments > 1 or len(set(spec.cutoffs)) > 1) and (count := self._bounds[-1]):
-            self._distances = np.sqrt(np.einsum("ij,ij->i", given.vectors[:count], given.vectors[:count]))
-            groups = np.repeat(np.arange(len(given.counts)), given.counts) * segments
-            groups += self._segment_of[given.other_types[:count]]
-            for i, cutoff in enumerate(spec.cutoffs):
-                counts = np.bincount(groups[self._distances <= cutoff * REACH], minlength=len(given.counts) * segments)
-                needed[i] = counts.reshape(-1, segments).max(0)
-        self.layout = spec.layout(shapes.growing_slots(needed, present_slots))
+        self._given, self.types = given, given.types
+        self.inputs = inputs if pooled else inputs._replace(pooled_types=None)
+        self._bounds, atoms = np.append(0, np.cumsum(given.counts)), len(given.counts)
+        self._segment_of = np.arange(len(spec.type_map), dtype=np.int16) * (not pooled)
+        count, segments = self._bounds[-1], int(self._segment_of[-1]) + 1
+        self._distances = self._by_segment = None
+        counts = [given.counts[None]] * len(spec.cutoffs)  # for each part: [segments, atoms]
+        if segments > 1 or len(set(spec.cutoffs)) > 1:
+            own_segments = self._segment_of.take(given.other_types[:count])
+            groups = np.repeat(np.arange(atoms), given.counts) + atoms * own_segments.astype(np.intp)
+            if count and len(set(spec.cutoffs)) > 1:  # a part with a shorter cutoff reads only the nearest slots
+                self._distances = np.sqrt(np.einsum("ij,ij->i", given.vectors[:count], given.vectors[:count]))
+                inside = [groups[self._distances <= cutoff * REACH] for cutoff in spec.cutoffs]
+            else:
+                self._by_segment, inside = np.argsort(own_segments, kind="stable"), [groups] * len(spec.cutoffs)
+            counts = [np.bincount(each, minlength=segments * atoms).reshape(segments, atoms) for each in inside]
+        self._counts, self._starts = counts[0].T, (np.cumsum(counts[0]).reshape(-1, atoms) - counts[0]).T
+        self.layout = spec.layout(shapes.growing_slots(np.max(counts, axis=2), present_slots))
 
     @staticmethod
     def made_up_inputs(type_count: int, fparam: Any, aparam: Any) -> Inputs:
@@ -157,12 +157,16 @@ class PairSource:
             return jax.device_put(Inputs(np.zeros((type_count, 3)), np.eye(3), fparam, aparam, types))
 
     def block(self, atoms: np.ndarray, size: int) -> tuple[Blocks, np.ndarray]:
-        given, centres, slots = self._given, padded(atoms, size, atoms[0]), np.arange(sum(self.layout.segments))
+        given, centres, segments = self._given, padded(atoms, size, atoms[0]), self.layout.segments
         if self._distances is None:
-            pairs, filled = self._bounds[centres, None] + slots, slots < given.counts[centres, None]
+            ranks = np.concatenate([np.arange(width) for width in segments])
+            starts, counts = (np.repeat(each[centres], segments, axis=1) for each in (self._starts, self._counts))
+            pairs, filled = starts + ranks, ranks < counts
+            if self._by_segment is not None and len(self._by_segment):
+                pairs = self._by_segment.take(pairs, mode="clip")
         else:
             found: Any = None, given.other_types, None, self._distances, self._bounds
-            pairs, filled = pairs_in_slots(self._segment_of, Pairs(*found), self.layout.segments, centres)
+            pairs, filled = pairs_in_slots(self._segment_of, Pairs(*found), segments, centres)
         filled[len(atoms) :] = False
         pairs = np.where(filled, pairs, -1)
         if len(given.vectors):
