@@ -27,6 +27,12 @@ TREE = model_tree(type_one_side=True, sel=[30, 30], fitting={"numb_fparam": 1, "
 INPUTS = {"fparam": [0.4], "aparam": [0.3, -0.2]}
 
 
+def instance_with(constants):
+    """A stand-in for `lammps.lammps` during a run."""
+    library = python_types.SimpleNamespace(lammps_is_running=lambda handle: 1)
+    return python_types.SimpleNamespace(extract_global=constants.get, lib=library, lmp=None)
+
+
 def assert_like_evaluate(model, structure, tolerance=1e-11):
     data, want = computed(atomistic.to_lammps(model), *structure), model.evaluate(*structure)
     for found, expected in zip((data.energy, data.eatoms, data.forces, data.virial), want):
@@ -83,7 +89,7 @@ def test_ranks_with_no_atoms_and_no_pairs(unified):
 @pytest.mark.parametrize("is_on_card", [False, True])
 def test_the_data_of_kokkos_gives_the_same_numbers(unified, monkeypatch, is_on_card):
     monkeypatch.setitem(sys.modules, "cupy", CUPY)
-    metal = python_types.SimpleNamespace(extract_global={"units": "metal", "angstrom": 1, "boltz": 8.617343e-5}.get)
+    metal = instance_with({"units": "metal", "angstrom": 1, "boltz": 8.617343e-5})
     monkeypatch.setattr(lammps, "owner_of", {"the interface": metal}.__getitem__)  # its data does not lead to LAMMPS
     connected, lonely = copy_of(unified), (np.array([[0.0, 0, 0], [9, 0, 0]]), np.array([1, 0]), None)
     connected.interface = "the interface"
@@ -135,7 +141,7 @@ def test_the_include_file_replaces_an_older_one_but_never_a_script_of_the_user(u
 
 def test_lengths_energies_forces_and_the_virial_are_in_the_units_of_the_script(unified, monkeypatch):
     nano = {"units": "nano", "angstrom": 0.1, "boltz": 0.013806504}
-    monkeypatch.setattr(lammps, "owner_of", lambda _: python_types.SimpleNamespace(extract_global=nano.get))
+    monkeypatch.setattr(lammps, "owner_of", lambda _: instance_with(nano))
     (positions, types, cell), connected = random_structure(7), copy_of(unified)
     connected.interface = "what LAMMPS sets"
     found, want = computed(connected, positions / 10, types, cell / 10), computed(unified, positions, types, cell)

@@ -1,5 +1,6 @@
 """Narrow tables: their three steps keep the oracle's numbers, for each kind of descriptor that takes them."""
 
+import ase
 import jax
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from gradlib.atomistic._model.network import Layer
 from gradlib.atomistic._model.reduced_layer import ReducedLayer, Use
 from tests.atomistic import oracle
 from tests.atomistic.test_prepared import assert_like_oracle
-from tests.atomistic.trees import model_tree, random_structure
+from tests.atomistic.trees import SYMBOLS, model_tree, random_structure
 from tests.quick import slow_unless
 
 pytestmark = [pytest.mark.usefixtures("quick_compilation"), pytest.mark.filterwarnings("error")]
@@ -56,6 +57,24 @@ def test_all_three_steps_give_the_oracles_values_for_the_present_weights(name, r
     parameters["fitting"][0]["w"] = -np.asarray(parameters["fitting"][0]["w"])
     moved = fast.with_parameters(parameters)
     assert_like_oracle(moved.evaluate(*structure), to_tree(moved), *structure)
+
+
+def test_near_a_minimum_the_energy_has_no_noise(reduced, monkeypatch):
+    monkeypatch.setattr(narrowing, "_SHARE_FOR_ROUNDING", 1e3)  # so that this model is as noisy as a trained one
+    model = from_tree(model_tree(types=1, seed=2, fitting={"neuron": [8]}, **WIDE)).tabulated()
+    calculator, near, far = atomistic.Calculator(model), 1.2, 0.8
+
+    def dimer(distance):
+        return ase.Atoms(SYMBOLS[:1] * 2, [[0, 0, 0], [distance, 0, 0]])
+
+    def noise(energy, distance):
+        return np.diff([energy(dimer(distance + 1e-7 * step)) for step in range(12)], 3).std()
+
+    assert abs(model.evaluate(dimer(near)).forces).max() < 0.01 < abs(model.evaluate(dimer(far)).forces).max() < 0.1
+    assert noise(lambda atoms: model.evaluate(atoms).energy, near) < 1e-12
+    assert noise(calculator.get_potential_energy, far) > 1e-11
+    assert noise(calculator.get_potential_energy, near) < 1e-12
+    assert noise(calculator.get_potential_energy, far) < 1e-12  # a line search may overshoot
 
 
 @pytest.mark.slow

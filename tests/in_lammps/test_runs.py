@@ -239,6 +239,21 @@ def count():
     assert len(set(re.findall(r"Nlocal:.*", output))) == 2 and "compile" not in output
 
 
+def test_the_model_is_told_when_lammps_minimises():
+    script = """python spy here \"""
+from gradlib.atomistic._engine.forces import PairEvaluator
+def spy():
+    call = PairEvaluator.__call__
+    PairEvaluator.__call__ = lambda *arguments, **options: print(options, flush=True) or call(*arguments, **options)
+\"""
+    python spy invoke
+    run 0
+    minimize 0 0 0 0
+    run 0
+    """
+    assert re.findall(r"'is_minimising': (\w+)", lmp(start(tilted_box()) + script, 1)) == ["False", "True", "False"]
+
+
 def test_an_element_that_the_model_lacks_is_refused():
     assert "pair_coeff * * C H Xe" in lmp(start(tilted_box()) + "pair_coeff * * C H Xe\n", 1, fails=True)
 

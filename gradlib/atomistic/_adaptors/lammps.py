@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from gradlib._core.files import atomic_write
 from gradlib.atomistic import formats
 from gradlib.atomistic._adaptors import mliap_data, portable_pickle, ranks
-from gradlib.atomistic._adaptors.lammps_units import Units, owner_of, units_of
+from gradlib.atomistic._adaptors.lammps_units import Units, is_minimising, owner_of, units_of
 from gradlib.atomistic._api.arguments import checked_inputs
 from gradlib.atomistic._api.functions import from_function
 from gradlib.atomistic._api.loading import load, to_tree
@@ -94,11 +94,12 @@ class Unified:
         """Adds this rank's forces to `data`, and sets its energies. Outside LAMMPS the units are eV and Å."""
         # The units are read on every step, as they can change after `pair_style`, and instances can share this object.
         wrapper = self._interface if mliap_data.is_from_kokkos(data) else data  # Kokkos's data does not lead to LAMMPS
-        units = Units() if self._interface is None else units_of(self._lammps or owner_of(wrapper))
+        instance = None if self._interface is None else self._lammps or owner_of(wrapper)
+        units = Units() if instance is None else units_of(instance)
         if self.rcutfac != self.model.rcut / 2 * units.length:
             raise ValueError("the unit of length has changed since `pair_style`; put `pair_style` after `units`")
         try:
-            self._compute(data, units)
+            self._compute(data, units, instance is not None and is_minimising(instance))
         except Exception:
             ranks.abort_if_parallel()
             raise
@@ -134,14 +135,15 @@ class Unified:
             inputs = (None if values is None else values.ravel().tolist() for values in self._inputs)
             return restored, (self._version, path.read_bytes(), *inputs)
 
-    def _compute(self, data: Any, units: Units) -> None:
+    def _compute(self, data: Any, units: Units, in_minimize: bool) -> None:
         if not data.nlistatoms:
             data.energy = 0.0
             return
         pairs = mliap_data.read_pairs(data)
         if min(pairs.types.min(), pairs.other_types.min(initial=0)) < 0:
             raise ValueError("an atom's type is NULL in pair_coeff; use pair_style hybrid, with another style for it")
-        energies, slopes = self._evaluator(pairs._replace(vectors=_scaled(pairs.vectors, 1 / units.length)))
+        pairs = pairs._replace(vectors=_scaled(pairs.vectors, 1 / units.length))
+        energies, slopes = self._evaluator(pairs, is_minimising=in_minimize)
         mliap_data.write_results(data, _scaled(energies, units.energy), _scaled(slopes, units.energy / units.length))
 
 

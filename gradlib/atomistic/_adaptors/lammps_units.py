@@ -27,6 +27,11 @@ def units_of(lammps: Any) -> Units:
     return Units(lammps.extract_global("angstrom"), lammps.extract_global("boltz") / _BOLTZMANN)
 
 
+def is_minimising(lammps: Any) -> bool:
+    """The library answers 1 during `run` and 2 during `minimize`. Python's `is_running` tells only the first."""
+    return lammps.lib.lammps_is_running(lammps.lmp) == 2
+
+
 def owner_of(wrapper: Any) -> Any:
     """The `lammps.lammps` instance behind ML-IAP's `interface` or `data` object.
 

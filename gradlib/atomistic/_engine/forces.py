@@ -24,6 +24,9 @@ from gradlib.atomistic._runtime.tracing import broadcasting
 Virial = Literal["total", "by centre", "by neighbor"] | None
 """Whether the virial is wanted, and if it is wanted for each atom, which atom of a pair gets the pair's term."""
 
+_NEAR_REST = 0.01  # the largest force in eV/Å, or virial in eV for each atom
+_BY_SYMMETRY = 1e-7  # a force below this is taken to be zero, as in a perfect crystal
+
 _add_block = block_jit(add_blocks, donate_argnums=4)
 _add_all = jax.jit(broadcasting(add_blocks), static_argnums=0)
 
@@ -53,11 +56,25 @@ class Evaluator:
         self._has_seen_others = False
 
     def __call__(self, structure: Structure) -> Evaluation:
-        return evaluation(*self.totals(structure, "total"))
+        return self._smooth_near_rest(structure, "total")[0]
 
     def with_atomic_virials(self, structure: Structure) -> tuple[Evaluation, np.ndarray]:
-        energies, gradient, virials = self.totals(structure, "by neighbor")
-        return evaluation(energies, gradient, virials.sum(0)), virials
+        return self._smooth_near_rest(structure, "by neighbor")
+
+    def _smooth_near_rest(self, structure: Structure, virial: Virial) -> tuple[Evaluation, np.ndarray]:
+        """Near a minimum, a line search compares energies that differ by less than the fastest variant's noise."""
+        energies, gradient, virials = self.totals(structure, virial)
+        found = evaluation(energies, gradient, virials.reshape(-1, 3, 3).sum(0))
+        if not len(energies) or not (fastest := self._runner.fastest).has_noise:
+            return found, virials
+        force = np.abs(gradient).max()
+        residual = force if force > _BY_SYMMETRY else np.abs(found.virial).max() / len(energies)
+        if self._runner is not fastest:
+            self._runner = self._runner if residual < 10 * _NEAR_REST else fastest
+        elif _BY_SYMMETRY < residual < _NEAR_REST:
+            self._runner = fastest.without_noise
+            return self._smooth_near_rest(structure, virial)
+        return found, virials
 
     def totals(self, structure: Structure, virial: Virial, search: Search | None = None) -> tuple[Any, Any, Any]:
         """The atomic values, the gradient of their sum in the positions, and the virial."""
@@ -114,8 +131,9 @@ class PairEvaluator:
         self._inputs = PairSource.made_up_inputs(len(model.type_map), fparam, aparam)
         self._slots: dict[bool, np.ndarray] = {}
 
-    def __call__(self, given: GivenPairs) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, given: GivenPairs, *, is_minimising: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """The atomic energies [n], and the gradient of their sum in each pair's vector."""
+        self._runner = self._runner.fastest.without_noise if is_minimising else self._runner.fastest
         if (most := given.counts.max()) > MAX_NEIGHBORS:
             raise ValueError(f"an atom has {most} neighbours, and the limit is {MAX_NEIGHBORS}; check the units")
         n, spec = len(given.types), self._model.list_spec

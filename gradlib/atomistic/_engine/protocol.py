@@ -139,6 +139,11 @@ class LocalModel:
     extrapolation_warning = ""
     """If this is set, the model is also used below `min_distance`, and the host functions give this warning."""
 
+    @property
+    def has_noise(self) -> bool:
+        """Whether some terms are rounded to a narrower type, which makes the values rough on a small scale."""
+        return False
+
     def host_variants(self, order: int) -> Sequence[Variant]:
         """The variants for derivatives up to `order`, fastest first. The last one must take any structure."""
         return [Variant(self)]

@@ -141,7 +141,20 @@ class Runner:
 
     def __init__(self, model: LocalModel, order: int = 1, threads: int | None = None) -> None:
         self.model, self._order, self._threads = model, order, threads
-        self._usual, self._exceeded_sel = 0, False
+        self._usual, self._exceeded_sel, self.fastest = 0, False, self
+
+    @property
+    def has_noise(self) -> bool:
+        return self._variants[0].model.has_noise
+
+    @functools.cached_property
+    def without_noise(self) -> "Runner":
+        """The variants for second derivatives have none. That runner's `fastest` is this one."""
+        if not self.has_noise:
+            return self
+        smooth = Runner(self.model, 2, self._threads)
+        smooth.fastest = self
+        return smooth
 
     @functools.cached_property
     def _variants(self) -> list[Variant]:

@@ -12,6 +12,7 @@ from jax import Array
 from gradlib.atomistic._engine.protocol import HessianFactors, LocalModel, Sites, Variant
 from gradlib.atomistic._model import fused_gradients, prepared, source, table_checks, tables
 from gradlib.atomistic._model.model import Model
+from gradlib.atomistic._model.reduced_layer import ReducedLayer, Use
 from gradlib.atomistic._model.site_energy import site_energies, site_features
 from gradlib.atomistic._model.site_hessian import has_factors, hessian_factors, site_hessian
 from gradlib.atomistic._neighbors.layout import Layout, ListSpec
@@ -95,6 +96,10 @@ class DeepModel(Model, LocalModel):
     @property
     def extrapolation_warning(self) -> str:  # type: ignore[override]
         return "" if self.has_networks else _ON_TANGENTS
+
+    @property
+    def has_noise(self) -> bool:
+        return isinstance(first := self.fitting.networks.layers[0], ReducedLayer) and Use.FLOAT32 in first.uses
 
     def host_variants(self, order: int) -> Sequence[Variant]:
         return prepared.host_variants(self, order)

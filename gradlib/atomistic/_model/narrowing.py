@@ -126,7 +126,7 @@ def narrowing_of(model: Model, order: int, least: Sequence[Widths] | None = None
     weights: Any = np.concatenate([*(each.weights for each in found), w[:, sum(sizes) :]], axis=1).astype(model.dtype)
     uses = np.concatenate([*(each.uses for each in found), np.full(w.shape[1] - sum(sizes), Use.FULL)])
     layer = dataclasses.replace(first, w=weights, b=None, idt=None)
-    arrays: Any = np.array(distance, model.dtype), table_checks.fingerprint(_edges(w), np)
+    arrays: tuple[Any, Any] = np.array(distance, model.dtype), table_checks.fingerprint(_edges(w), np)
     return jax.device_put(
         Narrowing(
             tuple(each.changes for each in found),

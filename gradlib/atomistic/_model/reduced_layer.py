@@ -35,7 +35,8 @@ class ReducedLayer(Layer):
         """`layer` is a stack in NumPy arrays, and `uses` has the `Use` of each input."""
         starts = np.flatnonzero(np.diff(uses, prepend=-1))
         weights = {"w": layer.w[:, uses == Use.FULL], "small_w": layer.w[:, uses == Use.FLOAT32].astype(np.float32)}
-        return cls(**vars(layer) | weights, starts=tuple(starts.tolist()), uses=tuple(uses[starts].tolist()))
+        runs = {"starts": tuple(starts.tolist()), "uses": tuple(uses[starts].tolist())}
+        return cls(**vars(layer) | weights | runs)
 
     def _product(self, x: Array) -> Array:
         runs, terms = jnp.split(x, self.starts[1:], axis=-1), []
