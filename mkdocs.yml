@@ -15,6 +15,7 @@ nav:
       - dynamics.md
       - lammps.md
       - properties.md
+      - tensors.md
       - many-devices.md
       - command-line.md
       - formats.md

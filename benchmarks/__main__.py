@@ -17,6 +17,7 @@ NAMES = (
     "prepared",
     "properties",
     "second_order",
+    "tensors",
     "descriptors",
     "edges",
     "eam",

@@ -6,8 +6,8 @@ import os
 import shutil
 import sys
 import tempfile
-import time
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,26 +31,48 @@ def training_input(steps: int) -> dict:
     }
 
 
-def write_systems(folder: Path) -> None:
-    for name, chosen in FRAMES.items():
+def write_systems(folder: Path, source: Path, frames: dict[str, slice]) -> None:
+    for name, chosen in frames.items():
         (folder / name / "set.000").mkdir(parents=True)
-        for path in WATER.glob("*.raw"):
+        for path in source.glob("*.raw"):
             shutil.copyfile(path, folder / name / path.name)
-        for path in WATER.glob("set.000/*.npy"):
+        for path in source.glob("set.000/*.npy"):
             np.save(folder / name / "set.000" / path.name, np.load(path)[chosen])
 
 
-def trained(folder: Path, steps: int, commands: list[list[str]], variables: dict[str, str], model: str) -> list[float]:
-    """The seconds from the first command's start to the last one's end, and the errors of the `model` they write."""
-    folder.mkdir()
-    (folder / "input.json").write_text(json.dumps(training_input(steps)))
-    began = time.perf_counter()
-    for command in commands:
-        harness.call(command, folder, os.environ | variables)
-    seconds, result = time.perf_counter() - began, atomistic.load(folder / model)
-    frames = atomistic.read_frames(folder.parent / "validation", result.type_map)
-    errors = atomistic.Batches(result, frames).rmse(result)
-    return [seconds, errors.forces, errors.energy]
+class Trained(NamedTuple):
+    seconds: float
+    """From the first command's start to the last one's end."""
+    processor_seconds: float
+    model: Any
+
+
+def trained_by_both(folder: Path, entries: dict, peer: Path | None) -> dict[str, Trained]:
+    """Runs one input through each trainer, in a folder of its own within `folder`."""
+
+    def trained(place: Path, commands: list[list[str]], variables: dict[str, str], model: str) -> Trained:
+        place.mkdir()
+        (place / "input.json").write_text(json.dumps(entries))
+        before = os.times()
+        for command in commands:
+            harness.call(command, place, os.environ | variables)
+        *_, user, system, elapsed = np.subtract(os.times(), before)
+        return Trained(elapsed, user + system, atomistic.load(place / model))
+
+    ours = [[sys.executable, "-m", "gradlib", "train", "input.json", "-o", "model.dp"]]
+    checkout = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
+    results = {"gradlib": trained(folder / "ours", ours, checkout, "model.dp")}
+    if peer:
+        dp = str(peer.resolve() / "bin" / "dp")
+        theirs = [[dp, "train", "input.json"], [dp, "freeze", "-o", "model.pb"]]
+        results["DeePMD-kit, TensorFlow"] = trained(folder / "theirs", theirs, peer_threads(), "model.pb")
+    return results
+
+
+def peer_threads() -> dict[str, str]:
+    """The variables that let DeePMD-kit use every core."""
+    names = "OMP_NUM_THREADS", "DP_INTRA_OP_PARALLELISM_THREADS", "DP_INTER_OP_PARALLELISM_THREADS"
+    return dict.fromkeys(names, str(core_count()))
 
 
 def main() -> None:
@@ -63,20 +85,14 @@ def main() -> None:
         return
     jax.config.update("jax_enable_x64", True)
     with tempfile.TemporaryDirectory() as scratch:
-        write_systems(folder := Path(scratch))
-        ours = [[sys.executable, "-m", "gradlib", "train", "input.json", "-o", "model.dp"]]
-        checkout = {"PYTHONPATH": str(Path(__file__).resolve().parents[1])}
-        results = {"gradlib": trained(folder / "ours", options.steps, ours, checkout, "model.dp")}
-        if options.peer:
-            dp, cores = str(options.peer.resolve() / "bin" / "dp"), str(core_count())
-            threads = {"OMP_NUM_THREADS": cores, "DP_INTRA_OP_PARALLELISM_THREADS": cores}
-            threads["DP_INTER_OP_PARALLELISM_THREADS"] = cores
-            theirs = [[dp, "train", "input.json"], [dp, "freeze", "-o", "model.pb"]]
-            results["DeePMD-kit, TensorFlow"] = trained(folder / "theirs", options.steps, theirs, threads, "model.pb")
-    rows = [
-        [name, f"{seconds:.0f} s", f"{results['gradlib'][0] / seconds:.0%}", f"{forces:.4f}", f"{1e3 * energy:.2f}"]
-        for name, (seconds, forces, energy) in results.items()
-    ]
+        write_systems(folder := Path(scratch), WATER, FRAMES)
+        results, rows = trained_by_both(folder, training_input(options.steps), options.peer), []
+        for name, (seconds, _, model) in results.items():
+            errors = atomistic.Batches(model, atomistic.read_frames(folder / "validation", model.type_map)).rmse(model)
+            share = results["gradlib"].seconds / seconds
+            rows.append(
+                [name, f"{seconds:.0f} s", f"{share:.0%}", f"{errors.forces:.4f}", f"{1e3 * errors.energy:.2f}"]
+            )
     header = ["trainer", "time", "gradlib's share of it", "force error, eV/Å", "energy error, meV/atom"]
     harness.print_table(f"{options.steps} steps on frames 0 to 79 of water, tested on 80 to 99", header, rows)
 

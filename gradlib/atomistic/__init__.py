@@ -1,4 +1,7 @@
-"""Potentials in JAX with exact derivatives of every order: DeePMD's, on networks or on tables, and your own."""
+"""Potentials in JAX with exact derivatives of every order: DeePMD's, on networks or on tables, and your own.
+
+DeePMD's models of dipoles and polarisabilities run on the same engine.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +12,7 @@ from gradlib.atomistic._api.frame import Frame
 from gradlib.atomistic._api.functions import from_function, neighbor_list
 from gradlib.atomistic._api.loading import demo_model, load
 from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.tensor_model import TensorEvaluation, TensorModel
 from gradlib.atomistic._engine.forces import Evaluation
 from gradlib.atomistic._engine.traced import Check
 from gradlib.atomistic._function_model.site import Site
@@ -35,6 +39,8 @@ __all__ = [
     "Neighbors",
     "Potential",
     "Site",
+    "TensorEvaluation",
+    "TensorModel",
     "create",
     "demo_model",
     "from_function",

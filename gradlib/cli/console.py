@@ -85,7 +85,8 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], *, text
 
 
 def describe(model: Any) -> str:
-    """Describes a potential in one line."""
+    """Describes a model in one line."""
     kinds = " + ".join(model.descriptor_types)
     form = "tabulated" if model.is_tabulated else "not tabulated"
+    kinds = kinds if model.kind == "energy" else f"{model.kind} of {' '.join(model.selected_types)}, {kinds}"
     return f"{kinds} for {' '.join(model.type_map)}, cutoff {model.rcut:g} Å, {model.dtype}, {form}"

@@ -1,5 +1,6 @@
 """Compute the energy, forces and stress of structures, and optionally their Hessians.
 
+A tensor model gives dipoles or polarisabilities instead, and optionally their Jacobians.
 STRUCTURES are files that ASE reads, or DeePMD systems. Units are Å and eV, and frames are counted from 0.
 """
 
@@ -22,6 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write Hessians, [3n, 3n] in eV/Å²: .npy for one frame, or .npz with an array for each",
     )
+    parser.add_argument(
+        "--jacobian",
+        metavar="FILE",
+        help="write a tensor model's derivatives, [3, n, 3] or [3, 3, n, 3]: .npy or .npz, as for --hessian",
+    )
     add_frames(parser)
     add_reading(parser)
     add_parameters(parser)
@@ -29,12 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    outputs = [path for path in (args.output, args.hessian) if path is not None]
+    outputs = [path for path in (args.output, args.hessian, args.jacobian) if path is not None]
     check_outputs(outputs, [args.model, *args.structures])
     if args.output and Path(args.output.lower().removesuffix(".gz")).suffix not in ("", ".xyz", ".extxyz"):
         raise ValueError(f"--output is extended XYZ, so it must end in .xyz or .extxyz, but was {args.output}")
-    if args.hessian and not args.hessian.lower().endswith((".npy", ".npz")):
-        raise ValueError(f"--hessian must end in .npy or .npz, but was {args.hessian}")
+    for name in "hessian", "jacobian":
+        if (path := getattr(args, name)) and not path.lower().endswith((".npy", ".npz")):
+            raise ValueError(f"--{name} must end in .npy or .npz, but was {path}")
 
     import jax
 

@@ -9,7 +9,7 @@ import re
 
 from gradlib._core.files import check_outputs
 from gradlib.cli import console
-from gradlib.cli.models import add_dtype, add_model, load_model
+from gradlib.cli.models import add_dtype, add_model, load_potential
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
 
     from gradlib import atomistic
 
-    model = load_model(args.model, args)
+    model = load_potential(args.model, args)
     atomistic.to_lammps(model, fparam=args.fparam, aparam=args.aparam).pickle(args.output)
     print(f"{args.model}: {console.describe(model)}")
     if not model.is_tabulated:

@@ -12,7 +12,7 @@ from gradlib import atomistic
 from gradlib.atomistic.formats.datasets import ase_data
 from gradlib.cli import console, phonons_crystal, phonons_files, phonons_spectra, phonons_supercell
 from gradlib.cli.evaluating.frames import checked_frames, with_parameters
-from gradlib.cli.models import load_model
+from gradlib.cli.models import load_potential
 from gradlib.cli.phonons_spectra import TEMPERATURES, ExactPhonons, Spectra
 from gradlib.cli.phonons_supercell import MOST_ERROR
 
@@ -24,7 +24,7 @@ _ROOM_TEMPERATURE = 300.0  # K
 
 
 def run(args: argparse.Namespace, paths: dict[str, Path]) -> None:
-    model = load_model(args.model, args)
+    model = load_potential(args.model, args)
     chosen = {"structures": [args.structure], "frames": slice(args.frame, args.frame + 1 or None)}
     with checked_frames([model], argparse.Namespace(**vars(args), **chosen)) as (_, frames):
         frame = next(frames)

@@ -13,7 +13,7 @@ from gradlib.cli.arguments import positive_number
 from gradlib.cli.models import add_model, load_model
 
 if TYPE_CHECKING:
-    from gradlib.atomistic import Potential
+    from gradlib.atomistic import Potential, TensorModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Wrote {args.output}")
 
 
-def _print_tables(model: "Potential") -> None:
+def _print_tables(model: "Potential | TensorModel") -> None:
     tables = model.tables
     sizes = [table.knots.nbytes + table.coefficients.nbytes for table in tables.values()]
     rows = [

@@ -13,7 +13,7 @@ from gradlib.cli.models import add_dtype, add_model
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("data", metavar="DATA", nargs="+", help="structures with energies and forces")
+    parser.add_argument("data", metavar="DATA", nargs="+", help="structures with the labels that the model gives")
     parser.add_argument(
         "-o",
         "--plot",

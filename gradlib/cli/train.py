@@ -15,7 +15,7 @@ from gradlib.cli.models import add_model
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", metavar="INPUT", help="DeePMD-kit's input.json, or the same as .yaml")
     parser.add_argument("-o", "--output", metavar="MODEL", required=True, help="the file to write: .dp or .yaml")
-    add_model(parser, "--finetune", "a model to start from, after refitting its energy offsets")
+    add_model(parser, "--finetune", "a model to start from, after refitting its offsets")
     parser.add_argument("--restart", action="store_true", help="continue from the last checkpoint, if there is one")
     add_keys(parser)
     parser.add_argument(

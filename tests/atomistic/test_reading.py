@@ -53,7 +53,7 @@ def edited(tree, path, value):
         ("se_e2_a", f"{LAYER}.@version", 3, r"layers\[1\].@version = 3"),
         ("se_e2_a", f"{LAYER}.@variables.w", lambda w: w * np.nan, "w must be finite"),
         ("se_e2_a", f"{LAYER}.@variables.w", np.transpose, r"w must be an array of shape \(2, any\)"),
-        ("se_e2_a", "model.fitting.type", "polar", "fitting.type = 'polar'"),
+        ("se_e2_a", "model.fitting.type", "dos", "fitting.type = 'dos'"),
         ("se_e2_a", "model.fitting.@version", 5, "fitting.@version = 5"),
         ("se_e2_a", "model.fitting.tot_ener_zero", True, "tot_ener_zero = True"),
         ("se_e2_a", "model.fitting.use_aparam_as_mask", True, "use_aparam_as_mask = True"),

@@ -88,7 +88,7 @@ def test_the_trained_hybrid_matches_its_dense_form(shared):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("dpa3", "'dpa3'"), ("dipole", "'dipole'"), ("no_networks", "networks is null")],
+    [("dpa3", "'dpa3'"), ("no_networks", "networks is null")],
 )
 def test_unsupported_files_are_refused_by_name(shared, name, cause):
     with pytest.raises(ValueError, match=f"refuse_{name}.dp: .*{cause}"):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gradlib import atomistic
-from gradlib.atomistic import Potential
+from gradlib.atomistic import Potential, TensorModel
 from gradlib.atomistic._api.loading import from_tree, to_tree
 from gradlib.atomistic._engine.forces import Evaluator
 from gradlib.atomistic._engine.protocol import LocalModel
@@ -200,7 +200,7 @@ def test_numpy_weights_that_are_changed_in_place_are_noticed(model):
 class Dipoles(LocalModel):
     """The least that the engine needs, with a vector for each atom."""
 
-    type_map, dtype, value_shape = ("O", "H"), np.dtype(float), (3,)
+    type_map, dtype, kind = ("O", "H"), np.dtype(float), "dipole"
     list_spec = ListSpec(type_map, (3.0,), ((5000,),), False)
 
     def atomic_values(self, layout, sites):
@@ -217,5 +217,5 @@ def test_the_engine_takes_any_local_model_even_one_whose_values_are_vectors():
     values, gradient, _ = Evaluator(model).totals(checked_structure(model.type_map, positions, TYPES, None, None), None)
     np.testing.assert_allclose(values, dipoles(positions), atol=1e-10)
     np.testing.assert_allclose(gradient, jax.jacfwd(dipoles)(positions).sum(0).transpose(1, 2, 0), atol=1e-10)
-    pure = Potential(model).atomic_energies(positions, None, Potential(model).neighbors(positions, TYPES))
+    pure = TensorModel(model).atomic_values(positions, None, TensorModel(model).neighbors(positions, TYPES))
     np.testing.assert_allclose(pure, values, atol=1e-10)

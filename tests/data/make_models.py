@@ -9,6 +9,7 @@ Run it in an environment that has DeePMD-kit, once per backend and version:
 Names after the folder pick cases; otherwise those that the tests use are made. Beside each model goes NAME.json, with
 what DeePMD-kit computes from that very file. The files here are from DeePMD-kit 3.2.0, and those named v30_, v2_, v20_
 and v1_ from 3.0.0, 2.2.11, 2.0.3 and 1.3.3. The last two need Python 3.7, so this script keeps to its syntax.
+Models of dipoles and polarisabilities go to the folder `tensors` within the given one.
 """
 
 import copy
@@ -42,6 +43,8 @@ DPA4C = {"type": "dpa4c", "rcut": 4.1, "channels": 8, "n_radial": 4, "precision"
 FITTING = {"neuron": [3, 6, 6], "seed": 5}  # a doubling layer, which has a skip everywhere but in TensorFlow
 PARAMETERS = {"numb_fparam": 2, "numb_aparam": 1}
 ZBL = {"use_srtab": "table.txt", "smin_alpha": 0.1, "sw_rmin": 1.5, "sw_rmax": 2.2}
+DIPOLE = {"type": "dipole"}
+POLAR = {"type": "polar", "scale": [1.5, 0.7]}
 REPINIT = {"nsel": 28, "neuron": [2], "axis_neuron": 2, **CUTOFFS}
 REPFORMER = {"nsel": 10, "nlayers": 1, "g1_dim": 2, "g2_dim": 2, "axis_neuron": 2, "rcut": 3.0, "rcut_smth": 0.5}
 
@@ -75,6 +78,15 @@ TORCH = {
     "attention": case({**ATTENTION, "temperature": 0.8, "exclude_types": [[0, 0]]}, base=ATTEN_V2),
     "attention_concat": case({**ATTENTION, "attn_layer": 1, "lmax": 3, "scaling_factor": 2.0}, base=CONCAT),
     "zbl": case(base=ATTEN_V2, **ZBL),
+    "tensor_dipole": case(None, {**DIPOLE, **PARAMETERS}, atom_exclude_types=[1]),
+    "tensor_polar": case(
+        None, {**POLAR, "fit_diag": False}, {"type": "hybrid", "list": [SE_A, ATTEN_V2]}, atom_exclude_types=[0]
+    ),
+    "tensor_polar_float32": case(
+        {**ATTENTION, "attn_layer": 1, "lmax": 2, "smooth_type_embedding": True, "precision": "float32"},
+        {**POLAR, "shift_diag": False, "precision": "float32"},
+        base=CONCAT,
+    ),
     "refuse_dpa2": case(base={"type": "dpa2", "repinit": REPINIT, "repformer": REPFORMER}),
 }
 EXPORTABLE = {
@@ -82,6 +94,7 @@ EXPORTABLE = {
     "expt_dpa4c": case({"lmax": 4, "radial_modes": 1}, {"activation_function": "silu"}, base=DPA4C),
     "expt_attention": case({**ATTENTION, "attn_layer": 1}, base=ATTEN_V2),
     "expt_zbl": case(base=ATTEN_V2, **ZBL),
+    "expt_tensor_dipole": case(None, DIPOLE),
 }
 OLDER_TORCH = {
     "v30_se_atten_v2": case({"exclude_types": [[0, 0]], "set_davg_zero": True}, PARAMETERS, base=ATTEN_V2),
@@ -148,13 +161,24 @@ TENSORFLOW = {
     ),
     "compressed_atten": case({"type_one_side": False, "set_davg_zero": False}, base=ATTEN),
     "compressed_atten_v2": case({"exclude_types": [[0, 0]]}, base=ATTEN_V2),
+    "tensor_dipole": case(None, {**DIPOLE, "sel_type": [0]}),
+    "tensor_dipole_float32": case({"precision": "float32"}, {**DIPOLE, "precision": "float32"}),
+    "tensor_dipole_type_embedding": case(None, {**DIPOLE, "sel_type": [1]}, type_embedding={"neuron": [2], "seed": 1}),
+    "tensor_polar": case(
+        {"sel": [12, 18, 4], "type_one_side": True},
+        {**POLAR, "sel_type": [1, 2], "fit_diag": False, "scale": [1.5, 0.7, 0.3]},
+        type_map=["O", "H", "D"],
+    ),
+    "tensor_polar_atten": case(None, {**POLAR, "sel_type": [1]}, base=CONCAT),
+    "tensor_polar_hybrid": case(None, POLAR, {"type": "hybrid", "list": [SE_A, ATTEN_V2]}),
+    "compressed_tensor_dipole": case({"neuron": [2, 4]}, {**DIPOLE, "sel_type": [1]}),
     "refuse_stripped_se_a": case({"type": "se_a_ebd_v2"}, type_embedding={"neuron": [2]}),
     "refuse_zbl": case(**ZBL),
     "refuse_silut": activations("silut:3.0", "tanh"),
-    "refuse_dipole": case(None, {"type": "dipole", "sel_type": [0]}),
     "refuse_modifier": case(modifier={"type": "dipole_charge", "ewald_beta": 0.4, **DIPOLE_CHARGE}),
 }
 CONVERTED = ["v3_atom_ener", "v3_exclude_one_side", "v3_refuse_modifier"]
+CONVERTED += ["v3_tensor_dipole", "v3_tensor_polar"]
 OLDER_TENSORFLOW = {
     "v1": ["two_side", "exclude_two_side", "atom_ener", "se_r_two_side"],
     "v20": ["compressed_one_side", "type_embedding_one_side", "hybrid"],
@@ -191,7 +215,7 @@ def write_training_data(model):
     for name, key in [("coord", "positions"), ("box", "cell"), ("fparam", "fparam"), ("aparam", "aparam")]:
         if key in frames[0]:
             np.save(f"data/set.000/{name}.npy", [frame[key].ravel() for frame in frames])
-    for name, width in [("energy", 1), ("force", 36), ("atomic_dipole", 12), ("atom_dipole", 12)]:
+    for name, width in [("energy", 1), ("force", 36), ("atomic_dipole", 36), ("atomic_polarizability", 108)]:
         np.save(f"data/set.000/{name}.npy", rng.normal(-40 * (name == "energy"), 1, (4, width)))
     distances = np.linspace(0, 4.1, 42)
     np.savetxt("table.txt", np.column_stack([distances, *[np.maximum(3 - distances, 0) ** 3] * 3]))
@@ -201,7 +225,7 @@ def training_input(model):
     model = copy.deepcopy(model)
     rate = {"type": "exp", "start_lr": 0.02, "stop_lr": 0.01, "decay_steps": 1}
     loss = {"start_pref_e": 1, "limit_pref_e": 1, "start_pref_f": 1, "limit_pref_f": 1}
-    if model["fitting_net"].get("type") == "dipole":
+    if model["fitting_net"].get("type") in ("dipole", "polar"):
         loss = {"type": "tensor", "pref": 0.0, "pref_atomic": 1.0}
     data = {"systems": ["data"], "batch_size": 1}
     training = {"seed": 1, "save_freq": 2, "disp_freq": 2}
@@ -237,6 +261,8 @@ def dp(*arguments):
 
 def record_values(path, model, target, crowded_edge):
     """In "crowded" there are more neighbours of one type than `sel`, and at an edge of 4.4 more than its sum."""
+    if "type" in model["fitting_net"]:
+        return record_tensors(path, model, target)
     potential = deepmd.DeepPot(path) if MAJOR == 1 else deepmd.infer.DeepPot(path)
     records = {}
     for name, edge in [("roomy", 5.8), ("crowded", crowded_edge)]:
@@ -252,6 +278,14 @@ def record_values(path, model, target, crowded_edge):
         )
         records[name] = {key: value.tolist() for key, value in atoms.items()}
     target.write_text(json.dumps(records) + "\n")
+
+
+def record_tensors(path, model, target):
+    tensors, atoms = deepmd.infer.DeepEval(path), structure(10, 5.8, model)
+    parameters = {key: atoms[key].reshape(1, -1) for key in ("fparam", "aparam") if key in atoms}
+    arguments = atoms["positions"].reshape(1, -1), atoms["cell"].reshape(1, 9), atoms["types"]
+    atoms["atomic"] = tensors.eval(*arguments, atomic=True, **parameters)[0]
+    target.write_text(json.dumps({key: value.tolist() for key, value in atoms.items()}) + "\n")
 
 
 def repack(source, target):
@@ -287,7 +321,7 @@ def make_exportable(name, model, folder):
 def make_tensorflow(name, model, folder):
     stem = f"{VERSION}_{name}"
     if name == "refuse_modifier":
-        Path("dipole.pb").write_bytes(gzip.decompress((folder / f"v{MAJOR}_refuse_dipole.pb.gz").read_bytes()))
+        Path("dipole.pb").write_bytes(gzip.decompress((folder / "tensors/v3_tensor_dipole.pb.gz").read_bytes()))
     forked(dp, "train", "input.json")
     forked(dp, "freeze", "-o", "model.pb")
     if name.startswith("compressed"):
@@ -320,7 +354,7 @@ def main(backend, folder, *names):
             os.chdir(scratch)
             write_training_data(cases[name])
             Path("input.json").write_text(json.dumps(training_input(cases[name])))
-            make(name, cases[name], folder)
+            make(name, cases[name], folder / "tensors" if "tensor" in name else folder)
             os.chdir(folder)
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 import ase
 import ase.calculators.calculator
 import ase.stress
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -18,7 +17,7 @@ from gradlib._core.advice import offering
 from gradlib.atomistic._api import arguments
 from gradlib.atomistic._api.arguments import checked_atoms
 from gradlib.atomistic._api.ensemble import members
-from gradlib.atomistic._api.loading import load
+from gradlib.atomistic._api.loading import potential_from
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine.forces import Evaluation, Evaluator, heat_flux
 from gradlib.atomistic.committee import require_different_members
@@ -68,7 +67,7 @@ class Calculator(ase.calculators.calculator.Calculator):
         listed = model_or_path if isinstance(model_or_path, list | tuple) else None
         if listed is not None and not listed:
             raise ValueError("a committee must have one or more models, but had none")
-        models = tuple(map(_loaded, listed or [model_or_path]))
+        models = tuple(potential_from("the calculator", each) for each in listed or [model_or_path])
         self._model = models if listed else models[0]
         self._members = [member for model in models for member in members(model)]
         self._is_committee = self._members[0] is not self._model
@@ -200,15 +199,6 @@ class Calculator(ase.calculators.calculator.Calculator):
         given = self.parameters["fparam"], self.parameters["aparam"]
         found = (arguments.parameters_of(member.core, atoms, *given) for member in self._members)
         return [{name: _copied(name, values) for name, values in each.items()} for each in found]
-
-
-def _loaded(source: Any) -> Potential:
-    if isinstance(source, str | os.PathLike):
-        with jax.enable_x64(True):
-            return load(source)
-    if not isinstance(source, Potential):
-        raise TypeError(f"model_or_path must be a Potential or a path, but was a {type(source).__name__}")
-    return source
 
 
 def _copied(name: str, values: Any) -> np.ndarray | None:

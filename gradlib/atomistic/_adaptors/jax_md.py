@@ -15,6 +15,7 @@ from gradlib._core.arguments import is_traced, static_int
 from gradlib.atomistic._api import arguments
 from gradlib.atomistic._api.atomic_model import traceable
 from gradlib.atomistic._api.potential import Pbc, Potential, Types
+from gradlib.atomistic._api.tensor_model import require_potential
 from gradlib.atomistic._engine import traced
 from gradlib.atomistic._neighbors import updating
 from gradlib.atomistic._neighbors.completing import verified
@@ -88,8 +89,7 @@ def to_jax_md(
         pbc: as for `Potential.neighbors`, and so are `skin` and `capacity`.
         mesh: devices to share the atoms among, as by `Neighbors.sharded`.
     """
-    if not isinstance(model, Potential):
-        raise TypeError(f"model must be a Potential, as atomistic.load returns, but was a {type(model).__name__}")
+    require_potential("jax-md", model, "model must be a Potential, as atomistic.load returns")
     default_box = None if box is None else jnp.array(_matrix("box", box))  # a copy, as it may share NumPy's memory
 
     def allocate(position: ArrayLike, extra_capacity: int = 0, *, box: Any = None, **unused: Any) -> NeighborList:

@@ -18,7 +18,7 @@ from gradlib.atomistic._adaptors import mliap_data, portable_pickle, ranks
 from gradlib.atomistic._adaptors.lammps_units import Units, is_minimising, owner_of, units_of
 from gradlib.atomistic._api.arguments import checked_inputs
 from gradlib.atomistic._api.functions import from_function
-from gradlib.atomistic._api.loading import load, to_tree
+from gradlib.atomistic._api.loading import potential_from, to_tree
 from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine.forces import PairEvaluator
 from gradlib.atomistic._function_model.model import FunctionModel
@@ -57,14 +57,10 @@ def to_lammps(
         aparam: the atom parameters, which are the same for every atom.
     """
     ranks.share_the_node()
-    if isinstance(model_or_path, str | os.PathLike):
-        with jax.enable_x64(True):
-            model_or_path = load(model_or_path)
-    if not isinstance(model_or_path, Potential):
-        raise TypeError(f"model_or_path must be a Potential or a path, but was a {type(model_or_path).__name__}")
-    if model_or_path.core.ensemble_shape:
+    model = potential_from("LAMMPS", model_or_path)
+    if model.core.ensemble_shape:
         raise ValueError("LAMMPS needs a single model, not an ensemble; pass one of its members")
-    return Unified(model_or_path, **checked_inputs(model_or_path.core, fparam, aparam, 1, np))
+    return Unified(model, **checked_inputs(model.core, fparam, aparam, 1, np))
 
 
 class Unified:

@@ -43,6 +43,11 @@ class AtomicModel:
     is_prepared: bool = dataclasses.field(default=False, metadata=STATIC)
 
     @property
+    def kind(self) -> str:
+        """What the model gives: "energy", "dipole" or "polarizability"."""
+        return self.core.kind
+
+    @property
     def type_map(self) -> tuple[str, ...]:
         """The name of each type of atom."""
         return self.core.type_map

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from gradlib.atomistic._api.arguments import is_table, own_precision
 from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.tensor_model import TensorModel, require_potential
 from gradlib.atomistic._function_model.model import FunctionModel
 from gradlib.atomistic._model import narrowing
 from gradlib.atomistic._model.deep_model import DeepModel
@@ -29,7 +30,7 @@ def stack(models: Sequence[Potential]) -> Potential:
     Raises:
         ValueError: if the models differ in anything but their numbers, or only some are tabulated.
     """
-    models = list(models)
+    models = [require_potential("stack", model) if isinstance(model, TensorModel) else model for model in models]
     if not models or not all(isinstance(model, Potential) for model in models):
         raise ValueError(f"models must be one or more Potentials, but was {models!r}")
     for i, model in enumerate(models):

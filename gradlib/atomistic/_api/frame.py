@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ class Frame:
         types: [n], indices into `type_map`.
         cell: [3, 3], with a lattice vector in each row, and zeros for open axes.
         pbc: which axes are periodic.
-        energy: of the whole structure.
+        energy: of the whole structure. It is None if the `kind` is another, and so are the forces.
         forces: [n, 3].
         virial: [3, 3], which is minus the stress times the volume, or None.
         fparam: [fparams], or None.
@@ -29,14 +30,18 @@ class Frame:
         origin: the file and the frame's number in it.
         system: the DeePMD system or the file that it came from.
         hessian: [3n, 3n], atom by atom, or None.
+        kind: the kind of model that the labels are for: "energy", "dipole" or "polarizability".
+        total: the structure's dipole [3] or polarisability [3, 3], or None.
+        atomic: that of each atom, [n, 3] or [n, 3, 3], or None. Rows that the data lacks are zero.
+        atom_weight: [n], factors on the errors of `atomic`, or None.
     """
 
     positions: np.ndarray
     types: np.ndarray
     cell: np.ndarray
     pbc: Periodicity
-    energy: np.float64
-    forces: np.ndarray
+    energy: Any
+    forces: Any
     virial: np.ndarray | None
     fparam: np.ndarray | None
     aparam: np.ndarray | None
@@ -44,6 +49,10 @@ class Frame:
     origin: str
     system: str = ""
     hessian: np.ndarray | None = None
+    kind: str = "energy"
+    total: np.ndarray | None = None
+    atomic: np.ndarray | None = None
+    atom_weight: np.ndarray | None = None
 
     @property
     def symbols(self) -> list[str]:
@@ -54,12 +63,17 @@ class Frame:
         return f"Frame({len(self.types)} atoms, from {self.origin})"
 
 
-def checked_frames(frames: Iterable[Frame]) -> list[Frame]:
+def checked_frames(frames: Iterable[Frame], kind: str = "energy") -> list[Frame]:
     listed: list[Frame] = [frames] if isinstance(frames, Frame) else list(frames)
     if not listed:
         raise ValueError("frames must hold at least one frame, but was empty")
     if others := [frame for frame in listed if not isinstance(frame, Frame)]:
         raise TypeError(f"frames must come from read_frames, but held a {type(others[0]).__name__}")
+    if others := [frame for frame in listed if frame.kind != kind]:
+        raise ValueError(
+            f"frames must have {kind} labels, but {others[0].origin} was read for its {others[0].kind}; "
+            f"give read_frames kind={kind!r}"
+        )
     return listed
 
 

@@ -24,6 +24,7 @@ from gradlib.atomistic._engine import (
 )
 from gradlib.atomistic._engine.forces import Evaluation, Evaluator, heat_flux
 from gradlib.atomistic._engine.hessian_rows import hessian_rows
+from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.runner import Progress
 from gradlib.atomistic._neighbors.completing import completed
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
@@ -75,7 +76,7 @@ class Potential(AtomicModel):
             ValueError: for NaN, coincident atoms, dependent cell vectors, an unknown type, a missing parameter, or
                 more than 5000 neighbours of one atom.
         """
-        return Evaluator(self.core)(arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam))
+        return Evaluator(self.core)(arguments.for_host(_with_energy(self), positions, types, cell, pbc, fparam, aparam))
 
     def evaluate_many(self, structures: "Iterable[ase.Atoms | tuple[Any, ...]]") -> list[Evaluation]:
         """`evaluate` of each structure, in order. They are packed together, so small ones cost no more for each atom.
@@ -87,7 +88,7 @@ class Potential(AtomicModel):
         Raises:
             ValueError: like `evaluate`, with the number of the structure, counted from 0.
         """
-        return packing.evaluate_many(self.core, arguments.many_for_host(self.core, structures))
+        return packing.evaluate_many(self.core, arguments.many_for_host(_with_energy(self), structures))
 
     def hessian(
         self,
@@ -105,7 +106,7 @@ class Potential(AtomicModel):
         Periodic images move with their atom. The arguments are those of `evaluate`, and `progress(done, total)` is
         called as the work goes on.
         """
-        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        structure = arguments.for_host(_with_energy(self), positions, types, cell, pbc, fparam, aparam)
         return hessian.dense(self.core, structure, progress)
 
     def sparse_hessian(
@@ -120,7 +121,7 @@ class Potential(AtomicModel):
         progress: Progress | None = None,
     ) -> "bsr_array":
         """`hessian` as a SciPy sparse array of 3 x 3 blocks. Its time and memory are linear in the number of atoms."""
-        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        structure = arguments.for_host(_with_energy(self), positions, types, cell, pbc, fparam, aparam)
         return hessian.sparse(self.core, structure, progress)
 
     def hessian_operator(
@@ -134,7 +135,7 @@ class Potential(AtomicModel):
         aparam: ArrayLike | None = None,
     ) -> "LinearOperator":
         """`hessian` as a SciPy operator, which stores no matrix. A product costs about two evaluations of forces."""
-        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        structure = arguments.for_host(_with_energy(self), positions, types, cell, pbc, fparam, aparam)
         return hessian_operator.operator(self.core, structure)
 
     def force_constants(
@@ -160,7 +161,7 @@ class Potential(AtomicModel):
             ValueError: like `evaluate`; and at once if the result would not fit in memory.
         """
         order = one_of("order", static_int("order", order), (2, 3))
-        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        structure = arguments.for_host(_with_energy(self), positions, types, cell, pbc, fparam, aparam)
         wanted = arguments.checked_atoms(atoms, len(structure.types))
         return (hessian if order == 2 else third_order).force_constants(self.core, structure, wanted, progress)
 
@@ -178,7 +179,7 @@ class Potential(AtomicModel):
         `qpoints` [count, 3] are in the reciprocal vectors of `atoms.cell`, and must be 0 along an open axis. The masses
         are those of `atoms`. As in phonopy, the phases are those of the vectors between atoms, not between cells.
         """
-        structure, masses = arguments.with_masses(self.core, atoms, fparam, aparam)
+        structure, masses = arguments.with_masses(_with_energy(self), atoms, fparam, aparam)
         qpoints = arguments.checked_qpoints(qpoints, structure.pbc)
         return dynamical.matrices(self.core, structure, atoms.cell.array, masses, qpoints, progress)
 
@@ -204,7 +205,7 @@ class Potential(AtomicModel):
         they are clamped to the cell. The other arguments are those of `hessian`, and all axes must be periodic.
         """
         relaxed = one_of("relaxed", relaxed, (True, False))
-        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        structure = arguments.for_host(_with_energy(self), positions, types, cell, pbc, fparam, aparam)
         return elastic.elastic_constants(self.core, structure, relaxed, progress)
 
     def atomic_virials(
@@ -222,7 +223,7 @@ class Potential(AtomicModel):
         Atom j has `-outer(dE_i / dd, d)` for each vector `d` from a centre i to it. The arguments are those of
         `evaluate`.
         """
-        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        structure = arguments.for_host(_with_energy(self), positions, types, cell, pbc, fparam, aparam)
         return Evaluator(self.core).with_atomic_virials(structure)[1]
 
     def heat_flux(
@@ -243,7 +244,7 @@ class Potential(AtomicModel):
         `velocities` [n, 3] and `masses` [n] are in ASE's units, and default to those of an `ase.Atoms`. The other
         arguments are those of `evaluate`.
         """
-        structure = arguments.for_host(self.core, positions, types, cell, pbc, fparam, aparam)
+        structure = arguments.for_host(_with_energy(self), positions, types, cell, pbc, fparam, aparam)
         motion = arguments.motion_of(positions, velocities, masses, len(structure.types))
         found, virials = Evaluator(self.core).with_atomic_virials(structure)
         return heat_flux(found.atomic_energy, virials, *motion)
@@ -265,7 +266,7 @@ class Potential(AtomicModel):
         for this call. It and its derivatives are NaN if the neighbours then do not fit the list, if atoms are closer
         than the tables cover, or if the tables are outdated. `check` says which.
         """
-        inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
+        inputs = arguments.for_traced(_with_energy(self), positions, cell, neighbors, fparam, aparam)
         return traced.energy(traceable(self), inputs, completed(neighbors, *inputs[:2]))
 
     def atomic_energies(
@@ -278,7 +279,7 @@ class Potential(AtomicModel):
         aparam: ArrayLike | None = None,
     ) -> Array:
         """The terms of `energy`: [n], in the order of `positions`. All are NaN where it is."""
-        inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
+        inputs = arguments.for_traced(_with_energy(self), positions, cell, neighbors, fparam, aparam)
         return traced.atomic_values(traceable(self), inputs, completed(neighbors, *inputs[:2]))
 
     def hessian_rows(
@@ -296,7 +297,7 @@ class Potential(AtomicModel):
         It is differentiable in the weights, the positions and the cell, and its memory follows the rows asked for. It
         and its derivatives are NaN for the same reasons as `energy`, and if a traced index is out of range.
         """
-        inputs = arguments.for_traced(self.core, positions, cell, neighbors, fparam, aparam)
+        inputs = arguments.for_traced(_with_energy(self), positions, cell, neighbors, fparam, aparam)
         wanted = arguments.traced_atoms(atoms, len(inputs.positions))
         return hessian_rows(traceable(self), inputs, completed(neighbors, *inputs[:2]), wanted)
 
@@ -307,3 +308,15 @@ class Potential(AtomicModel):
         """
         single("with_offsets", static("the model", self))
         return dataclasses.replace(self, core=offsets.refitted(deepmd("with_offsets", self), frames))
+
+
+def needs_energy(action: str, model: AtomicModel) -> str:
+    """The error for a `TensorModel` in the place of a `Potential`."""
+    return f"{action} needs an energy model, but this is a {model.kind} model, which has `evaluate` and `jacobian`"
+
+
+def _with_energy(model: AtomicModel) -> LocalModel:
+    """A method may be called as a function, as in `jax.grad(Potential.energy)`, and so may be given any model."""
+    if model.kind != "energy":
+        raise ValueError(needs_energy("a method of Potential", model))
+    return model.core

@@ -102,10 +102,11 @@ def _closest(slots: Slots, types: Array, spec: ListSpec, ignored: Any) -> Array:
     return jnp.sqrt(jnp.where(counted, squared_lengths(slots.vectors), jnp.inf).min(-1, initial=jnp.inf))
 
 
-def report(model: LocalModel, found: Diagnostics) -> None:
-    """Raises or warns, for a host function that has used `model`."""
+def report(model: LocalModel, found: Diagnostics, atoms: np.ndarray | None = None) -> None:
+    """Raises or warns, for a host function that has used `model` on `atoms`, by default on all."""
     if found.overlaps.any():
-        atom, least = f"atom {found.overlaps.argmax()}", model.list_spec.least_distance
+        first = found.overlaps.argmax()
+        atom, least = f"atom {first if atoms is None else atoms[first]}", model.list_spec.least_distance
         if least > OVERLAP_DISTANCE:
             raise ValueError(f"{atom} and another are closer than {least:g} Å, where the model's pair table starts")
         raise ValueError(f"{atom} coincides with another, to within {OVERLAP_DISTANCE:g} Å")

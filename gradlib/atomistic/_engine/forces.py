@@ -48,10 +48,13 @@ class Evaluation(NamedTuple):
 
 
 class Evaluator:
-    """Evaluates one structure after another, and keeps its neighbour list for as long as that is valid."""
+    """Evaluates one structure after another, and keeps its neighbour list for as long as that is valid.
 
-    def __init__(self, model: LocalModel, skin: float = 0.0) -> None:
-        self._model, self._skin, self._runner = model, skin, Runner(model)
+    With an `order` of 0, `totals` computes no gradient.
+    """
+
+    def __init__(self, model: LocalModel, skin: float = 0.0, order: int = 1) -> None:
+        self._model, self._skin, self._order, self._runner = model, skin, order, Runner(model)
         self._neighbors: ListRecord | None = None
         self._has_seen_others = False
 
@@ -81,10 +84,13 @@ class Evaluator:
         model, n = self._model, len(structure.types)
         searched = functools.cache(lambda: search or building.search_for_host(structure, model.list_spec, self._skin))
         parts: list[Sums] = []
+        centres = self._centres(structure)
 
         def compute(run: Run[BlockSource], atoms: np.ndarray) -> np.ndarray:
-            source, start = run.source, functools.partial(no_sums, model, len(run.source.inputs.positions), virial)
-            if not isinstance(source, ListSource) or isinstance(source.blocks.index, np.ndarray) or len(atoms) < n:
+            source = run.source
+            start = functools.partial(no_sums, model, len(source.inputs.positions), virial, self._order)
+            is_retry = len(atoms) < len(centres)
+            if not isinstance(source, ListSource) or isinstance(source.blocks.index, np.ndarray) or is_retry:
                 parts.append(run.fold(_add_block, atoms, start))
             else:  # the list is on a GPU, which takes all blocks in one call
                 with jax.enable_x64(True):
@@ -93,11 +99,17 @@ class Evaluator:
                     )
             return parts[-1].diagnostics
 
-        self._runner.with_retries(n, lambda pooled: self._source(structure, searched, pooled), compute)
-        sums = functools.reduce(functools.partial(jax.tree.map, np.add), parts or [no_sums(model, 0, virial)])
-        values, gradient = sums.values[:n] + model.offsets()[structure.types], sums.by_position[:n]
+        self._runner.with_retries(centres, lambda pooled: self._source(structure, searched, pooled), compute)
+        sums = functools.reduce(functools.partial(jax.tree.map, np.add), parts or [no_sums(model, n, virial)])
+        values = sums.values[:n] + model.offsets()[structure.types]
+        gradient = sums.by_position[:n] if self._order else np.zeros(0)
         require_finite(model, values, gradient)
         return values, gradient, sums.atomic_virials[:n] if virial == "by neighbor" else sums.virial
+
+    def _centres(self, structure: Structure) -> np.ndarray:
+        """The atoms that have a value."""
+        is_valueless = np.array(self._model.valueless_types or [False] * len(self._model.type_map))
+        return np.flatnonzero(~is_valueless[structure.types])
 
     def _source(self, structure: Structure, searched: Callable[[], Search], pooled: bool) -> BlockSource:
         kept, spec = self._neighbors, self._model.list_spec
@@ -107,7 +119,9 @@ class Evaluator:
             if pooled and spec.has_sel_by_type:  # or the first run would compile for slots that cannot be used
                 pooled = not diagnostics.compare_with_sel(spec, searched().counts(0.0), structure.types, np)[1].any()
             widths = self._widths_for_many(structure, searched().most(self._skin, pooled=pooled))
-            kept = self._neighbors = building.for_host(searched(), self._skin, pooled=pooled, widths=widths)
+            kept = self._neighbors = building.for_host(
+                searched(), self._skin, pooled=pooled, widths=widths, centres=self._centres(structure)
+            )
         return ListSource(structure, kept)
 
     def _widths_for_many(self, structure: Structure, needed: np.ndarray) -> Any:
@@ -154,7 +168,7 @@ class PairEvaluator:
                 _as_records(gradients)[pairs.ravel()] = _as_records(own_gradients)
             return columns
 
-        self._runner.with_retries(n, source, compute)
+        self._runner.with_retries(np.arange(n), source, compute)
         energies += self._model.offsets()[given.types]
         require_finite(self._model, energies, gradients.sum())
         return energies, gradients[:-1]
@@ -172,8 +186,8 @@ def _as_records(vectors: np.ndarray) -> np.ndarray:
     return vectors.view(f"V{3 * vectors.itemsize}")[:, 0]
 
 
-def no_sums(model: LocalModel, atoms: int, virial: Virial) -> Sums:
-    sums = Sums(np.zeros((atoms, *model.value_shape)), np.zeros((atoms, 3, *model.value_shape)))
+def no_sums(model: LocalModel, atoms: int, virial: Virial, order: int = 1) -> Sums:
+    sums = Sums(np.zeros((atoms, *model.value_shape)), np.zeros((atoms, 3, *model.value_shape)) if order else None)
     sums = sums._replace(diagnostics=np.zeros((atoms, diagnostics.column_count(model.list_spec))))
     zeros = None if virial is None else np.zeros((3, 3) if virial == "total" else (atoms, 3, 3))
     return sums._replace(atomic_virials=zeros) if virial == "by neighbor" else sums._replace(virial=zeros)

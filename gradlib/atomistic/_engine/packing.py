@@ -1,7 +1,10 @@
 """Many structures evaluated as one, so that small structures share their blocks."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
 
 from gradlib.atomistic._engine.forces import Evaluation, Evaluator, evaluation
 from gradlib.atomistic._engine.protocol import LocalModel
@@ -13,14 +16,46 @@ from gradlib.atomistic._neighbors.structure import Structure, blaming
 from gradlib.atomistic._runtime.threads import in_parallel
 from gradlib.atomistic._runtime.tuning import tuning
 
+T = TypeVar("T")
+OfPack = Callable[[HostSearch, Sequence[slice]], list[T]]
+"""From the search of a pack, and the atoms of each of its structures, to a result for each."""
+
 
 def evaluate_many(model: LocalModel, structures: Sequence[Structure]) -> list[Evaluation]:
-    found: dict[int, Evaluation] = {}
+    def of_pack(search: HostSearch, own_atoms: Sequence[slice]) -> list[Evaluation]:
+        energies, gradient, virials = Evaluator(model).totals(search.structure, "by centre", search)
+        return [evaluation(energies[own].copy(), gradient[own], virials[own].sum(0)) for own in own_atoms]
+
+    return _in_packs(model.list_spec, structures, lambda structure: Evaluator(model)(structure), of_pack)
+
+
+def values_of_many(model: LocalModel, structures: Sequence[Structure]) -> list[np.ndarray]:
+    """The atomic values of each structure, without any gradient."""
+
+    def values(structure: Structure, search: HostSearch | None = None) -> np.ndarray:
+        return Evaluator(model, order=0).totals(structure, None, search)[0]
+
+    def of_pack(search: HostSearch, own_atoms: Sequence[slice]) -> list[np.ndarray]:
+        together = values(search.structure, search)
+        return [together[own].copy() for own in own_atoms]
+
+    return _in_packs(model.list_spec, structures, values, of_pack)
+
+
+def _in_packs(
+    spec: ListSpec, structures: Sequence[Structure], of_one: Callable[[Structure], T], of_pack: OfPack[T]
+) -> list[T]:
+    found: dict[int, T] = {}
     packs = [{i: structures[i] for i in pack} for pack in _packs(len(each.types) for each in structures)]
     # Searching small cells holds the GIL, so a single thread does it while the earlier packs are evaluated.
-    searches = in_parallel(functools.partial(_search, model.list_spec), packs, threads=1, in_background=True)
+    searches = in_parallel(functools.partial(_search, spec), packs, threads=1, in_background=True)
     for pack, search in zip(packs, searches):
-        found |= zip(pack, _evaluate_pack(model, pack, search))
+        if search is None:
+            [(number, structure)] = pack.items()
+            with blaming(f"structure {number}"):
+                found[number] = of_one(structure)
+        else:
+            found |= zip(pack, of_pack(search, spans([len(structure.types) for structure in pack.values()])))
     return [found[number] for number in range(len(structures))]
 
 
@@ -51,13 +86,3 @@ def _search(spec: ListSpec, pack: dict[int, Structure]) -> HostSearch | None:
             found.append(pairs.find_pairs(structure, max(spec.cutoffs)))
     whole, joined = pairs.joined(list(pack.values()), found)
     return HostSearch(whole, spec, 0.0, joined)
-
-
-def _evaluate_pack(model: LocalModel, pack: dict[int, Structure], search: HostSearch | None) -> list[Evaluation]:
-    if search is None:
-        [(number, structure)] = pack.items()
-        with blaming(f"structure {number}"):
-            return [Evaluator(model)(structure)]
-    energies, gradient, virials = Evaluator(model).totals(search.structure, "by centre", search)
-    own_atoms = spans([len(structure.types) for structure in pack.values()])
-    return [evaluation(energies[own].copy(), gradient[own], virials[own].sum(0)) for own in own_atoms]

@@ -14,6 +14,10 @@ from gradlib.atomistic._neighbors.layout import Layout, ListSpec
 from gradlib.atomistic._neighbors.slots import Slots
 from gradlib.atomistic._runtime.forks import jax_can_run
 from gradlib.atomistic._runtime.signature import Signature
+from gradlib.atomistic.formats.kinds import SHAPES
+
+# For each entry of a value, the number of its independent component. A polarisability is symmetric.
+_COMPONENTS = {(): np.array(0), (3,): np.arange(3), (3, 3): np.array([[0, 5, 4], [5, 1, 3], [4, 3, 2]])}
 
 
 class Sites(NamedTuple):
@@ -80,8 +84,19 @@ class LocalModel:
         """[blocks, size, *value_shape], without the offsets."""
         raise NotImplementedError
 
-    value_shape: tuple[int, ...] = ()
-    """The shape of one atom's value. Virials and second derivatives need a scalar, which is an energy."""
+    @property
+    def kind(self) -> str:
+        """What an atom's value is: "energy", "dipole" or "polarizability". Virials and Hessians need an energy."""
+        return "energy"
+
+    @property
+    def value_shape(self) -> tuple[int, ...]:
+        return SHAPES[self.kind]
+
+    @property
+    def valueless_types(self) -> tuple[bool, ...]:
+        """By type: whether the value is always zero. The engine then skips such atoms. It may be empty."""
+        return ()
 
     @property
     def causes_of_nan(self) -> str:
@@ -109,9 +124,10 @@ class LocalModel:
     def pair_gradients(self, layout: Layout, sites: Sites) -> Sequence[Array]:
         """`atomic_values`, and the gradient of each in its atom's vectors: [blocks, size, slots, 3, *value_shape]."""
         values, backward = jax.vjp(lambda d: self.atomic_values(layout, sites._replace(vectors=d)), sites.vectors)
-        basis = np.eye(int(np.prod(self.value_shape)), dtype=values.dtype).reshape(-1, *self.value_shape)
-        gradients = [backward(jnp.zeros_like(values) + unit)[0] for unit in basis]
-        return values, jnp.stack(gradients, axis=-1).reshape(*sites.vectors.shape, *self.value_shape)
+        number = _COMPONENTS[self.value_shape]
+        units = ((number == i) / (number == i).sum() for i in range(number.max() + 1))
+        gradients = [backward(jnp.zeros_like(values) + unit.astype(values.dtype))[0] for unit in units]
+        return values, jnp.stack([gradients[i] for i in number.flat], -1).reshape(*sites.vectors.shape, *number.shape)
 
     def site_hessian(self, layout: Layout, sites: Sites) -> Callable[[Array], Array]:
         """For one block: the linear map from a change of its vectors [size, slots, 3] to that of `pair_gradients`."""

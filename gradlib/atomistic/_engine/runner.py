@@ -162,21 +162,20 @@ class Runner:
             return list(self.model.host_variants(self._order))
 
     def with_retries(
-        self, atom_count: int, source_for: Callable[[bool], S], compute: Callable[[Run[S], np.ndarray], np.ndarray]
+        self, atoms: np.ndarray, source_for: Callable[[bool], S], compute: Callable[[Run[S], np.ndarray], np.ndarray]
     ) -> None:
-        """Calls `compute(run, atoms)` for all atoms, and again for the few that the first variant did not cover.
+        """Calls `compute(run, atoms)` for `atoms`, and again for the few of them that the first variant did not cover.
 
         `compute` returns the columns of `Diagnostics` for all atoms, of which only those of `atoms` are read. The
         argument of `source_for` says whether the slots may be pooled.
         """
-        atoms, number, exceeds_sel = np.arange(atom_count), self._usual, self._exceeded_sel
-        is_first = True
+        number, exceeds_sel, is_first = self._usual, self._exceeded_sel, True
         while len(atoms):
             model = self._variants[number].model
             run = Run(self._variants[number], source_for(may_pool(model, exceeds_sel)), self._threads)
             found = Diagnostics.from_columns(compute(run, atoms)[atoms])
             if is_first:
-                diagnostics.report(model, found)
+                diagnostics.report(model, found, atoms)
                 median = np.sort(found.closest)[(len(atoms) - 1) // 2]
                 self._usual, self._exceeded_sel = self._covering(median), found.exceeds_sel.any()
             retry = needs_retry(model, run.source.layout, found)

@@ -55,7 +55,7 @@ def fold_blocks(
         if together > 1:
             return add(total, group), None
         # A list has enough blocks for any mix of types, so its last blocks are often empty.
-        return if_needed(group.atoms[0, 0] < n, lambda total: add(total, group), total), None
+        return if_needed((group.atoms < n).any(), lambda total: add(total, group), total), None
 
     if count % together:
         each: Any = jnp.arange(0, count, together)

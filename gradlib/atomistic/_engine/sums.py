@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -56,24 +57,29 @@ def _add_group(
     sites = gather(inputs, group, model.dtype)
 
     def compute(variant: LocalModel, sites: Sites) -> list[Any]:
+        if sums.by_position is None:
+            return [variant.atomic_values(layout, sites), None]
         if for_hessians and model.has_quick_site_hessian:
             return many_directions.pair_gradients(layout, model, variant, sites)
         return list(variant.pair_gradients(layout, sites))
 
-    found = on_fastest(variants, compute, layout, sites)
-    values, gradients = (array.astype(dtype) for array in found)
+    values, gradients = jax.tree.map(lambda array: array.astype(dtype), on_fastest(variants, compute, layout, sites))
     if sums.diagnostics is None:
         values = nan_if_too_close(values, model, layout, sites)
     else:
         columns = diagnostics.of_sites(model, layout, sites)
         sums = sums._replace(diagnostics=sums.diagnostics.at[group.atoms].add(columns.astype(dtype), mode="drop"))
         retry = needs_retry(model, layout, Diagnostics.from_columns(columns))
-        values, gradients = (jnp.where(jnp.expand_dims(retry, range(2, a.ndim)), 0, a) for a in (values, gradients))
+        values, gradients = jax.tree.map(
+            lambda array: jnp.where(jnp.expand_dims(retry, range(2, array.ndim)), 0, array), (values, gradients)
+        )
 
     if np.ndim(sums.values):
         values = sums.values.at[group.atoms].add(values, mode="drop")
     else:
         values = sums.values + jnp.where(group.atoms < len(inputs.positions), values, 0).sum()
+    if gradients is None:
+        return sums._replace(values=values)
     by_position = sums.by_position.at[group.index].add(gradients, mode="drop")
     sums = sums._replace(values=values, by_position=by_position.at[group.atoms].add(-gradients.sum(2), mode="drop"))
     if sums.by_cell is not None:

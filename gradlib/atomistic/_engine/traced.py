@@ -3,6 +3,9 @@
 The list must come from `completed` or `verified`, for the same positions and cell.
 """
 
+import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -72,6 +75,8 @@ def energy(model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> Array:
 @compiled
 def atomic_values(model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> Array:
     dtype = inputs.positions.dtype
+    if any(model.valueless_types):
+        neighbors = _without_centres(neighbors, model.valueless_types)
     values = _by_atom(_site_values, (dtype, model.value_shape), model, inputs, neighbors)
     values += model.offsets(dtype, jnp).at[neighbors.types].get(mode="fill", fill_value=0)
     return or_nan(values, is_right(values, model, neighbors), inputs)
@@ -84,6 +89,14 @@ def descriptor(model: LocalModel, inputs: Inputs, neighbors: ListRecord) -> Arra
 
     features = _by_atom(of_sites, (model.dtype, (model.feature_count,)), model, inputs, neighbors)
     return or_nan(features, is_right(features, model, neighbors), inputs)
+
+
+def _without_centres(neighbors: ListRecord, by_type: tuple[bool, ...]) -> ListRecord:
+    """The list with empty places for the atoms of some types. Empty blocks and slots cost almost nothing."""
+    blocks, n = neighbors.blocks, len(neighbors.types)
+    is_left_out = functools.reduce(operator.or_, (blocks.types == t for t, flag in enumerate(by_type) if flag))
+    atoms, index = jnp.where(is_left_out, n, blocks.atoms), jnp.where(is_left_out[..., None], n, blocks.index)
+    return dataclasses.replace(neighbors, blocks=blocks._replace(atoms=atoms, index=index))
 
 
 def _site_values(model: LocalModel, layout: Layout, sites: Sites) -> Array:

@@ -26,6 +26,7 @@ from gradlib.atomistic._model.model import M, Model, Narrowing
 from gradlib.atomistic._model.network import Networks
 from gradlib.atomistic._model.reduced_layer import ReducedLayer, Use
 from gradlib.atomistic._model.tables import DEFAULT_TOLERANCE
+from gradlib.atomistic._model.tensor_fitting import TensorFitting
 from gradlib.atomistic._neighbors.slots import spans
 from gradlib.atomistic._runtime.tuning import tuning
 from gradlib.tabulate.table import Table
@@ -111,6 +112,8 @@ def narrowing_of(model: Model, order: int, least: Sequence[Widths] | None = None
     first = model.fitting.networks.layers[0]
     if model.min_distance is None or model.table_tolerance is None or first.skip:
         return None
+    if isinstance(model.fitting, TensorFitting):
+        return None  # it has an output for each column of the tables, and the first step alone gains nothing
     distance = max(float(model.min_distance), _SHARE_OF_CLOSEST * float(model.min_nbor_dist), _SHORTEST)
     sizes, w, tolerance = [part.size for part in model.parts], np.asarray(first.w), float(model.table_tolerance)
     is_reduced = order == 1 and w[0].size >= tuning().least_reduced_layer

@@ -1,14 +1,15 @@
 """From the tree of a DeePMD model file to a `Model`."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from gradlib.atomistic._model import graph_rules, network_nodes, short_range, table_checks, tables
-from gradlib.atomistic._model.descriptors.base import Context, read_descriptor
+from gradlib.atomistic._model import graph_rules, network_nodes, short_range, table_checks, tables, tensor_nodes
+from gradlib.atomistic._model.descriptors.base import Context, Descriptor, read_descriptor
 from gradlib.atomistic._model.fitting_net import Fitting, split_exactly
 from gradlib.atomistic._model.model import Model
 from gradlib.atomistic._model.source import FORMAT_VERSION
@@ -16,6 +17,7 @@ from gradlib.atomistic._runtime.warning import warn
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
 from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
+from gradlib.atomistic.formats.kinds import KINDS
 from gradlib.tabulate import hermite
 
 MAX_TABLE_ROWS = 2**16
@@ -59,7 +61,7 @@ def _model(root: Node) -> Model:
         ours.refuse("rules", "only 'tensorflow' and 'pt-expt' are known")
     whole = root.child("model")
     if (kind := whole.text("type").removesuffix(nodes.ONLY_GRADLIB)) not in ("standard", "zbl"):
-        whole.refuse("type", "gradlib evaluates standard energy models, with or without a pair table (zbl)")
+        whole.refuse("type", "gradlib evaluates standard models, with or without a pair table (zbl)")
     whole.require_version(2)
     model = short_range.inner_model(whole) if kind == "zbl" else whole
     model.refuse_if_set("spin")
@@ -70,8 +72,8 @@ def _model(root: Node) -> Model:
         model.fail("type_map", "a list of names")
     if len(set(type_map)) < len(type_map) or len(type_map) > 1024:
         model.fail("type_map", "a list of up to 1024 different names")
-    if model.child("fitting").text("type") != "ener":
-        model.child("fitting").refuse("type", "only 'ener' is")
+    if (output := model.child("fitting").text("type")) not in (known := ["ener"] if kind == "zbl" else KINDS):
+        model.child("fitting").refuse("type", f"those that are: {', '.join(known)}")
 
     types, backend = len(type_map), root.text("backend", "")
     is_converted_graph = backend == "TensorFlow" and not ours.entries
@@ -81,9 +83,20 @@ def _model(root: Node) -> Model:
     if kind == "zbl" and len(parts) > 1:
         model.child("descriptor").refuse("type", "beside a pair table it must be a single descriptor")
     pairs = short_range.read_short_range(whole, parts[0].settings) if kind == "zbl" else None
-    fitting = _fitting(model, types, sum(part.size for part in parts), backend)
+    excluded = model.items("atom_exclude_types", [])
+    if not all(is_integer(t) and 0 <= t < types for t in excluded):
+        model.fail("atom_exclude_types", f"types from 0 to {types - 1}")
+    without_net = (
+        tensor_nodes.unselected_in_graph(root, model, types) if is_converted_graph and output != "ener" else []
+    )
+    fitting = _fitting(model.child("fitting"), parts, excluded + without_net, without_net)
+    if output == "ener":
+        fitting = _with_energy_offsets(fitting, model, backend)
+        fitting = graph_rules.with_graph_offsets(fitting, model) if is_converted_graph else fitting
+    else:
+        fitting = tensor_nodes.read(fitting, model, is_converted_graph=is_converted_graph)
     if is_converted_graph:
-        parts, fitting = tuple(map(graph_rules.with_graph_cutoffs, parts)), graph_rules.as_in_graph(fitting, model)
+        parts, fitting = tuple(map(graph_rules.with_graph_cutoffs, parts)), graph_rules.with_graph_layers(fitting)
 
     holder = next((n for n in (root.child("@variables", {}), root) if n.get("min_nbor_dist", None) is not None), None)
     closest: Any = np.float64(0 if holder is None else holder.number("min_nbor_dist"))
@@ -100,9 +113,10 @@ def _part_nodes(node: Node) -> list[Node]:
     return [part for child in node.children("list") for part in _part_nodes(child)]
 
 
-def _fitting(model: Node, types: int, features: int, backend: str) -> Fitting:
-    node = model.child("fitting")
-    node.require_version(4)
+def _fitting(node: Node, parts: Sequence[Descriptor], excluded: list[int], without_net: list[int]) -> Fitting:
+    """What every kind of fitting net has. Its offsets are zero."""
+    types, outputs = parts[0].settings.type_count, tensor_nodes.output_count(parts, node)
+    node.require_version(5 if node.text("type") == "polar" else 4)
     node.refuse_if_set("spin", "use_aparam_as_mask", "tot_ener_zero", "dim_case_embd")
     variables = node.child("@variables")
     counts = {name: node.integer(f"numb_{name}", 0) for name in ("fparam", "aparam")}
@@ -114,14 +128,24 @@ def _fitting(model: Node, types: int, features: int, backend: str) -> Fitting:
     if counts["fparam"] and node.get("default_fparam", None) is not None:
         default = _default_fparam(node, counts["fparam"])
 
-    keys: network_nodes.Keys = [()] if node.flag("mixed_types") else [(t,) for t in range(types)]
-    networks = network_nodes.read_collection(node.child("nets"), keys, types, features + sum(counts.values()))
-    if networks.outputs != 1:
-        raise ValueError(f"{node.name('nets')} must have one output, but had {networks.outputs}")
+    stand_in = min(set(range(types)) - set(without_net), default=0)
+    by_type = [(stand_in if t in without_net else t,) for t in range(types)]
+    keys: network_nodes.Keys = [()] if node.flag("mixed_types") else by_type
+    inputs = sum(part.size for part in parts) + sum(counts.values())
+    networks = network_nodes.read_collection(node.child("nets"), keys, types, inputs)
+    if networks.outputs != outputs:
+        wanted = "one output" if outputs == 1 else f"{outputs} outputs"
+        raise ValueError(f"{node.name('nets')} must have {wanted}, but had {networks.outputs}")
+    zeros: Any = np.zeros((2, types))
+    flags = (False,) * types, (False,) * types, tuple(t in excluded for t in range(types))
+    return Fitting(networks, zeros, statistics[0], statistics[1], default, zeros[0], *flags)
 
+
+def _with_energy_offsets(fitting: Fitting, model: Node, backend: str) -> Fitting:
+    node, types = model.child("fitting"), len(fitting.atom_exclude_types)
     biases: Any = np.stack(
         [
-            variables.array("bias_atom_e", (types,), (types, 1)),
+            node.child("@variables").array("bias_atom_e", (types,), (types, 1)),
             model.child("@variables").array("out_bias", (types,), (1, types, 1)),
         ]
     )
@@ -130,16 +154,11 @@ def _fitting(model: Node, types: int, features: int, backend: str) -> Fitting:
     is_open_ended = any(entry is not None for entry in stated) and backend not in ("TensorFlow", "gradlib")
     stated += [biases[:, t].sum() if is_open_ended else None for t in range(len(stated), types)]
     atom_ener: Any = np.array([entry or 0.0 for entry in stated])
-    excluded = model.items("atom_exclude_types", [])
-    if not all(is_integer(t) and 0 <= t < types for t in excluded):
-        model.fail("atom_exclude_types", f"types from 0 to {types - 1}")
     given = tuple(entry is not None for entry in stated)
-    flags = (
-        given,
-        (any(given),) * types if node.flag("mixed_types") else given,
-        tuple(t in excluded for t in range(types)),
+    vacuum = (any(given),) * types if node.flag("mixed_types") else given
+    return dataclasses.replace(
+        fitting, biases=biases, atom_ener=atom_ener, has_atom_ener=given, relative_to_vacuum=vacuum
     )
-    return Fitting(networks, biases, statistics[0], statistics[1], default, atom_ener, *flags)
 
 
 def _default_fparam(node: Node, count: int) -> np.ndarray:

@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradlib.atomistic._model import network_nodes, reading, tables
+from gradlib.atomistic._model import network_nodes, reading, tables, tensor_nodes
 from gradlib.atomistic._model.fitting_net import Fitting
 from gradlib.atomistic._model.model import Model, without_tables
 from gradlib.atomistic._model.source import FORMAT_VERSION, Source, recalled
+from gradlib.atomistic._model.tensor_fitting import TensorFitting
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
 
@@ -27,9 +28,16 @@ def to_tree(model: Model, source: Source | None = None) -> Tree:
     for part, part_node in zip(model.parts, _part_nodes(node["descriptor"]), strict=True):
         part.write(part_node)
     own, shared = np.asarray(model.fitting.biases, np.float64).sum(1)
-    node["fitting"]["@variables"]["bias_atom_e"] = own[:, None]
+    own, shared = own[:, None], shared[None, :, None]
+    if isinstance(model.fitting, TensorFitting):
+        # A file that was converted from a graph lacks some nets and the excluded types, so the node is made anew.
+        excluded = np.flatnonzero(model.fitting.atom_exclude_types).tolist()
+        node["fitting"] = _new_fitting(model, node["fitting"]) | {"exclude_types": excluded}
+        node["atom_exclude_types"] = excluded
+        own, shared = model.fitting.output_bias, tensor_nodes.out_bias(model.fitting.kind, shared.ravel())
+    node["fitting"]["@variables"]["bias_atom_e"] = np.asarray(own, np.float64)
     # Only DeePMD-kit's TensorFlow backend uses out_std, so any other value than 1 would change a converted graph.
-    node["@variables"] |= {"out_bias": shared[None, :, None], "out_std": np.ones((1, types, 1))}
+    node["@variables"] |= {"out_bias": shared, "out_std": np.ones_like(shared)}
     _write_fitting(node["fitting"], model.fitting, types)
     _set_precision(node, model.dtype.name)
     whole = node if model.short_range is None else model.short_range.around(node, model.parts[0].settings)
@@ -61,6 +69,8 @@ def _with_unrounded_weights(model: Model, original: Model) -> Model:
     model = jax.tree.map(
         lambda now, old, wide: wide if np.array_equal(now, old) else now.astype(float), bare, rounded, exact
     )
+    if isinstance(model.fitting, TensorFitting):
+        return model
     # The rounding error of the last layer's `b` was moved into the biases, and only one of the two may have changed.
     biases: Any = np.array(model.fitting.biases)
     before, after = (each.fitting.offset_terms(np).sum(0, dtype=float) for each in (bare, model))
@@ -98,18 +108,24 @@ def _our_entries(model: Model) -> Tree:
 
 def _new_tree(model: Model) -> Tree:
     """A tree to fill in, for a model whose source is not known."""
-    type_map, networks = list(model.type_map), model.fitting.networks
-    parts, layers = [part.new_node(type_map) for part in model.parts], network_nodes.new_layers(networks)
-    is_mixed = networks.count == 1 and (len(type_map) > 1 or any(part.settings.mixed for part in model.parts))
-    nets = nodes.collection([nodes.fitting_network(layers)], 0 if is_mixed else 1, len(type_map))
+    parts = [part.new_node(list(model.type_map)) for part in model.parts]
     node = nodes.model(
         parts[0] if len(parts) == 1 else nodes.hybrid(parts),
-        nodes.fitting({}, type_map, nets, _input_statistics(model.fitting)),
+        _new_fitting(model, {}),
         np.zeros(0),
         np.flatnonzero(model.fitting.atom_exclude_types).tolist(),
         list(map(list, model.parts[0].settings.pair_exclude_types)),
     )
     return nodes.top_level(node, "gradlib", None)
+
+
+def _new_fitting(model: Model, options: Tree) -> Tree:
+    """A node for `_write_fitting` to fill in. It takes from `options` what the model does not know."""
+    type_map, fitting = list(model.type_map), model.fitting
+    is_mixed = fitting.networks.count == 1 and (len(type_map) > 1 or any(part.settings.mixed for part in model.parts))
+    first = nodes.fitting_network(network_nodes.new_layers(fitting.networks))
+    nets = nodes.collection([first], 0 if is_mixed else 1, len(type_map))
+    return nodes.fitting(options | _fitting_options(fitting), type_map, nets, _input_statistics(fitting))
 
 
 def _part_nodes(node: Tree) -> list[Tree]:
@@ -120,6 +136,7 @@ def _write_fitting(node: Tree, fitting: Fitting, types: int) -> None:
     network_nodes.write_collection(node["nets"], fitting.networks, [(t,) for t in range(fitting.networks.count)], types)
     node["@variables"] |= _input_statistics(fitting)
     node |= {"default_fparam": None, **_fitting_options(fitting)}
+    node.pop("scale", None)  # a node has it among its arrays
 
 
 def _input_statistics(fitting: Fitting) -> Tree:
@@ -134,7 +151,7 @@ def _input_statistics(fitting: Fitting) -> Tree:
 
 def _fitting_options(fitting: Fitting) -> Tree:
     """The numbers that both the fitting net's node and its training input hold as options."""
-    options: Tree = {}
+    options = tensor_nodes.options(fitting) if isinstance(fitting, TensorFitting) else {}
     if fitting.fparam_statistics is not None:
         options["default_fparam"] = None if fitting.default_fparam is None else fitting.default_fparam.tolist()
     if any(fitting.has_atom_ener):  # one entry for each type, since DeePMD-kit's backends disagree on a shorter list

@@ -22,14 +22,17 @@ from gradlib.atomistic._runtime.warning import warn
 Search = HostSearch | DeviceSearch
 
 
-def build(search: Search, layout: Layout, skin: float, depth: float, count: int, size: int, length: int) -> Neighbors:
+def build(
+    search: Search, layout: Layout, skin: float, depth: float, count: int, size: int, length: int, centres: Any = None
+) -> Neighbors:
     """The list of a searched structure, padded to `length` atoms, in at least `count` blocks of `size`.
 
-    It reaches `depth` beyond the cutoffs where the slots allow, and has overflowed if it does not reach `skin`.
+    It reaches `depth` beyond the cutoffs where the slots allow, and has overflowed if it does not reach `skin`. If
+    `centres` are given, only those atoms get their neighbours.
     """
     positions, own_types, cell, pbc = search.structure[:4]
     types = padded(own_types, length, len(layout.type_map))
-    atoms, block_types = arrange(layout, types, np.arange(len(own_types)), size, count)
+    atoms, block_types = arrange(layout, types, np.arange(len(own_types)) if centres is None else centres, size, count)
     index, shifts, margins = search.fill(layout, depth, atoms, length)
     flags = np.asarray((margins < skin).any()), margins, np.asarray(False)
     fields: Any = types, padded(positions, length), cell, np.ones(()), *flags
@@ -72,7 +75,7 @@ def search_for_host(structure: Structure, spec: ListSpec, skin: float) -> Search
     return _search(structure, spec, skin, shapes.device_length(n) if n >= tuning().evaluates_on_device else None)
 
 
-def for_host(search: Search, skin: float, *, pooled: bool, widths: Any = None) -> Neighbors:
+def for_host(search: Search, skin: float, *, pooled: bool, widths: Any = None, centres: Any = None) -> Neighbors:
     """A list in one of few shapes, so that structures share their compilations. `widths` must be enough."""
     n, spec = len(search.structure.types), search.spec
     layout = spec.layout(widths or shapes.host_slots(spec, search.most(skin, pooled=pooled), n))
@@ -80,7 +83,7 @@ def for_host(search: Search, skin: float, *, pooled: bool, widths: Any = None) -
         return build(
             search, layout, skin, skin, *shapes.list_blocks(spec, shapes.device_length(n)), shapes.device_length(n)
         )
-    return build(search, layout, skin, skin, 0, shapes.host_block(n), shapes.host_length(n))
+    return build(search, layout, skin, skin, 0, shapes.host_block(n), shapes.host_length(n), centres)
 
 
 def _search(structure: Structure, spec: ListSpec, depth: float, length_on_device: int | None) -> Search:

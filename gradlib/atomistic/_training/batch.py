@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from gradlib.atomistic._api import arguments
-from gradlib.atomistic._api.atomic_model import traceable
+from gradlib.atomistic._api.atomic_model import AtomicModel, traceable
 from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.tensor_model import require_potential
 from gradlib.atomistic._engine import traced
 from gradlib.atomistic._neighbors.completing import verified
 from gradlib.atomistic._neighbors.neighbor_list import Neighbors
@@ -23,6 +24,18 @@ class Labels(NamedTuple):
     energy: Any
     forces: Any
     virial: Any
+
+
+class TensorLabels(NamedTuple):
+    """The labels of one frame for a tensor model. A label that the frame lacks is zero."""
+
+    total: Any
+    atomic: Any
+    atom_weight: Any
+    is_selected: Any
+    """[n], false for padding and for a type that has no value."""
+    has_total: Any
+    has_atomic: Any
 
 
 @pytree
@@ -50,7 +63,7 @@ class Batch:
     neighbors: Neighbors
     fparam: Array | None
     aparam: Array | None
-    labels: Labels
+    labels: Any
     has_virial: Array
     is_atom: Array
     baseline: Array
@@ -58,7 +71,7 @@ class Batch:
 
     def predict(self, model: Potential) -> Labels:
         """The predictions, in the form of `labels`. Pure and differentiable. They are NaN where `model.energy` is."""
-        return _predict(self, model)
+        return _predict(self, require_potential("a batch", model))
 
     def mean_squared_errors(self, model: Potential) -> Labels:
         """The terms of a loss: the errors of the energy per atom, the forces and the virial per atom.
@@ -90,10 +103,18 @@ def _predict(batch: Batch, model: Potential) -> Labels:
 
 
 @broadcasting
-def predict_frame(frame: Batch, model: Potential, axis: str | None = None) -> Labels:
-    """`frame` is a batch without its first axis. The devices along the mesh's `axis` each have some of its atoms."""
+def predict_frame(frame: Batch, model: AtomicModel, axis: str | None = None) -> Any:
+    """`Labels`, or the atomic values of a tensor model.
+
+    `frame` is a batch without its first axis. The devices along the mesh's `axis` each have some of its atoms.
+    """
     inputs = arguments.for_traced(model.core, frame.positions, frame.cell, frame.neighbors, frame.fparam, frame.aparam)
-    sums = traced.energy_forces_virial(core := traceable(model), inputs, verified(frame.neighbors, *inputs[:2]))
+    core, neighbors = traceable(model), verified(frame.neighbors, *inputs[:2])
+    if core.kind != "energy":
+        values = traced.atomic_values(core, inputs, neighbors)
+        shifts = core.offsets(values.dtype, jnp).at[neighbors.types].get(mode="fill", fill_value=0)
+        return values if axis is None else shifts + jax.lax.psum(values - shifts, axis)
+    sums = traced.energy_forces_virial(core, inputs, neighbors)
     energy, forces, virial = sums if axis is None else jax.lax.psum(sums, axis)
     offsets = (core.offset_terms() - frame.baseline).sum(0)
     return Labels(energy + offsets.at[frame.neighbors.types].get(mode="fill", fill_value=0).sum(), forces, virial)

@@ -9,6 +9,7 @@ from gradlib._core.arguments import static_int
 from gradlib._core.averages import root_mean
 from gradlib.atomistic._api.frame import Frame, checked_frames
 from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.tensor_model import require_potential
 from gradlib.atomistic._training.batch import Batch, Labels, squared_errors
 from gradlib.atomistic._training.padding import Padding, Shape
 
@@ -29,6 +30,7 @@ class Batches:
     """
 
     def __init__(self, model: Potential, frames: Iterable[Frame], size: int = 1, *, max_shapes: int = 4) -> None:
+        require_potential("Batches", model)
         frames = checked_frames(frames)
         self._size, max_shapes = static_int("size", size, minimum=1), static_int("max_shapes", max_shapes, minimum=1)
         if model.core.ensemble_shape:

@@ -10,10 +10,11 @@ from gradlib.atomistic._training.section import Section
 from gradlib.atomistic.formats.dp import nodes, schemas
 from gradlib.atomistic.formats.dp.schemas import Schema
 from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
+from gradlib.atomistic.formats.kinds import KINDS
 
 _NETWORK = {"activation_function": "tanh", "precision": "default", "trainable": True, "seed": None}
 _EMBEDDING = {**_NETWORK, "type": None, "sel": "auto", "neuron": [10, 20, 40], "resnet_dt": False}
-_FITTING = {**_NETWORK, **nodes.FITTING_OPTIONS, "type": "ener", "neuron": [120, 120, 120], "resnet_dt": True}
+_FITTING = {**_NETWORK, "type": "ener", "neuron": [120, 120, 120], "resnet_dt": True}
 _FITTING |= {"numb_fparam": 0, "numb_aparam": 0}
 _MODEL: dict[str, Any] = {"atom_exclude_types": [], "pair_exclude_types": [], "data_stat_protect": 0.01}
 _MODEL |= dict.fromkeys(("type_map", "use_srtab", *nodes.ZBL_OPTIONS))
@@ -38,6 +39,34 @@ class ModelConfig(NamedTuple):
     fixed_offsets: list[tuple[Node, str]]
     """The section and the key of each list of energy offsets that are given and not fitted."""
 
+    @property
+    def kind(self) -> str:
+        return KINDS[self.fitting.text("type")]
+
+    def excluded_types(self, type_count: int) -> list[int]:
+        """The types with no value. TensorFlow's inputs list the other types in `sel_type`."""
+        excluded = self.model.items("atom_exclude_types")
+        if (given := self.fitting.get("sel_type", None)) is None:
+            return excluded
+        selected = given if isinstance(given, list) else [given]
+        if not selected or not all(is_integer(t) and 0 <= t < type_count for t in selected):
+            self.fitting.fail("sel_type", f"a list of types from 0 to {type_count - 1}")
+        unselected = [t for t in range(type_count) if t not in selected]
+        if excluded and sorted(excluded) != unselected:
+            self.fitting.refuse("sel_type", f"model.atom_exclude_types is {excluded}; remove one of the two")
+        return unselected
+
+    def scale(self, type_count: int) -> list[float]:
+        """A polarisability's `scale` for each type. Inputs for DeePMD-kit 2 list it for the selected types only."""
+        given = self.fitting.get("scale", 1.0)
+        numbers = Node({"scale": given if isinstance(given, list) else [given] * type_count}, self.fitting.path)
+        scale, excluded = numbers.optional_numbers("scale"), self.excluded_types(type_count)
+        types = [t for t in range(type_count) if len(scale) == type_count or t not in excluded]
+        by_type = dict(zip(types, scale))
+        if len(types) != len(scale) or not all(by_type[t] or t in excluded for t in types):
+            self.fitting.fail("scale", f"a number other than 0, or one for each of the {type_count} types")
+        return [by_type.get(t) or 1.0 for t in range(type_count)]
+
 
 def checked_config(config: Any) -> ModelConfig:
     if not isinstance(config, dict):
@@ -48,7 +77,13 @@ def checked_config(config: Any) -> ModelConfig:
     descriptor, fitting, preset = model.child("descriptor"), model.child("fitting_net", {}), preset_out_bias(model)
     parts = list(map(_descriptor_config, descriptor_sections(descriptor)))
     fitting.require_off("dim_case_embd use_aparam_as_mask layer_name tot_ener_zero type_fitting_net", coord_norm=True)
-    _check_network(fitting_options := fitting.with_defaults(_FITTING), may_be_empty=True)
+    defaults = _FITTING | nodes.FITTING_OPTIONS[fitting_type := fitting.text("type", "ener")]
+    if fitting_type != "ener":
+        defaults["sel_type"] = None
+        model.require_off("use_srtab preset_out_bias")
+    _check_network(fitting_options := fitting.with_defaults(defaults), may_be_empty=True)
+    for key in defaults.keys() & {"fit_diag", "shift_diag"}:
+        fitting_options.flag(key)
     model.require_off("type_embedding modifier compress spin finetune_head bridging_method")
     # The first two say how many frames to sample, but we use all. The others belong to unsupported features.
     model.pass_over("data_stat_nbatch data_bias_nsample bridging_r_inner bridging_r_outer model_branch_alias info")
@@ -65,11 +100,11 @@ def require_supported_kind(model: Section) -> None:
     if "model_dict" in model.entries:
         raise ValueError("model.model_dict makes this a multi-task input, which is not supported; give a single model")
     if model.text("type", "standard") != "standard":
-        model.refuse("type", "gradlib creates standard energy models")
+        model.refuse("type", "gradlib creates standard models")
     for section in descriptor_sections(model.child("descriptor", {})):
         if section.text("type", "hybrid") != "hybrid" and schemas.named(section.text("type")) is None:
             section.refuse("type", schemas.supported())
-    model.child("fitting_net", {}).choice("type", "ener")
+    model.child("fitting_net", {}).choice("type", *KINDS)
 
 
 def descriptor_sections(section: Section) -> list[Section]:

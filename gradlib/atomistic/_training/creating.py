@@ -14,9 +14,10 @@ from gradlib._core.arguments import static
 from gradlib.atomistic._api.arguments import checked_type_map
 from gradlib.atomistic._api.atomic_model import deepmd
 from gradlib.atomistic._api.frame import Frame, checked_frames, structure_for, structure_of
-from gradlib.atomistic._api.loading import from_tree
-from gradlib.atomistic._api.offsets import fitted_energies
+from gradlib.atomistic._api.loading import AnyModel, from_tree, public
+from gradlib.atomistic._api.offsets import fitted_offsets
 from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.tensor_model import TensorModel
 from gradlib.atomistic._model.deep_model import DeepModel
 from gradlib.atomistic._model.descriptors.base import Statistics
 from gradlib.atomistic._neighbors.pairs import MAX_NEIGHBORS, find_pairs
@@ -39,10 +40,13 @@ from gradlib.atomistic.formats.dp.typed_nodes import is_integer
 _SAMPLED_FRAMES = 64
 
 
-def create(config: dict[str, Any], frames: Iterable[Frame], *, key: Array, dtype: DTypeLike | None = None) -> Potential:
-    """An untrained model: random weights, with the statistics, energy offsets and `min_nbor_dist` of `frames`.
+def create(
+    config: dict[str, Any], frames: Iterable[Frame], *, key: Array, dtype: DTypeLike | None = None
+) -> Potential | TensorModel:
+    """An untrained model: random weights, with the statistics, offsets and `min_nbor_dist` of `frames`.
 
-    Warns if `sel` is too small for the frames, or if they lack an element of `type_map`.
+    It is a `TensorModel` if the fitting net's type is "dipole" or "polar". Warns if `sel` is too small for the frames,
+    or if they lack an element of `type_map`.
 
     Args:
         config: the `model` dict of a DeePMD input. What it leaves out has DeePMD-kit's default, and `type_map` is by
@@ -54,14 +58,15 @@ def create(config: dict[str, Any], frames: Iterable[Frame], *, key: Array, dtype
     Raises:
         ValueError: naming the key that is unknown or not supported, or the frame that does not fit.
     """
-    checked, frames = checked_config(config), checked_frames(frames)
+    checked = checked_config(config)
+    frames = checked_frames(frames, checked.kind)
     seed = np.asarray(jax.random.key_data(static("key", key)))
     if seed.ndim != 1:
         raise ValueError(f"key must be a single random key, but was an array of them, of shape {seed.shape[:-1]}")
     return new_model(checked, frames, [*seed.tolist(), *seeds(Section(config, "model"))], dtype)
 
 
-def new_model(config: ModelConfig, frames: list[Frame], seed: list[int], dtype: DTypeLike | None = None) -> Potential:
+def new_model(config: ModelConfig, frames: list[Frame], seed: list[int], dtype: DTypeLike | None = None) -> AnyModel:
     """`create`, with checked arguments."""
     type_map = checked_type_map(config.model.get("type_map", frames[0].type_map))
     if dtype is None:
@@ -75,7 +80,7 @@ def new_model(config: ModelConfig, frames: list[Frame], seed: list[int], dtype: 
     structures = (structure_of(frame, type_map) for frame in frames[:: -(-len(frames) // _SAMPLED_FRAMES)])
     sample = functools.partial(statistics.sampled_features, structures=list(structures))
     parts = tuple(part.calibrated(functools.partial(sample, part)) for part in model.parts)
-    return Potential(dataclasses.replace(model, parts=parts))
+    return public(dataclasses.replace(model, parts=parts))
 
 
 def draft_model(config: ModelConfig, type_map: Sequence[str], dtype: DTypeLike, rules: str = "") -> DeepModel:
@@ -116,7 +121,7 @@ def _from_frames(config: ModelConfig, draft: DeepModel, frames: list[Frame]) -> 
     fixed = {t: value for where in config.fixed_offsets for t, value in given_offsets(*where, types).items()}
     rcond = None if config.fitting.get("rcond", None) is None else config.fitting.number("rcond")
     sums = [statistics.EnvironmentSums(part.settings) for part in draft.parts]
-    counts, parameters, min_distance = [], [], np.inf
+    atom_types, parameters, min_distance = [], [], np.inf
     for frame in frames:
         with blaming(frame.origin):
             structure = structure_for(frame, draft)
@@ -124,17 +129,17 @@ def _from_frames(config: ModelConfig, draft: DeepModel, frames: list[Frame]) -> 
             pairs = find_pairs(structure, draft.rcut)
         for each in sums:
             each.add(structure, pairs)
-        counts.append(np.bincount(structure.types, minlength=types))
+        atom_types.append(structure.types)
         min_distance = pairs.distances.min(initial=min_distance)
-    if absent := [name for name, count in zip(draft.type_map, np.sum(counts, 0)) if not count]:
+    counts = np.bincount(np.concatenate(atom_types), minlength=types)
+    if absent := [name for name, count in zip(draft.type_map, counts) if not count]:
         warn(f"the frames hold no {' or '.join(absent)}, so the model cannot learn anything about such atoms")
 
     neighbors = []
     for part, each in zip(config.parts, sums):
         sel = _chosen_sel(part, each)
         neighbors.append(Statistics(sel, *each.mean_and_deviation(sum(sel))))
-    counts_with_energy = np.array(counts) * ~np.array(draft.fitting.atom_exclude_types)
-    offsets = fitted_energies(counts_with_energy, np.array([frame.energy for frame in frames]), fixed, rcond)
+    offsets = fitted_offsets(draft.fitting, frames, atom_types, None, fixed, rcond)
     scaling = {}
     for name, values in zip(("fparam", "aparam"), zip(*parameters)):
         if values[0] is not None:

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gradlib.atomistic._model import tensor_nodes
 from gradlib.atomistic._model.descriptors.base import Context, Statistics, class_of, read_descriptor
 from gradlib.atomistic._model.network_nodes import random_layer, random_layers
 from gradlib.atomistic._training.config import ModelConfig
 from gradlib.atomistic.formats.dp import nodes
 from gradlib.atomistic.formats.dp.tree import Tree
-from gradlib.atomistic.formats.dp.typed_nodes import Node
+from gradlib.atomistic.formats.dp.typed_nodes import Node, is_integer
 from gradlib.atomistic.formats.short_range_table import read_short_range_table
 
 
@@ -38,20 +39,26 @@ def initial_tree(
     inputs = (
         sum(part.size for part in read) + config.fitting.integer("numb_fparam") + config.fitting.integer("numb_aparam")
     )
+    outputs, excluded = tensor_nodes.output_count(read, config.fitting), config.excluded_types(types)
+    if config.kind != "energy" and set(range(types)) <= {t for t in excluded if is_integer(t)}:
+        config.model.refuse("atom_exclude_types", "it leaves no type with a value")
     ndim = 0 if any(part.schema.mixed for part in config.parts) else 1
     last_width = [inputs, *config.fitting.items("neuron")][-1]
     networks = [
         nodes.fitting_network(
-            [*random_layers(config.fitting, inputs, rng), random_layer(last_width, 1, "none", rng, skip=False)]
+            [*random_layers(config.fitting, inputs, rng), random_layer(last_width, outputs, "none", rng, skip=False)]
         )
         for _ in range(types**ndim)
     ]
-    variables: dict[str, Any] = {"bias_atom_e": np.zeros((types, 1)), **data.scaling}
+    variables: dict[str, Any] = {"bias_atom_e": np.zeros((types, outputs)), **data.scaling}
+    options, out_bias = config.fitting.entries, data.offsets.reshape(1, types, 1)
+    if config.kind != "energy":
+        options, out_bias = options | {"scale": config.scale(types)}, tensor_nodes.out_bias(config.kind, data.offsets)
     model = nodes.model(
         nodes.hybrid(parts) if config.is_hybrid else parts[0],
-        nodes.fitting(config.fitting.entries, type_map, nodes.collection(networks, ndim, types), variables),
-        data.offsets.reshape(1, types, 1),
-        config.model.items("atom_exclude_types"),
+        nodes.fitting(options, type_map, nodes.collection(networks, ndim, types), variables),
+        out_bias,
+        excluded,
         config.model.items("pair_exclude_types"),
     )
     if (path := config.model.text("use_srtab", "")) != "":

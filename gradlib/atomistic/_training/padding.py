@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from gradlib.atomistic._api.atomic_model import AtomicModel
 from gradlib.atomistic._api.frame import Frame, structure_for
-from gradlib.atomistic._api.potential import Potential
 from gradlib.atomistic._engine import diagnostics
 from gradlib.atomistic._engine.protocol import LocalModel
 from gradlib.atomistic._engine.scanning import steps
@@ -18,7 +18,7 @@ from gradlib.atomistic._neighbors.layout import Layout
 from gradlib.atomistic._neighbors.record import LEAST_SKIN
 from gradlib.atomistic._neighbors.structure import Periodicity, blaming, padded
 from gradlib.atomistic._runtime.warning import warn
-from gradlib.atomistic._training.batch import Batch, Labels
+from gradlib.atomistic._training.batch import Batch, Labels, TensorLabels
 
 CACHE_BYTES = 2**30
 """The memory for frames that are kept with their neighbour lists. The other frames' lists are built each time."""
@@ -41,7 +41,7 @@ class Shape(NamedTuple):
 class Padding:
     """Checks the frames and groups them by shape. The offsets in `baseline` are subtracted from their energies."""
 
-    def __init__(self, model: Potential, frames: Sequence[Frame], baseline: Any, max_shapes: int = 4) -> None:
+    def __init__(self, model: AtomicModel, frames: Sequence[Frame], baseline: Any, max_shapes: int = 4) -> None:
         self._model, self.frames, self._baseline = model.core, frames, baseline
         compositions, needed, self.closest = _count_neighbors(model.core, frames)
         groups = _similar_sizes(compositions.sum(1), max_shapes)
@@ -94,9 +94,19 @@ class Padding:
         search, blocks = HostSearch(structure, model.list_spec, LEAST_SKIN), (shape.block_count, shape.block_size)
         neighbors = building.build(search, shape.layout, 0.0, LEAST_SKIN, *blocks, shape.atoms)
         neighbors = dataclasses.replace(neighbors, positions=positions, cell=cell, pbc=shape.pbc)
-        energy = frame.energy - self._baseline.sum(0, dtype=np.float64)[structure.types].sum()
-        virial = np.zeros((3, 3)) if frame.virial is None else frame.virial
-        labels = Labels(cast(energy), by_atom(frame.forces), cast(virial))
+        labels: Any
+        if model.kind == "energy":
+            energy = frame.energy - self._baseline.sum(0, dtype=np.float64)[structure.types].sum()
+            virial = np.zeros((3, 3)) if frame.virial is None else frame.virial
+            labels = Labels(cast(energy), by_atom(frame.forces), cast(virial))
+        else:
+            labels = TensorLabels(
+                cast(np.zeros(model.value_shape) if frame.total is None else frame.total),
+                by_atom(np.zeros((n, *model.value_shape)) if frame.atomic is None else frame.atomic),
+                by_atom(np.ones(n) if frame.atom_weight is None else frame.atom_weight),
+                padded(~np.array(model.valueless_types)[structure.types], shape.atoms),
+                *(np.asarray(label is not None) for label in (frame.total, frame.atomic)),
+            )
         masks: tuple[Any, Any] = np.asarray(frame.virial is not None), np.arange(shape.atoms) < n
         return Batch(positions, cell, neighbors, cast(fparam), by_atom(aparam), labels, *masks, self._baseline)
 

@@ -10,6 +10,7 @@ from gradlib.atomistic.formats.dp.typed_nodes import REQUIRED, Node
 _ALIASES = dict.fromkeys(("stop_batch", "num_step", "num_steps", "numb_step"), "numb_steps")
 _ALIASES |= dict.fromkeys(("num_epochs", "num_epoch", "numb_epochs"), "numb_epoch")
 _ALIASES |= {"auto_prob_style": "auto_prob", "sys_weights": "sys_probs", "numb_batch": "numb_btch", "opt_type": "type"}
+_ALIASES |= dict.fromkeys(("dipole_type", "pol_type"), "sel_type")
 _ALIASES |= {"n_neuron": "neuron", "n_axis_neuron": "axis_neuron", "smooth_type_embdding": "smooth_type_embedding"}
 
 

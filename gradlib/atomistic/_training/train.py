@@ -9,6 +9,7 @@ from gradlib._core.advice import offering
 from gradlib._core.arguments import static_int
 from gradlib._core.files import FilePath
 from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.tensor_model import TensorModel
 
 
 @offering("keys", "finetune", "restart")
@@ -16,23 +17,24 @@ def train(
     input: FilePath | Mapping[str, Any],
     output: FilePath | None = None,
     *,
-    finetune: Potential | FilePath | None = None,
+    finetune: Potential | TensorModel | FilePath | None = None,
     restart: bool = False,
     keys: Mapping[str, str | None] | None = None,
     hessian_atoms: int = 2,
     devices: Sequence[Any] | None = None,
     progress: Callable[[int, int], None] | None = None,
     report: Callable[[dict[str, float]], None] | None = None,
-) -> Potential:
+) -> Potential | TensorModel:
     """Trains a model as a DeePMD input says, and returns it tabulated. `gradlib train` calls this function.
 
     It writes the learning curve, its picture and checkpoints where the input says, by default in the working folder.
-    The model has the input's precision, whatever `jax_enable_x64` is.
+    The model has the input's precision, whatever `jax_enable_x64` is. It is a `TensorModel` if the fitting net's type
+    is "dipole" or "polar".
 
     Args:
         input: a JSON or YAML file, or its entries.
         output: where to save the model, once it is trained: a .dp or .yaml file.
-        finetune: a model to start from. Its energy offsets are first refitted to the training data.
+        finetune: a model to start from. Its offsets are first refitted to the training data.
         restart: continue from the last checkpoint, if there is one. The result is that of an uninterrupted run.
         keys: the names of labels that have unusual ones, as for `read_frames`.
         hessian_atoms: the number of randomly chosen atoms whose rows of a frame's Hessian each step uses.

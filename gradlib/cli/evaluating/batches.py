@@ -3,11 +3,11 @@
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import ase
 
-from gradlib.atomistic import Evaluation, Potential
+from gradlib.atomistic import Potential, TensorModel
 from gradlib.cli import console
 
 # These bound the memory that a batch takes.
@@ -28,7 +28,9 @@ class HasStructure(Protocol):
 F = TypeVar("F", bound=HasStructure)
 
 
-def evaluated(models: Sequence[Potential], frames: Iterable[F], count: int) -> Iterator[tuple[F, Sequence[Evaluation]]]:
+def evaluated(
+    models: Sequence[Potential | TensorModel], frames: Iterable[F], count: int
+) -> Iterator[tuple[F, Sequence[Any]]]:
     """Each of the `count` frames in order, with every model's result. It shows the progress."""
     with console.progress("frames") as report:
         report(done := 0, count)
@@ -50,12 +52,12 @@ def _batches(frames: Iterable[F]) -> Iterator[list[F]]:
         yield batch
 
 
-def _evaluate(model: Potential, batch: Sequence[HasStructure]) -> list[Evaluation]:
+def _evaluate(model: Potential | TensorModel, batch: Sequence[HasStructure]) -> list[Any]:
     """An error or a new warning must name its frame, so the batch is then repeated one frame at a time."""
     if len(batch) > 1:
         with contextlib.suppress(ValueError):
             with warnings.catch_warnings(record=True) as caught:
-                results = model.evaluate_many([frame.structure for frame in batch])
+                results: list[Any] = model.evaluate_many([frame.structure for frame in batch])
             if all(console.was_shown(each.message) for each in caught):
                 for each in caught:
                     warnings.warn(each.message, stacklevel=1)  # to be counted

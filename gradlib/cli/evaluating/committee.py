@@ -11,13 +11,13 @@ from gradlib.atomistic import Evaluation
 from gradlib.atomistic.committee import require_different_members
 from gradlib.cli.evaluating.batches import evaluated
 from gradlib.cli.evaluating.frames import checked_frames
-from gradlib.cli.models import load_model
+from gradlib.cli.models import load_potential
 
 _COLUMNS = [*(f"{kind}_devi_{of}" for of in "vf" for kind in ("max", "min", "avg")), "devi_e"]
 
 
 def run(args: argparse.Namespace) -> None:
-    models = [load_model(path, args) for path in args.models]
+    models = [load_potential(path, args) for path in args.models]
     require_different_members(models, args.models)
     largest, place, start, end = -1.0, "", 0, 0
     with (

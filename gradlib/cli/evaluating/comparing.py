@@ -4,14 +4,14 @@ import argparse
 import collections
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ase
 import numpy as np
 
 from gradlib import atomistic
 from gradlib._core.files import atomic_write
-from gradlib.atomistic import Evaluation, Frame, Potential
+from gradlib.atomistic import Frame, Potential, TensorModel
 from gradlib.atomistic.formats.structures import type_names
 from gradlib.cli import console
 from gradlib.cli.arguments import chosen_types
@@ -20,6 +20,7 @@ from gradlib.cli.evaluating.errors import Errors
 from gradlib.cli.models import load_model
 
 _UNITS = {"energy": "eV/atom", "force": "eV/Å", "virial": "eV/atom", "Hessian": "eV/Å²"}
+_UNITS |= {f"{part}{kind}": "labels' unit" for kind in ("dipole", "polarizability") for part in ("", "atomic ")}
 _MOST_POINTS = 100_000
 
 
@@ -32,7 +33,12 @@ class _Sample(NamedTuple):
 def run(args: argparse.Namespace) -> None:
     model = load_model(args.model, args)
     options = {"elements": args.elements, "format": args.format, "keys": dict(args.keys), "hessians": args.hessians}
-    frames = atomistic.read_frames(list(dict.fromkeys(args.data)), _names_in_data(model, args), **options)
+    type_map = _names_in_data(model, args)
+    if isinstance(model, TensorModel):
+        if args.hessians:
+            raise ValueError(f"--hessians needs an energy model, but {args.model} is a {model.kind} model")
+        options["selected_types"] = [type_map[model.type_map.index(name)] for name in model.selected_types]
+    frames = atomistic.read_frames(list(dict.fromkeys(args.data)), type_map, kind=model.kind, **options)
     if args.hessians and all(frame.hessian is None for frame in frames):
         raise ValueError("--hessians was given, but no frame has a hessian.npy or a key hessian")
     for frame in frames:
@@ -46,20 +52,22 @@ def run(args: argparse.Namespace) -> None:
             overall[name].add(*pair)
             by_system[sample.frame.system][name].add(*pair)
             points[name].append(np.reshape(pair, (2, -1)))
-    names = [name for name in _UNITS if name in overall]
+    if not (names := [name for name in _UNITS if name in overall]):
+        raise ValueError("the data has only atomic labels, and no atom of a type that the model gives a value")
     _plot({name: np.hstack(points[name]) for name in names}, overall, args.plot)
 
     print(f"{args.model}: {console.describe(model)}\n")
     header = ["system", "frames", *(f"{name} {kind}" for name in names for kind in ("RMSE", "MAE"))]
+    counts = collections.Counter(frame.system for frame in frames)
     rows = [
-        [system, errors["energy"].frames, *(cell for name in names for cell in _cells(errors[name]))]
-        for system, errors in [*by_system.items(), ("all", overall)]
+        [system, count, *(cell for name in names for cell in _cells(errors[name]))]
+        for system, count, errors in [*((s, counts[s], e) for s, e in by_system.items()), ("all", len(frames), overall)]
     ]
     console.print_table(header, [["", "", *(f"({_UNITS[name]})" for name in names for _ in range(2))], *rows])
     print(f"\nWrote {args.plot}")
 
 
-def _names_in_data(model: Potential, args: argparse.Namespace) -> list[str]:
+def _names_in_data(model: Potential | TensorModel, args: argparse.Namespace) -> list[str]:
     """For each of the model's types, its name in the data: the element that `--types` maps to it, or its own name."""
     choice = chosen_types(args, [model.type_map]) or {}
     elements = {name: str(element) for element, name in choice.items()}
@@ -68,7 +76,7 @@ def _names_in_data(model: Potential, args: argparse.Namespace) -> list[str]:
     return [elements.get(name, f"{name} (unused)" if name in choice else name) for name in model.type_map]
 
 
-def _sample(model: Potential, frame: Frame) -> _Sample:
+def _sample(model: Potential | TensorModel, frame: Frame) -> _Sample:
     """The frame as an `ase.Atoms`, from which the model takes those parameters that it needs."""
     parameters = {"fparam": frame.fparam, "aparam": frame.aparam}
     atoms = ase.Atoms(positions=frame.positions, cell=frame.cell, pbc=frame.pbc, info=parameters)
@@ -76,10 +84,18 @@ def _sample(model: Potential, frame: Frame) -> _Sample:
     return _Sample(frame, atoms, frame.origin)
 
 
-def _compared(model: Potential, sample: _Sample, found: Evaluation) -> dict[str, tuple]:
+def _compared(model: Potential | TensorModel, sample: _Sample, found: Any) -> dict[str, tuple]:
     """For each quantity that has a label, the label and the model's value."""
     frame, n = sample.frame, len(sample.structure)
-    pairs: dict[str, tuple] = {"energy": (frame.energy / n, found.energy / n), "force": (frame.forces, found.forces)}
+    pairs: dict[str, tuple] = {}
+    if isinstance(model, TensorModel):
+        is_selected = np.isin(np.take(model.type_map, frame.types), model.selected_types)
+        if frame.total is not None:
+            pairs[model.kind] = frame.total, found.total
+        if frame.atomic is not None and is_selected.any():
+            pairs[f"atomic {model.kind}"] = frame.atomic[is_selected], found.atomic[is_selected]
+        return pairs
+    pairs |= {"energy": (frame.energy / n, found.energy / n), "force": (frame.forces, found.forces)}
     if frame.virial is not None and any(frame.pbc):  # `dp test` leaves out those of open systems too
         pairs["virial"] = frame.virial / n, found.virial / n
     if frame.hessian is not None:

@@ -7,6 +7,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import ase
 import numpy as np
@@ -16,7 +17,7 @@ from ase.io.extxyz import save_calc_results, write_xyz
 from ase.stress import full_3x3_to_voigt_6_stress
 
 from gradlib._core.files import atomic_write, naming_in_errors
-from gradlib.atomistic import Evaluation
+from gradlib.atomistic import Evaluation, TensorEvaluation
 from gradlib.atomistic.formats.datasets.entries import UNIT_ENDING
 from gradlib.cli.evaluating.frames import with_parameters
 
@@ -24,29 +25,31 @@ _RESULT_NAMES = ("energy", "free_energy", "energies", "forces", "force", "stress
 
 
 @contextlib.contextmanager
-def extxyz(path: str, parameters: dict[str, np.ndarray]) -> Iterator[Callable[[ase.Atoms, Evaluation], None]]:
+def extxyz(path: str, kind: str, parameters: dict[str, np.ndarray]) -> Iterator[Callable[[ase.Atoms, Any], None]]:
     """Yields a function that appends a structure, its results, and the `parameters` of the command line."""
     opener = gzip.open if path.lower().endswith(".gz") else open
     with atomic_write(path) as scratch, opener(scratch, "wt", encoding="utf-8") as file:
-        # The Hessians' file may be open too, and an error must not get its name.
-        yield naming_in_errors(path)(lambda atoms, result: write_xyz(file, _with_results(atoms, result, parameters)))
+        # The derivatives' file may be open too, and an error must not get its name.
+        yield naming_in_errors(path)(
+            lambda atoms, result: write_xyz(file, _with_results(atoms, kind, result, parameters))
+        )
 
 
 @contextlib.contextmanager
-def hessians(path: str, count: int) -> Iterator[Callable[[np.ndarray], None]]:
-    """Yields a function that appends one of `count` Hessians."""
+def derivatives(path: str, name: str, count: int) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that appends one of `count` arrays, each a Hessian or a Jacobian as `name` says."""
     single = path.lower().endswith(".npy")
     if single and count > 1:
-        raise ValueError(f"{path} can hold one Hessian, but there are {count} frames; end it in .npz, or use --frames")
+        raise ValueError(f"{path} can hold one {name}, but there are {count} frames; end it in .npz, or use --frames")
     with atomic_write(path) as scratch, scratch.open("wb") as file:
         if single:
-            yield lambda hessian: np.save(file, hessian)
+            yield lambda array: np.save(file, array)
             return
-        with zipfile.ZipFile(file, "w") as archive:  # np.savez would need all the Hessians in memory at once
+        with zipfile.ZipFile(file, "w") as archive:  # np.savez would need all the arrays in memory at once
 
-            def append(hessian: np.ndarray) -> None:
-                with archive.open(f"hessian_{len(archive.filelist)}.npy", "w", force_zip64=True) as member:
-                    np.save(member, hessian)
+            def append(array: np.ndarray) -> None:
+                with archive.open(f"{name.lower()}_{len(archive.filelist)}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
 
             yield append
 
@@ -56,16 +59,22 @@ def stress(atoms: ase.Atoms, result: Evaluation) -> np.ndarray | None:
     return -result.virial / atoms.get_volume() if atoms.pbc.any() and atoms.cell.volume > 0 else None
 
 
-def _with_results(original: ase.Atoms, result: Evaluation, parameters: dict[str, np.ndarray]) -> ase.Atoms:
+def _with_results(
+    original: ase.Atoms, kind: str, result: Evaluation | TensorEvaluation, parameters: dict[str, np.ndarray]
+) -> ase.Atoms:
     atoms = original.copy()
     if original.calc is not None:
         if clashes := tuple(original.calc.results.keys() & {*atoms.info, *atoms.arrays}):
             _set_aside(atoms, clashes)
         save_calc_results(atoms, original.calc, calc_prefix="")
-    _set_aside(atoms, (*_RESULT_NAMES, *parameters))
+    _set_aside(atoms, (*(_RESULT_NAMES if kind == "energy" else (kind, f"atomic_{kind}", f"atom_{kind}")), *parameters))
     atoms = with_parameters(atoms, parameters)
     _fit_for_extxyz(atoms)
 
+    if isinstance(result, TensorEvaluation):
+        atoms.info[kind] = result.total.ravel()
+        atoms.arrays[f"atomic_{kind}"] = result.atomic.reshape(len(atoms), result.total.size)
+        return atoms
     atoms.info["virial"] = result.virial
     results = {"energy": result.energy, "energies": result.atomic_energy, "forces": result.forces}
     if (tensor := stress(atoms, result)) is not None:

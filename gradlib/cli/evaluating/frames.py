@@ -12,7 +12,7 @@ import ase
 import numpy as np
 
 from gradlib._core.files import naming_in_errors
-from gradlib.atomistic import Potential
+from gradlib.atomistic import Potential, TensorModel
 from gradlib.atomistic.formats.datasets import ase_data
 from gradlib.atomistic.formats.structures import type_names
 from gradlib.atomistic.formats.structures.reading import read_structures
@@ -28,7 +28,7 @@ class InputFrame(NamedTuple):
     structure: ase.Atoms
     """What the model evaluates: the same, with the fparam and aparam of the command line."""
     labels: dict[str, Any]
-    """The file's own energy and forces. Each may be None."""
+    """The file's own energy and forces, or its own dipole or polarisability. Each may be None."""
 
     @property
     def place(self) -> str:
@@ -36,7 +36,9 @@ class InputFrame(NamedTuple):
 
 
 @contextlib.contextmanager
-def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[tuple[int, Iterator[InputFrame]]]:
+def checked_frames(
+    models: Sequence[Potential | TensorModel], args: argparse.Namespace
+) -> Iterator[tuple[int, Iterator[InputFrame]]]:
     """Yields the number of chosen frames, and the frames. All are read and checked first, so errors come early."""
     # The frames wait on disk, so that memory does not grow with the files.
     with naming_in_errors(f"a temporary file in {tempfile.gettempdir()}"), tempfile.TemporaryFile() as waiting:
@@ -46,6 +48,11 @@ def checked_frames(models: Sequence[Potential], args: argparse.Namespace) -> Ite
             count += 1
         waiting.seek(0)
         yield count, (pickle.load(waiting) for _ in range(count))
+
+
+def compared_labels(kind: str) -> list[str]:
+    """The labels that the results of a model of this kind are compared with."""
+    return ["energy", "forces"] if kind == "energy" else [kind]
 
 
 def given_parameters(args: argparse.Namespace) -> dict[str, np.ndarray]:
@@ -68,7 +75,7 @@ def with_parameters(atoms: ase.Atoms, parameters: dict[str, np.ndarray]) -> ase.
     return atoms
 
 
-def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[InputFrame]:
+def _frames(models: Sequence[Potential | TensorModel], args: argparse.Namespace) -> Iterator[InputFrame]:
     parameters, types = given_parameters(args), chosen_types(args, [model.type_map for model in models])
     for model, (name, values) in itertools.product(models, parameters.items()):
         if len(values) != (count := getattr(model, f"numb_{name}")):
@@ -81,5 +88,5 @@ def _frames(models: Sequence[Potential], args: argparse.Namespace) -> Iterator[I
                 structure = with_parameters(atoms, parameters)
                 for model in models:
                     model.validate(structure)
-                labels = {name: ase_data.label(atoms, name) for name in ("energy", "forces")}
+                labels = {name: ase_data.label(atoms, name) for name in compared_labels(models[0].kind)}
             yield InputFrame(path, number, atoms, structure, labels)

@@ -129,7 +129,6 @@ def test_a_graph_without_element_names_numbers_its_types(tmp_path):
 @pytest.mark.parametrize(
     ("name", "cause", "cause_without_script"),
     [
-        ("dipole", "'dipole'", "'dipole'"),
         ("modifier", "modifier", "modifier"),
         ("silut", "activation", "activation"),
         ("stripped_se_a", "se_a_ebd_v2", "not understood"),

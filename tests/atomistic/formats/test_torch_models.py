@@ -86,7 +86,7 @@ def test_a_checkpoint_of_the_exportable_backend():
     ("name", "old", "new", "cause"),
     [
         ("se_atten.pth", "strip", "concat", "filter_layers_strip"),
-        ("se_a.pt", "ener", "dipole", "fitting type = 'dipole'"),
+        ("se_a.pt", "ener", "dos", "fitting type = 'dos'"),
         ("se_a.pt", "standard", "linear_ener", "model type = 'linear_ener'"),
         ("se_a.pt", "axis_neuron", "novel_option", "novel_option = 2"),
         ("se_a.pt", "data_stat_nbatch", "spin", "spin = 10"),

@@ -200,7 +200,7 @@ def test_a_sel_that_is_too_small_is_reported(frames):
         ({"descriptor": {"type": "se_atten_v2", "trainable_ln": False}}, "trainable_ln = False"),
         ({"descriptor": {"precision": "float16"}}, "precision = 'float16'"),
         ({"descriptor": {"activation_function": "silut"}}, "activation_function = 'silut'"),
-        ({"fitting": {"type": "dipole"}}, r"fitting_net\.type = 'dipole'"),
+        ({"fitting": {"type": "dos"}}, r"fitting_net\.type = 'dos'"),
         ({"fitting": {"dim_case_embd": 2}}, "dim_case_embd = 2"),
         ({"use_srtab": "zbl.txt"}, "sw_rmin is missing"),
         ({"spin": {"use_spin": [True]}}, r"model\.spin = "),

@@ -63,7 +63,7 @@ def _renumbered(value: Any, key: str, types: list[int]) -> Any:
         return kept | _SE_ATTEN_V2 if kept.get("type") == "se_atten_v2" else kept
     if key == "list":
         return [_renumbered(each, "", types) for each in value]
-    if key in ("type_map", "sel") and isinstance(value, list):
+    if key in ("type_map", "sel", "scale") and isinstance(value, list):
         return [value[t] for t in types]
     if key == "atom_exclude_types":
         return [types.index(t) for t in value if t in types]

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from gradlib.atomistic import formats
-from gradlib.atomistic._api.loading import from_tree, to_tree
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.loading import AnyModel, from_tree, to_tree
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic.formats.dp.typed_nodes import Node
 
@@ -23,7 +22,7 @@ Version 2 adds the seeds, the checksum of the data and the settings to the prove
 
 class Checkpoint(NamedTuple):
     step: int
-    model: Potential
+    model: AnyModel
     moments: tuple[Any, Any]
     """Adam's first and second moments. Each has the structure of the model's `parameters`."""
     baseline: np.ndarray

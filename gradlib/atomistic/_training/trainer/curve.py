@@ -9,15 +9,8 @@ from typing import Any
 import numpy as np
 
 from gradlib._core.files import atomic_write, naming_in_errors
-from gradlib.atomistic._training.trainer.loss import TERMS, Loss, LossSums
+from gradlib.atomistic._training.trainer.loss import Loss, LossSums
 
-_TITLES = {
-    "rmse": "root of the loss",
-    "rmse_e": "energy error (eV/atom)",
-    "rmse_f": "force error (eV/Å)",
-    "rmse_h": "Hessian error (eV/Å²)",
-    "rmse_v": "virial error (eV/atom)",
-}
 _SECONDS_BETWEEN_PICTURES = 30
 _SETS = {"trn": "training", "val": "validation"}
 
@@ -30,9 +23,10 @@ class LearningCurve:
     """Keeps the file's rows from before `first_step`. The run will write the later ones again."""
 
     def __init__(self, path: Path, loss: Loss, has_validation: bool, first_step: int) -> None:
-        self._path, self._shown = path, [True, *map(loss.has, TERMS)]
+        self._path, self._shown = path, [True, *map(loss.has, loss.titles)]
         self._drawn = time.monotonic()
-        self._names = [name for name, is_shown in zip(_TITLES, self._shown) if is_shown]
+        self._titles = {"rmse": "root of the loss"} | {f"rmse_{term}": title for term, title in loss.titles.items()}
+        self._names = [name for name, is_shown in zip(self._titles, self._shown) if is_shown]
         self._columns = [f"{name}_{end}" for name in self._names for end in ("val", "trn")[not has_validation :]]
         header = f"# {'step':5}{''.join(f' {name:>12}' for name in self._columns)}   lr"
         # A run that was killed may have left half a line.
@@ -65,13 +59,14 @@ class LearningCurve:
         steps, *columns, _ = np.reshape(self._rows, (-1, len(self._columns) + 2)).T
         by_name = dict(zip(self._columns, columns))
         figure = Figure((3.6 * len(self._names), 3.2))
+        figure.set_layout_engine("none")  # whatever the user's rcParams say
         figure.subplots_adjust(left=0.2 / len(self._names), right=0.98, bottom=0.15, top=0.9, wspace=0.3)
         for axes, name in zip(figure.subplots(1, len(self._names)), self._names):
             for end, label in _SETS.items():
                 values = by_name.get(f"{name}_{end}", np.zeros(len(steps)))
                 if (is_shown := values > 0).any():
                     axes.semilogy(steps[is_shown], values[is_shown], ".-", label=label, linewidth=1, markersize=2)
-            axes.set(xlabel="step", title=_TITLES[name])
+            axes.set(xlabel="step", title=self._titles[name])
             axes.yaxis.set_major_formatter("{x:g}")  # the default format takes a second to typeset
             axes.yaxis.set_minor_formatter(ticker.FuncFormatter(functools.partial(_minor_label, axes)))
         if figure.axes[0].lines:

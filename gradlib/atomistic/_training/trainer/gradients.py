@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.loading import AnyModel
 from gradlib.atomistic._neighbors.layout import Blocks
 from gradlib.atomistic._runtime.tracing import broadcasting
 from gradlib.atomistic._runtime.tuning import tuning
@@ -54,7 +54,7 @@ class Gradients:
         return jax.device_put(tree, self._replicated)
 
     def __call__(
-        self, parameters: Any, model: Potential, prefactors: np.ndarray, frames: Sequence[int], seed: Sequence[int]
+        self, parameters: Any, model: AnyModel, prefactors: np.ndarray, frames: Sequence[int], seed: Sequence[int]
     ) -> tuple[LossSums, Any]:
         """The sums over the frames with these numbers, and the gradient of their loss. `seed` picks Hessian rows."""
         total, numbers, rng = None, np.array(frames), np.random.default_rng(seed)
@@ -114,11 +114,11 @@ def _sum(first: Any, second: Any) -> Any:
 
 @broadcasting
 def _gradient(
-    loss: Loss, mesh: Mesh | None, parameters: Any, model: Potential, prefactors: Array, batch: Batch, rows: Any
+    loss: Loss, mesh: Mesh | None, parameters: Any, model: AnyModel, prefactors: Array, batch: Batch, rows: Any
 ) -> tuple[LossSums, Any]:
     splits = 1 if mesh is None else mesh.shape["atoms"]  # the number of devices that split a frame's atoms
 
-    def on_one_device(parameters: Any, model: Potential, prefactors: Array, batch: Batch, rows: Any) -> Any:
+    def on_one_device(parameters: Any, model: AnyModel, prefactors: Array, batch: Batch, rows: Any) -> Any:
         def total(parameters: Any) -> tuple[Array, LossSums]:
             of_frame = functools.partial(_of_frame, loss, splits, model.with_parameters(parameters), prefactors)
             sums = jax.tree.map(lambda array: array.sum(0), jax.vmap(of_frame)(batch, rows))
@@ -139,7 +139,7 @@ def _gradient(
 
 
 def _of_frame(
-    loss: Loss, splits: int, model: Potential, prefactors: Array, frame: Batch, rows: HessianRows | None
+    loss: Loss, splits: int, model: AnyModel, prefactors: Array, frame: Batch, rows: HessianRows | None
 ) -> LossSums:
     hessian = None
     if rows is not None:
@@ -150,7 +150,7 @@ def _of_frame(
     return loss.of_frame(prefactors, frame, predict_frame(own, model, axis), hessian)
 
 
-def _hessian_error(model: Potential, frame: Batch, rows: HessianRows) -> Array:
+def _hessian_error(model: Any, frame: Batch, rows: HessianRows) -> Array:
     inputs = {"fparam": frame.fparam, "aparam": frame.aparam}
     errors = model.hessian_rows(frame.positions, frame.cell, frame.neighbors, rows.atoms, **inputs) - rows.labels
     return ((errors**2).sum((1, 2, 3)) * rows.weights).sum()

@@ -15,8 +15,7 @@ from tqdm import tqdm
 
 from gradlib.atomistic._api.atomic_model import deepmd
 from gradlib.atomistic._api.frame import Frame
-from gradlib.atomistic._api.loading import load
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.loading import AnyModel, load
 from gradlib.atomistic._model.model import require_networks
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._runtime.warning import warn
@@ -27,6 +26,7 @@ from gradlib.atomistic._training.trainer.checkpoints import Checkpoint
 from gradlib.atomistic._training.trainer.gradients import Gradients
 from gradlib.atomistic._training.trainer.input_file import read_input, standardised
 from gradlib.atomistic._training.trainer.loop import TrainingLoop
+from gradlib.atomistic._training.trainer.loss import TensorLoss
 from gradlib.atomistic._training.trainer.model_section import ModelSection
 from gradlib.atomistic._training.trainer.schedule import checked_schedule
 from gradlib.atomistic._training.trainer.systems import Systems, read_systems
@@ -45,7 +45,7 @@ def run(
     devices: Sequence[Any],
     progress: Callable[[int, int], None],
     report: Callable[[dict[str, float]], None],
-) -> Potential:
+) -> AnyModel:
     """The body of `train`, which describes the arguments."""
     is_file = not isinstance(source, Mapping)
     naming_input = functools.partial(blaming, os.fspath(source)) if is_file else contextlib.nullcontext
@@ -62,6 +62,9 @@ def run(
                 provenance.require_same_start(record, resumed.provenance)
         with naming_input():
             section = ModelSection(options, pretrained if resumed is None else resumed.model)
+            if isinstance(options.loss, TensorLoss) == (section.kind == "energy"):
+                wanted = "'ener'," if section.kind == "energy" else "'tensor', with pref and pref_atomic,"
+                raise ValueError(f"loss.type must be {wanted} since the model gives the {section.kind}")
 
         training, validation = _data(options, section, keys)
         schedule = checked_schedule(options.learning_rate, steps := options.steps(training))
@@ -75,7 +78,8 @@ def run(
 
         if resumed is None:
             zeros = jax.tree.map(lambda array: np.zeros(array.shape, array.dtype), model.parameters)
-            first = Checkpoint(0, model, (zeros, zeros), model.core.offset_terms(np), record)
+            baseline = model.core.offset_terms(np) if model.kind == "energy" else np.zeros((1, len(model.type_map)))
+            first = Checkpoint(0, model, (zeros, zeros), baseline, record)
         else:
             with blaming(f"cannot restart from {paths[-1]}"):
                 _check_restart(options, record, resumed, training)
@@ -100,17 +104,17 @@ def run(
         return model
 
 
-def _pretrained(finetune: Any) -> Potential | None:
+def _pretrained(finetune: Any) -> AnyModel | None:
     if finetune is None:
         return None
-    model = finetune if isinstance(finetune, Potential) else load(finetune)
+    model = finetune if isinstance(finetune, AnyModel) else load(finetune)
     if model.core.ensemble_shape:
         raise ValueError("finetune must be a single model, but was an ensemble")
     require_networks(deepmd("fine-tuning", model), "fine-tuning")
     return model
 
 
-def _provenance(options: TrainingInput, pretrained: Potential | None, resumed: Checkpoint | None) -> tuple[Any, int]:
+def _provenance(options: TrainingInput, pretrained: AnyModel | None, resumed: Checkpoint | None) -> tuple[Any, int]:
     """The part of a checkpoint's provenance that needs no data, and the seed of a new model's weights."""
     seed = options.seed or 0
     if not options.has_seed:
@@ -123,11 +127,11 @@ def _provenance(options: TrainingInput, pretrained: Potential | None, resumed: C
 
 
 def _data(options: TrainingInput, section: ModelSection, keys: Any) -> tuple[Systems, Systems | None]:
-    reader = LabelReader(keys, hessians=options.loss.has("h"))
+    reader = LabelReader(keys, options.loss.has("h"), section.kind)
 
     def read(path: str) -> list[Frame]:
         elements = section.input_types if any(deepmd_data.systems(Path(path))) else None
-        return read_with(reader, path, section.readable_types, elements)
+        return read_with(reader, path, section.readable_types, elements, None, section.selected_types)
 
     training = read_systems(options.training_data, read)
     validation = None if options.validation_data is None else read_systems(options.validation_data, read)
@@ -136,7 +140,23 @@ def _data(options: TrainingInput, section: ModelSection, keys: Any) -> tuple[Sys
         raise ValueError("loss.start_pref_h and limit_pref_h must be 0, since no training frame has a hessian.npy")
     if options.loss.has("v") and all(frame.virial is None for frame in training.frames):
         warn("loss.start_pref_v and limit_pref_v have no effect, since no training frame has a virial")
+    if isinstance(options.loss, TensorLoss):
+        _check_tensor_labels(options.loss, training.frames)
     return training, validation
+
+
+def _check_tensor_labels(loss: TensorLoss, frames: list[Frame]) -> None:
+    kind = frames[0].kind
+    terms = [("lc", "pref_atomic", "atomic", f"atomic_{kind}"), ("gl", "pref", "total", kind)]
+    causes = [
+        f"no training frame has the label {label}, which loss.{key} weighs"
+        for term, key, field, label in terms
+        if loss.has(term) and all(getattr(frame, field) is None for frame in frames)
+    ]
+    if len(causes) == sum(map(loss.has, loss.titles)):
+        raise ValueError(f"the loss would be zero: {causes[0]}. Give the other prefactor a value above 0")
+    for cause in causes:
+        warn(f"{cause}, so that term has no effect")
 
 
 def _check_restart(options: TrainingInput, record: Any, resumed: Checkpoint, training: Systems) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from gradlib.atomistic._api.atomic_model import deepmd
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.loading import AnyModel, public
 from gradlib.atomistic._model.tables import DEFAULT_MIN_DISTANCE
 from gradlib.atomistic._runtime.warning import warn
 
@@ -17,12 +17,12 @@ _LARGEST_GROWTH = 30  # of the error, before the knots are placed again
 _BELOW_CLOSEST = 0.95
 
 
-def for_training(model: Potential, closest: float) -> Potential:
+def for_training(model: AnyModel, closest: float) -> AnyModel:
     """The model with coarse tables, for data whose shortest distance is `closest`."""
     return _tabulated(model, _TOLERANCE[model.dtype.name], _BELOW_CLOSEST * min(closest, model.rcut / 4))
 
 
-def refreshed(model: Potential) -> Potential:
+def refreshed(model: AnyModel) -> AnyModel:
     """The model with new knots if its tables have become too inaccurate, and else the model itself."""
     if not model.is_tabulated:
         return model
@@ -31,17 +31,17 @@ def refreshed(model: Potential) -> Potential:
     return model if (np.array(errors) <= bound).all() else _tabulated(model, tolerance, None)
 
 
-def unchecked(model: Potential) -> Potential:
+def unchecked(model: AnyModel) -> AnyModel:
     """The model for the steps, which does not check its knots at each one. `refreshed` does that, and can mend them."""
-    return Potential(dataclasses.replace(deepmd("training", model), table_tolerance=None))
+    return public(dataclasses.replace(deepmd("training", model), table_tolerance=None))
 
 
-def for_use(model: Potential) -> Potential:
+def for_use(model: AnyModel) -> AnyModel:
     """The model with tables of the default tolerance and range."""
     return _tabulated(model, None, DEFAULT_MIN_DISTANCE) if model.is_tabulated else model
 
 
-def _tabulated(model: Potential, tolerance: float | None, min_distance: float | None) -> Potential:
+def _tabulated(model: AnyModel, tolerance: float | None, min_distance: float | None) -> AnyModel:
     try:
         return model.tabulated(tolerance, min_distance)
     except ValueError as error:

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax import Array
 
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.loading import AnyModel
 from gradlib.atomistic._training.padding import Padding
 from gradlib.atomistic._training.trainer import checkpoints, knots
 from gradlib.atomistic._training.trainer.checkpoints import Checkpoint
@@ -51,7 +51,7 @@ class TrainingLoop:
 
     def until(
         self, last: int, schedule: Schedule, progress: Callable[[int, int], None], report: Callable[[Any], None]
-    ) -> Potential:
+    ) -> AnyModel:
         """The model after `last` steps."""
         first, disp_freq, save_freq = self._start.step, self._options.disp_freq, self._options.save_freq or last + 1
         curve = LearningCurve(self._options.curve_path, self._options.loss, self._validation is not None, first)
@@ -94,7 +94,7 @@ class TrainingLoop:
         frames = [len(self._training.frames) + number for batch in batches for number in batch]
         return [self._loss_and_gradient(step, prefactors, frames)[0]]
 
-    def _present_model(self) -> Potential:
+    def _present_model(self) -> AnyModel:
         return self._model.with_parameters(jax.tree.map(np.array, self._parameters))
 
     def _save(self, step: int) -> None:

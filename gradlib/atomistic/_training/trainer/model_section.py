@@ -9,8 +9,7 @@ from gradlib.atomistic._api import offsets
 from gradlib.atomistic._api.arguments import checked_type_map
 from gradlib.atomistic._api.atomic_model import deepmd
 from gradlib.atomistic._api.frame import Frame, spelled_like
-from gradlib.atomistic._api.loading import from_tree, to_tree
-from gradlib.atomistic._api.potential import Potential
+from gradlib.atomistic._api.loading import AnyModel, from_tree, public, to_tree
 from gradlib.atomistic._neighbors.structure import blaming
 from gradlib.atomistic._training import config
 from gradlib.atomistic._training.creating import new_model
@@ -26,12 +25,11 @@ _LARGEST_ERROR_OF_ATOM_ENER = 1.0  # eV per atom. Beyond this, the labels have a
 class ModelSection:
     """The checked section. Beside an `existing` model it may be empty, but it may not describe another model."""
 
-    def __init__(self, options: TrainingInput, existing: Potential | None) -> None:
+    def __init__(self, options: TrainingInput, existing: AnyModel | None) -> None:
         self._section, self._existing = Section(options.model.entries, "model"), existing
         self._fitting, self._descriptor = (self._section.child(key, {}) for key in ("fitting_net", "descriptor"))
         self._entries = all_trainable(self._section.entries)
-        if existing is None:
-            config.checked_config(self._entries)
+        checked = config.checked_config(self._entries) if existing is None else None
         names = self._section.get("type_map", existing and existing.type_map)
         if names is None and (names := stored_type_map(options.training_data)) is None:
             raise ValueError("model.type_map is missing, and no type_map.raw names the types of all training systems")
@@ -40,15 +38,21 @@ class ModelSection:
         self._types = list(range(len(self.input_types)))
         """The model's number for each of the `input_types`."""
         if existing is None:
+            assert checked is not None
             self.readable_types = tuple(dict.fromkeys(self.input_types + self._as_elements()))
             """The names that atoms in the data may have."""
+            self.kind, excluded = checked.kind, checked.excluded_types(len(self.input_types))
+            spellings = enumerate(zip(self.input_types, self._as_elements()))
+            self.selected_types = [name for t, both in spellings if t not in excluded for name in both]
+            """Those of the `readable_types` whose atoms have a value."""
         else:
             with blaming("model.type_map does not fit the model to fine-tune"):
                 names = spelled_like(existing.type_map, list(self.input_types))
             self.readable_types, self._types = existing.type_map, list(map(existing.type_map.index, names))
+            self.kind, self.selected_types = existing.kind, list(getattr(existing, "selected_types", existing.type_map))
             require_agreement(Section(self._entries, "model"), deepmd("fine-tuning", existing), self._types)
 
-    def first_model(self, frames: list[Frame], seed: int) -> Potential:
+    def first_model(self, frames: list[Frame], seed: int) -> AnyModel:
         """The model that the run starts from, without tables."""
         if self._existing is None:
             checked = config.checked_config(self._entries | {"type_map": self._type_map(frames)})
@@ -67,8 +71,8 @@ class ModelSection:
                 )
         return refitted
 
-    def with_refitted_offsets(self, model: Potential, frames: list[Frame]) -> Potential:
-        """Fits the energy offsets to `frames`, except those that `atom_ener` or `preset_out_bias` fixes."""
+    def with_refitted_offsets(self, model: AnyModel, frames: list[Frame]) -> AnyModel:
+        """Fits the offsets to `frames`, except those that `atom_ener` or `preset_out_bias` fixes."""
         types, core, present = self._types, deepmd("training", model), model.core.offsets()
         atom_ener = config.given_offsets(self._fitting, "atom_ener", len(types))
         preset = config.given_offsets(config.preset_out_bias(self._section), "energy", len(types))
@@ -76,9 +80,9 @@ class ModelSection:
         changes |= {types[t]: value - present[types[t]] for t, value in atom_ener.items()}
         changes |= {types[t]: 0.0 for t in preset}
         rcond = self._fitting.number("rcond") if self._fitting.has("rcond") else None
-        return Potential(offsets.refitted(core, frames, changes, rcond))
+        return public(offsets.refitted(core, frames, changes, rcond))
 
-    def trainable(self, model: Potential) -> Any:
+    def trainable(self, model: AnyModel) -> Any:
         """True or false for each array in `model.parameters`."""
         flags = jax.tree.map(lambda _: True, model.parameters)
         parts, layers = flags["descriptor"], flags["fitting"]

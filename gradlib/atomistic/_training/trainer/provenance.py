@@ -39,7 +39,8 @@ def data_checksum(systems: Systems, type_map: tuple[str, ...]) -> int:
     def of_frame(frame: Frame) -> int:
         types = structure_of(frame, type_map).types.astype(np.int64)
         labels = frame.energy, frame.forces, frame.virial, frame.fparam, frame.aparam
-        return checksum([frame.positions, types, frame.cell, frame.pbc, *labels])
+        tensors = () if frame.kind == "energy" else (frame.total, frame.atomic, frame.atom_weight)
+        return checksum([frame.positions, types, frame.cell, frame.pbc, *labels, *tensors])
 
     return checksum([*map(len, systems.spans), *map(of_frame, systems.frames)])
 

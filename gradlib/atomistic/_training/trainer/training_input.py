@@ -59,7 +59,7 @@ class TrainingInput:
         self.save_dir = Path(training.text("save_dir", "."))
         self.checkpoint_prefix = self.save_dir / _file(training, "save_ckpt", "model.ckpt")
 
-        self.loss = checked_loss(root.child("loss", {}))
+        self.loss = checked_loss(root.child("loss", {}), Section(self.model.entries, "model").child("fitting_net", {}))
         largest_norm = training.positive("gradient_max_norm", 0, or_zero=True)
         self.optimizer = _optimizer(root.child("optimizer", {}), largest_norm)
         self.training_data = checked_data(data := training.child("training_data"))

@@ -1,5 +1,6 @@
 """The labels of an `ase.Atoms`. Each label is either used, or an error or a warning says why it is not."""
 
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ import numpy as np
 
 from gradlib._core.advice import or_option
 from gradlib.atomistic.formats.datasets.entries import UNIT_ENDING, USUAL_NAMES, Entries, count_numbers
+from gradlib.atomistic.formats.kinds import SHAPES
 from gradlib.atomistic.formats.structures import type_names
 
 if TYPE_CHECKING:
@@ -22,10 +24,11 @@ _CELL = re.compile(r"(?i)(\w+_|unit|super|sim)?(cell|box|lattice|abc)[-_]?((vec|
 class LabelReader:
     """Reads the labels of many frames. `keys` has the user's names for some labels, or None to leave one out."""
 
-    def __init__(self, keys: Mapping[str, str | None] | None, hessians: bool) -> None:
-        self.keys, self.hessians = dict(keys or {}), hessians
-        if unknown := set(self.keys) - set(USUAL_NAMES):
-            raise ValueError(f"keys must name labels among {list(USUAL_NAMES)}, but had {sorted(unknown)}")
+    def __init__(self, keys: Mapping[str, str | None] | None, hessians: bool, kind: str = "energy") -> None:
+        self.keys, self.hessians, self.kind = dict(keys or {}), hessians, kind
+        known = list(USUAL_NAMES) if kind == "energy" else [kind, f"atomic_{kind}", "atom_weight", "fparam", "aparam"]
+        if unknown := set(self.keys) - set(known):
+            raise ValueError(f"keys must name labels among {known}, but had {sorted(unknown)}")
         for label, name in self.keys.items():
             if not (isinstance(name, str) and name) and (name is not None or label in ("energy", "forces")):
                 raise ValueError(f"keys must give a name for {label}, but gave {name!r}")
@@ -39,13 +42,17 @@ class LabelReader:
         entries, n = Entries(atoms), len(atoms)
         given = {label: own for label, name in self.keys.items() if name and (own := entries.spelling(name))}
         self._unseen = {label: name for label, name in self._unseen.items() if label not in given}
-        names = self._energy_and_forces(entries, given, n)
-        names |= self._optional(entries, given, names, ["virial", "stress"], 6, 9)
+        if self.kind == "energy":
+            names = self._energy_and_forces(entries, given, n)
+            names |= self._optional(entries, given, names, ["virial", "stress"], 6, 9)
+        else:
+            names = self._tensors(entries, given, n)
+            names |= self._optional(entries, given, names, ["atom_weight"])
         names |= self._optional(entries, given, names, ["fparam"]) | self._optional(entries, given, names, ["aparam"])
         if self.hessians:
             names |= self._optional(entries, given, names, ["hessian"], 9 * n * n)
         found = {label: entries.value(label, name) for label, name in names.items()}
-        is_converted = entries.unit("energy", names["energy"]) not in (None, 1)
+        is_converted = "energy" in names and entries.unit("energy", names["energy"]) not in (None, 1)
         if is_converted and entries.unit("forces", names["forces"]) is None and np.any(found["forces"]):
             raise ValueError("its energy is not in eV, so state the unit of its forces too, as in force_unit=Ha/bohr")
         if "stress" in found:
@@ -74,6 +81,20 @@ class LabelReader:
             raise ValueError(f"it has no {missing}, only {present}; {advice}")
         return names
 
+    def _tensors(self, entries: Entries, given: dict[str, str], n: int) -> dict[str, str]:
+        """The total, the atomic values, or both. If the user names only one, the other must have the same prefix."""
+        size = math.prod(SHAPES[self.kind])
+        sizes = {self.kind: size, f"atomic_{self.kind}": n * size}
+        like = next(filter(None, map(self.keys.get, sizes)), "")
+        found = {label: given.get(label) if label in self.keys else entries.find(label, like) for label in sizes}
+        if not any(found.values()):
+            guesses = {label: name for label in sizes for name in entries.resembling(self.kind, sizes[label])}
+            missing = " and no ".join(self.keys.get(label) or label for label in sizes)
+            option = or_option("keys", self.keys | (guesses or {self.kind: "NAME"}))
+            present = sorted(entries.values.keys() - {"numbers", "positions"})
+            raise ValueError(f"it has no {missing}, only {present}; if a label has another name, rename it{option}")
+        return {label: name for label, name in found.items() if name}
+
     def _optional(
         self, entries: Entries, given: dict[str, str], names: dict[str, str], labels: list[str], *sizes: int
     ) -> dict[str, str]:
@@ -90,7 +111,7 @@ class LabelReader:
                 return {label: given[label]}
         if labels[0] in self._left_out:
             return {}
-        for like in names["forces"], names["energy"], "":
+        for like in names.get("forces", ""), names.get("energy", ""), "":
             for label in labels:
                 if (name := entries.find(label, like)) and not ("virial" in labels and goes_with_other_forces(name)):
                     return {label: name}

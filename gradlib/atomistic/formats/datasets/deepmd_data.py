@@ -5,6 +5,7 @@ dpdata is not used: it drops fparam and aparam, regroups mixed types, and misali
 
 import math
 import os
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ import h5py
 import numpy as np
 
 from gradlib._core.advice import or_option
+from gradlib.atomistic.formats.kinds import SHAPES
 from gradlib.atomistic.formats.structures.text import open_text, respelled
 
 _LABELS = {"coord": "positions", "box": "cell", "force": "forces"}
@@ -48,9 +50,12 @@ def _systems(place: Any, name: str, seen: set[Any]) -> Iterator[tuple[str, Mappi
 
 
 def frames(
-    name: str, members: Mapping[str, Any], elements: Sequence[str] | None, hessians: bool = False
+    name: str, members: Mapping[str, Any], elements: Sequence[str] | None, kind: str | None, hessians: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """The origin and the arrays of each frame of a system. `elements` stands in for a type_map.raw."""
+    """The origin and the arrays of each frame of a system. `elements` stands in for a type_map.raw.
+
+    The frames must have the labels for a model of this `kind`. With None, they need no label.
+    """
     if not (type_file := _find(members, "type")):
         raise ValueError(f"{name} has no type.raw; a system is the folder that holds it, beside its set.* folders")
     if (elements := type_map(name, members) or elements) is None:
@@ -61,8 +66,11 @@ def frames(
     if len({bool(_find(files, "real_atom_types")) for files in sets.values()}) > 1:
         raise ValueError(f"{name} is of mixed type, but only some of its sets have real_atom_types.npy")
     n, periodic = len(types), "nopbc" not in members
-    shapes = {"coord": (n, 3), "energy": (), "force": (n, 3), **({"box": (3, 3)} if periodic else {})}
-    optional = {"virial": (3, 3), "fparam": (-1,), "aparam": (n, -1), "real_atom_types": (n,)}
+    shapes: dict[str, tuple[int, ...]] = {"coord": (n, 3), **({"box": (3, 3)} if periodic else {})}
+    optional = {"fparam": (-1,), "aparam": (n, -1), "real_atom_types": (n,)}
+    if kind in ("energy", None):
+        (shapes if kind else optional).update(energy=(), force=(n, 3))
+        optional["virial"] = 3, 3
     optional |= {"hessian": (3 * n, 3 * n)} if hessians else {}
 
     for place, files in sets.items():
@@ -74,6 +82,8 @@ def frames(
             elif label in shapes:
                 hint = "; without a cell, put an empty file named nopbc beside type.raw" * (label == "box")
                 raise ValueError(f"{place} has no {label}.npy or {label}.raw, which frame 0 and all others need{hint}")
+        if kind not in ("energy", None):
+            arrays |= _tensors(place, files, str(kind), len(arrays["coord"]))
         for index in range(len(arrays["coord"])):
             row = {label: array[index] for label, array in arrays.items()}
             own = row.pop("real_atom_types", types)
@@ -83,7 +93,8 @@ def frames(
                 raise ValueError(f"{where}: there is no type {unknown[0]:g}; from 0, the types are {list(elements)}")
             if "hessian" in row:
                 row["hessian"] = row["hessian"][np.ix_(real.repeat(3), real.repeat(3))]
-            row = {_LABELS.get(k, k): v[real] if k in ("coord", "force", "aparam") else v for k, v in row.items()}
+            by_atom = ["coord", "force", "aparam", *(k for k in row if k.startswith("atom") and len(row[k]) == n)]
+            row = {_LABELS.get(k, k): v[real] if k in by_atom else v for k, v in row.items()}
             yield f"{place}, frame {index}", {"symbols": [elements[int(t)] for t in own[real]], "pbc": periodic, **row}
 
 
@@ -95,6 +106,45 @@ def type_map(name: str, members: Mapping[str, Any]) -> list[str] | None:
 def has_label(members: Mapping[str, Any], label: str) -> bool:
     """Whether any set of a system has a file for `label`."""
     return any(_find(files, label) for files in (members, *(_members(members[child]) for child in _sets(members))))
+
+
+def _tensors(place: str, files: Mapping[str, Any], kind: str, count: int) -> dict[str, np.ndarray]:
+    """A set's totals [frames, size], and its atomic values and weights [frames, rows, ...], where it has them."""
+    found: dict[str, np.ndarray] = {}
+    shape = SHAPES[kind]
+    for label, own_shape in (kind, shape), (f"atomic_{kind}", shape), ("atom_weight", ()):
+        spellings = dict.fromkeys(re.sub("^atom(ic)?_", prefix, label) for prefix in ("atom_", "atomic_"))
+        names = list(filter(None, (_find(files, spelling) for spelling in spellings)))
+        arrays = [
+            _rows(_load(place, files, name), own_shape, count, os.path.join(place, name), is_atomic=label != kind)
+            for name in names
+        ]
+        if len(arrays) > 1 and not np.array_equal(arrays[0], arrays[1]):
+            raise ValueError(f"{place} has both {' and '.join(names)}, and they differ; remove one")
+        found |= {label: arrays[0]} if arrays else {}
+    if kind in found and found[kind].shape[1] > 1 and f"atomic_{kind}" not in found:
+        found[f"atomic_{kind}"] = found.pop(kind)  # before version 2, DeePMD-kit had one name for both
+    if not found.keys() - {"atom_weight"}:
+        raise ValueError(f"{place} has no {kind}.npy or atomic_{kind}.npy, nor such a .raw file, and needs one of them")
+    return found | ({kind: found[kind].reshape(count, -1)} if kind in found else {})
+
+
+def _rows(array: np.ndarray, shape: tuple[int, ...], count: int, file: str, *, is_atomic: bool) -> np.ndarray:
+    """Reshapes to [frames, rows, *shape]. The rows are those of all atoms, or only those of the selected atoms."""
+    size = math.prod(shape)
+    has_atoms_in_lines = is_atomic and array.shape[1:] in (shape, (size,)) and len(array) % count == 0
+    is_one_line = array.ndim == 1 or (array.ndim == 2 and len(array) == 1) or (count == 1 and array.shape == shape)
+    if (has_atoms_in_lines or is_one_line) and array.size % (count * size) == 0:
+        array = array.reshape(count, -1)
+    if array.ndim < 2:
+        raise ValueError(f"{file}: its {array.size} numbers do not make rows of {size} for each of the {count} frames")
+    if len(array) != count:
+        raise ValueError(f"{file}: the file has {len(array)} frames, but the coordinates have {count}")
+    if array[0].size % size or (
+        array.ndim > 2 and array.shape[1:] != shape and array.shape[2:] not in (shape, (size,))
+    ):
+        raise ValueError(f"{file}, frame 0: a frame must have rows of {size} numbers, but has shape {array.shape[1:]}")
+    return array.reshape(count, -1, *shape)
 
 
 def _per_frame(array: np.ndarray, shape: tuple[int, ...], count: int | None, file: str, atoms: int) -> np.ndarray:

@@ -12,8 +12,13 @@ if TYPE_CHECKING:
 USUAL_NAMES = {name: name for name in ("energy", "forces", "virial", "stress", "hessian", "fparam", "aparam")}
 USUAL_NAMES |= {"forces": "forces?", "virial": "virials?", "stress": "stress(?:es)?"}
 """For each label, a pattern for the names that it usually has."""
+TENSOR_NAMES = {kind: kind for kind in ("dipole", "polarizability")}
+TENSOR_NAMES |= {f"atomic_{kind}": f"atom(?:ic)?_{kind}" for kind in TENSOR_NAMES}
+"""The same for the labels of tensor models."""
+_PATTERNS = USUAL_NAMES | TENSOR_NAMES | {"atom_weight": "atom(?:ic)?_weight"}
 UNIT_ENDING = "[-_]?units?"
 _AROUND_A_LABEL = re.compile(f"(?is)(.*?)(?:free_energy|{'|'.join(USUAL_NAMES.values())})(.*)")
+_AROUND_A_TENSOR = re.compile(f"(?is)(.*?)(?:{'|'.join(TENSOR_NAMES.values())})(.*)")
 
 
 class Entries:
@@ -34,7 +39,7 @@ class Entries:
 
     def find(self, label: str, like: str = "") -> str | None:
         """The name of `label`, with the prefix and the suffix of the name `like`: REF_forces is like REF_energy."""
-        name = self._matching(_named_like(USUAL_NAMES[label], like))
+        name = self._matching(_named_like(_PATTERNS[label], like))
         # The forces are the gradient of the free energy. But a calculator's energy outranks an older key.
         if label == "energy" and (name not in self._results or "free_energy" in self._results):
             return self._matching(_named_like("free_energy", like)) or name
@@ -42,7 +47,7 @@ class Entries:
 
     def resembling(self, label: str, *sizes: int) -> list[str]:
         """The names that contain a usual name of `label`, and hold one of `sizes` numbers."""
-        pattern = f"(?i){USUAL_NAMES[label]}"
+        pattern = f"(?i){_PATTERNS[label]}"
         return [name for name, value in self._items if re.search(pattern, name) and count_numbers(value) in sizes]
 
     def value(self, label: str, name: str | None) -> Any:
@@ -53,8 +58,8 @@ class Entries:
 
     def unit(self, label: str, name: str) -> float | None:
         """The size of the unit that a key states for the entry `name`, in eV and Å. None if no key states one."""
-        quantity = "energy" if label == "virial" else label
-        usual = (_named_like(USUAL_NAMES[each], like) for each in (label, quantity) for like in (name, ""))
+        quantity = "energy" if label == "virial" else label.removeprefix("atomic_")
+        usual = (_named_like(_PATTERNS[each], like) for each in (label, quantity) for like in (name, ""))
         for pattern in (f"(?i:{re.escape(name)})", *usual) if quantity in _units() else ():
             if key := self._matching(f"{pattern}(?i:{UNIT_ENDING})"):
                 unit = re.sub(r"[\s.^*]|(?<=hartree|rydberg)s", "", str(self.values[key]).lower()).replace("_", "/")
@@ -83,7 +88,8 @@ def count_numbers(value: Any) -> int:
 
 @functools.lru_cache(1024)
 def _named_like(usual: str, like: str) -> str:
-    prefix, suffix = match.groups() if (match := _AROUND_A_LABEL.fullmatch(like)) else ("", "")
+    match = _AROUND_A_LABEL.fullmatch(like) or _AROUND_A_TENSOR.fullmatch(like)
+    prefix, suffix = match.groups() if match else ("", "")
     return f"{re.escape(prefix)}(?i:{usual}){re.escape(suffix)}"
 
 
@@ -99,4 +105,12 @@ def _units() -> dict[str, dict[str, float]]:
     stress = {f"{e}/{x}3": energy[e] / length[x] ** 3 for e in energy for x in length}
     stress |= {"gpa": u.GPa, "mpa": u.GPa / 1e3, "kpa": u.GPa / 1e6, "pa": u.Pascal, "kbar": u.GPa / 10, "bar": u.bar}
     hessian = {f"{e}/{x}2": energy[e] / length[x] ** 2 for e in energy for x in length} | {"au": u.Hartree / u.Bohr**2}
-    return {"energy": energy, "forces": forces | {"au": u.Hartree / u.Bohr}, "stress": stress, "hessian": hessian}
+    dipole = {f"e{x}": length[x] for x in length} | {"debye": u.Debye, "d": u.Debye, "au": u.Bohr}
+    volume = {f"{x}3": length[x] ** 3 for x in length} | {"au": u.Bohr**3}
+    of_energies = {
+        "energy": energy,
+        "forces": forces | {"au": u.Hartree / u.Bohr},
+        "stress": stress,
+        "hessian": hessian,
+    }
+    return of_energies | {"dipole": dipole, "polarizability": volume}

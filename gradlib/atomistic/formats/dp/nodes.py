@@ -3,6 +3,7 @@
 They have every key that DeePMD-kit 3.2.0 writes, since it refuses a node with one missing or one too many.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,12 @@ from gradlib.atomistic.formats.dp.tree import Tree, plain
 NETWORK_OPTIONS = ("neuron", "activation_function", "resnet_dt", "precision")
 """Options that can be read from the layers themselves."""
 
-FITTING_OPTIONS: Tree = {"default_fparam": None, "atom_ener": [], "rcond": None}
+FITTING_OPTIONS: dict[str, Tree] = {
+    "ener": {"default_fparam": None, "atom_ener": [], "rcond": None},
+    "dipole": {"default_fparam": None},
+    "polar": {"default_fparam": None, "fit_diag": True, "shift_diag": True, "scale": 1.0},
+}
+"""For each `type` of fitting net, the options of a training input that a file keeps, with their defaults."""
 ZBL_OPTIONS = ("sw_rmin", "sw_rmax", "smin_alpha")
 SHARED_WITH_ZBL = ("atom_exclude_types", "pair_exclude_types", "preset_out_bias", "@variables")
 """With a short-range table, these entries move from the standard model to the model that contains it."""
@@ -133,23 +139,35 @@ def hybrid(parts: list[Tree]) -> Tree:
 
 
 def fitting(options: Tree, type_map: list[str], nets: Tree, variables: Tree) -> Tree:
-    """`variables` has bias_atom_e, and the statistics of fparam and aparam if the nets take those."""
+    """`variables` has bias_atom_e, and the statistics of fparam and aparam if the nets take those.
+
+    `options` may have a `type`, which is "ener" by default.
+    """
     unused = ("case_embd", "fparam_avg", "fparam_inv_std", "aparam_avg", "aparam_inv_std")
     arrays: Tree = {**dict.fromkeys(unused), **variables}
     sizes = {f"numb_{n}": 0 if arrays[f"{n}_avg"] is None else arrays[f"{n}_avg"].size for n in ("fparam", "aparam")}
-    first = nets["networks"][0]
+    first, kind = nets["networks"][0], options.get("type", "ener")
+    own = {key: plain(options.get(key, default)) for key, default in FITTING_OPTIONS[kind].items()}
+    if kind == "ener":
+        own |= {"var_name": "energy", "dim_out": 1}
+    else:
+        width = first["out_dim"] if own.get("fit_diag", True) else math.isqrt(first["out_dim"])
+        own |= {"var_name": kind, "rcond": None, "embedding_width": width}
+    if kind == "dipole":
+        own |= {key: options.get(key, True) for key in ("r_differentiable", "c_differentiable")}
+    if kind == "polar":
+        scale = np.full(len(type_map), own.pop("scale"), np.float64)[:, None]
+        arrays = {"scale": scale, "constant_matrix": np.zeros(len(type_map)), **arrays}
     return {
         "@class": "Fitting",
-        "type": "ener",
-        "@version": 4,
-        **{key: plain(options.get(key, default)) for key, default in FITTING_OPTIONS.items()},
+        "type": kind,
+        "@version": 5 if kind == "polar" else 4,
+        **own,
         **{key: first[key] for key in NETWORK_OPTIONS},
         **sizes,
-        "var_name": "energy",
         "ntypes": len(type_map),
         "type_map": type_map,
         "dim_descrpt": first["in_dim"] - sum(sizes.values()),
-        "dim_out": 1,
         "dim_case_embd": 0,
         "mixed_types": nets["ndim"] == 0,
         "exclude_types": [],
@@ -221,14 +239,17 @@ def _descriptor_input(node: Tree) -> Tree:
 
 def training_input(whole: Tree) -> Tree:
     """The `model_def_script`, which `dp convert-backend` needs, worked out from the model's node."""
-    keys = ("type", "numb_fparam", "numb_aparam", *FITTING_OPTIONS, *NETWORK_OPTIONS)
     model = without_zbl(whole)
+    keys = ("type", "numb_fparam", "numb_aparam", *FITTING_OPTIONS[model["fitting"]["type"]], *NETWORK_OPTIONS)
+    net = {key: model["fitting"][key] for key in keys if key in model["fitting"]}
+    if "scale" in keys:
+        net["scale"] = np.ravel(model["fitting"]["@variables"]["scale"]).tolist()
     return plain(
         {
             **({"use_srtab": "table.txt", **_section(whole, ZBL_OPTIONS)} if "models" in whole else {}),
             **_section(model, ("type_map", "atom_exclude_types", "pair_exclude_types")),
             "descriptor": _descriptor_input(model["descriptor"]),
-            "fitting_net": {key: model["fitting"][key] for key in keys if key in model["fitting"]},
+            "fitting_net": net,
         }
     )
 

@@ -53,9 +53,10 @@ def read_mixed(subgraph: Subgraph, type_embedding: Network | None, others: list[
         raise ValueError("the graph's exclude_types is not symmetric")
     weights = _Weights(net, gates, allowed, _layers(subgraph, linear), _ln_eps(subgraph), _switch_start(subgraph))
 
-    few = min(types, _ATOMS_FOR_OPTIONS)
+    few = subgraph.sample.selected[:_ATOMS_FOR_OPTIONS][-1] + 1
     choices = itertools.starmap(_Options, itertools.product([False, True], repeat=3))
-    options = next((o for o in choices if subgraph.scale_of(_features(subgraph, weights, o, axes, few), 2)), None)
+    features = ((o, symmetric_features(_moments(subgraph, weights, o, few), axes)) for o in choices)
+    options = next((o for o, ours in features if subgraph.scale_of(ours, 2)), None)
     if options is None:
         raise mismatch("descriptor")
     width = subgraph.type_vectors.shape[1]
@@ -80,7 +81,7 @@ def read_mixed(subgraph: Subgraph, type_embedding: Network | None, others: list[
         node["@variables"]["stored_gates"] = gates[:types]
     if options.smooth_type_embedding:
         node["graph_switch"] = weights.switch_start
-    return subgraph.part(node, _features(subgraph, weights, options, axes, types), 2)
+    return subgraph.part_with_directions(node, _moments(subgraph, weights, options, types), axes)
 
 
 def _layers(subgraph: Subgraph, linear: list[Network]) -> list[dict[str, Any]]:
@@ -124,8 +125,8 @@ def _normalised(x: np.ndarray) -> np.ndarray:
     return x / np.sqrt(np.maximum((x * x).sum(-1, keepdims=True), 1e-12))
 
 
-def _features(subgraph: Subgraph, weights: _Weights, options: _Options, axes: int, atoms: int) -> np.ndarray:
-    """The descriptor of the first `atoms` centres, computed as the graph would with these options."""
+def _moments(subgraph: Subgraph, weights: _Weights, options: _Options, atoms: int) -> np.ndarray:
+    """The moments of the first `atoms` centres, computed as the graph would with these options."""
     neighbor_op, centres, smooth = subgraph.neighbor_op, np.arange(atoms)[:, None], options.smooth_type_embedding
     rows, types, mean = neighbor_op.rows[:atoms], neighbor_op.types[:atoms], neighbor_op.davg[:atoms, :, :1]
     allowed = weights.allowed[centres, types][..., None]
@@ -148,4 +149,4 @@ def _features(subgraph: Subgraph, weights: _Weights, options: _Options, axes: in
         shares = softmax((scores + _SCORE_SHIFT) * both if smooth else np.where(both > 0, scores, -(2.0**33)))
         x = x + (shares * factors) @ values @ layer["out_w"] + layer["out_b"]
         x = standardised(x, -1, weights.ln_eps) * layer["norm_w"] + layer["norm_b"]
-    return symmetric_features(rows.swapaxes(1, 2) @ x / rows.shape[1], axes)
+    return rows.swapaxes(1, 2) @ x / rows.shape[1]

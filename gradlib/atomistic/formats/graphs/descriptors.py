@@ -27,6 +27,8 @@ class Part(NamedTuple):
     node: Tree
     size: int
     scale: float = 1.0
+    directions: np.ndarray | None = None
+    """[types, 3, M], rows 1 to 3 of its moments. The graph's own are larger by the root of `scale`."""
 
 
 class Subgraph(NamedTuple):
@@ -38,7 +40,7 @@ class Subgraph(NamedTuple):
     type_vectors: np.ndarray | None
     """[types, width], if the graph has a type embedding."""
     features: np.ndarray
-    """[types, columns]: the fitting net's input, from this descriptor's first column on."""
+    """[types, columns]: the fitting net's input, from this descriptor's first column on. NaN for a type with no net."""
     type_map: list[str]
 
     def graph_nodes(self) -> list[GraphNode]:
@@ -55,6 +57,8 @@ class Subgraph(NamedTuple):
     def scale_of(self, ours: np.ndarray, power: int) -> float | None:
         """The factor that turns `ours` [atoms, size] into the graph's features. None if no possible divisor does."""
         theirs, slots = self.features[: len(ours), : ours.shape[1]], sum(self.neighbor_op.sel)
+        is_known = np.isin(range(len(ours)), self.sample.selected)
+        ours, theirs = ours[is_known], theirs[is_known]
         scales = ((slots / count) ** power for count in self.neighbor_op.slot_counts if count > 0)
         return next((scale for scale in scales if ours.size and agree(scale * ours, theirs)), None)
 
@@ -62,6 +66,9 @@ class Subgraph(NamedTuple):
         if (scale := self.scale_of(ours, power)) is None:
             raise mismatch("descriptor")
         return Part(node, ours.shape[1], scale)
+
+    def part_with_directions(self, node: Tree, moments: np.ndarray, axes: int) -> Part:
+        return self.part(node, symmetric_features(moments, axes), 2)._replace(directions=moments[:, 1:])
 
     def node(self, kind: str, options: Tree, nets: list[Embedding], ndim: int, used: Any = None) -> Tree:
         """The descriptor's node. `nets` are in DeePMD's order. If they are tables, only the `used` ones are kept."""
@@ -100,7 +107,7 @@ def read_typed(subgraph: Subgraph) -> Part:
     options |= {"axis_neuron": (axes := subgraph.axis_neuron()), "type_one_side": one_side}
     moments = _sums(subgraph, by_pair, subgraph.neighbor_op.rows) / sum(sel)
     node = subgraph.node("se_e2_a", options, _in_deepmd_order(by_pair, types, one_side), 2 - one_side)
-    return subgraph.part(node, symmetric_features(moments, axes), 2)
+    return subgraph.part_with_directions(node, moments, axes)
 
 
 def _by_distance(subgraph: Subgraph) -> tuple[ByPair, list[Embedding]]:

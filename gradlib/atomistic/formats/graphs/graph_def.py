@@ -91,7 +91,7 @@ class Graph:
         if name not in self.nodes and name.rpartition(":")[0] in self.nodes:
             return self._outputs.setdefault(name, GraphNode(name, "Output", [], None))
         if name not in self.nodes:
-            raise ValueError(f"the graph lacks the node {name!r:.200}, so it is damaged or no DeePMD energy model")
+            raise ValueError(f"the graph lacks the node {name!r:.200}, so it is damaged or no DeePMD model")
         return self.nodes[name]
 
     def inputs(self, node: GraphNode) -> list[GraphNode]:

@@ -1,7 +1,7 @@
 """Evaluates a graph on one small input, in NumPy and float64.
 
 Each version of DeePMD-kit slices, reshapes and masks in its own way. The computed values show which network
-belongs to which atoms, and whether the model that was read gives the graph's energies.
+belongs to which atoms, and whether the model that was read gives the graph's values.
 """
 
 import functools
@@ -153,8 +153,8 @@ class Interpreter:
             case "GatherV2", x, indices, axis if axis.item() == 0 and not node.attribute("batch_dims").i:
                 self._reserve(indices.size, *x.shape[1:])
                 return np.take(x, indices, 0)
-            case "Sum" | "Mean" | "Prod", x, axes:
-                reduce = {"Sum": np.sum, "Mean": np.mean, "Prod": np.prod}[node.op]
+            case "Sum" | "Mean" | "Prod" | "Max", x, axes:
+                reduce = {"Sum": np.sum, "Mean": np.mean, "Prod": np.prod, "Max": np.max}[node.op]
                 return reduce(x, tuple(axes.ravel().tolist()), keepdims=node.attribute("keep_dims").b)  # type: ignore[operator]
             case "Transpose", x, axes:
                 return x.transpose(axes.tolist())
@@ -164,9 +164,20 @@ class Interpreter:
             case "OneHot", indices, depth, on, off:
                 self._reserve(indices.size, depth.item())
                 return np.where(indices[..., None] == np.arange(depth.item()), on, off)
-            case "MatrixDiag" | "MatrixDiagV3", diagonal, *_ if diagonal.ndim == 1:
-                self._reserve(diagonal.size, diagonal.size)
-                return np.diag(diagonal)
+            case "MatrixDiag" | "MatrixDiagV3", diagonal, *_:
+                self._reserve(diagonal.size, diagonal.shape[-1])
+                return np.where(np.eye(diagonal.shape[-1], dtype=bool), diagonal[..., None], 0)
+            case "Range", start, stop, step:
+                self._reserve(int((stop.item() - start.item()) / step.item()) + 1)
+                return np.arange(start, stop, step)
+            case "BroadcastTo", x, shape:
+                self._reserve(*shape.tolist())
+                return np.broadcast_to(x, shape.tolist())
+            case "Squeeze", x:
+                return x.squeeze(tuple(node.attribute("squeeze_dims").list.i) or None)
+            case "Where", x:
+                self._reserve(x.size, x.ndim)
+                return np.argwhere(x)
             case "Softmax", x:
                 self._reserve(x.size)
                 return softmax(x)

@@ -31,7 +31,7 @@ class GraphLayer:
         y = y if self.idt is None else y * self.idt
         return y + np.tile(x, y.shape[-1] // x.shape[-1]) if self.resnet else y
 
-    def scaled(self, factor: float) -> "GraphLayer":
+    def scaled(self, factor: float | np.ndarray) -> "GraphLayer":
         return dataclasses.replace(self, w=factor * self.w, b=None if self.b is None else factor * self.b)
 
 

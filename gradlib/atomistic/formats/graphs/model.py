@@ -1,10 +1,8 @@
 """Frozen graphs of DeePMD-kit's TensorFlow backend, versions 1 to 3, compressed or not.
 
 Everything is read from the graph itself: old graphs hold no training input, and in newer ones it may be wrong. The
-model is accepted only if it gives the graph's own descriptors and energies for a sample with one atom of each type.
+model is accepted only if it gives the graph's own descriptors and values for a sample with one atom of each type.
 """
-
-import dataclasses
 
 import numpy as np
 
@@ -13,9 +11,11 @@ from gradlib.atomistic.formats.dp.tree import Tree, Unsupported, parse_json
 from gradlib.atomistic.formats.graphs import compression
 from gradlib.atomistic.formats.graphs.attention import read_mixed
 from gradlib.atomistic.formats.graphs.descriptors import Embedding, Part, Subgraph, read_typed
+from gradlib.atomistic.formats.graphs.fitting import FittingNets, energy_head, tensor_head
 from gradlib.atomistic.formats.graphs.graph_def import Graph
 from gradlib.atomistic.formats.graphs.layers import Network, find_networks
-from gradlib.atomistic.formats.graphs.sample_run import SampleRun, agree, mismatch
+from gradlib.atomistic.formats.graphs.sample_run import SampleRun, mismatch
+from gradlib.atomistic.formats.kinds import KINDS
 
 # A graph is refused if the name of an op or a node starts with one of these.
 _UNSUPPORTED = {
@@ -26,8 +26,12 @@ _UNSUPPORTED = {
 }
 
 
+def _fitting_type(graph: Graph) -> str:
+    return graph.text("model_attr/model_type") or "ener"
+
+
 def _refuse_other_models(graph: Graph) -> None:
-    if (kind := graph.text("model_attr/model_type")) not in ("ener", None):
+    if (kind := _fitting_type(graph)) not in KINDS:
         raise Unsupported(f"model type = {kind!r} is not supported")
     script = parse_json(graph.text("train_attr/training_script") or "{}").get("model", {})
     descriptor = script.get("descriptor", {})
@@ -52,67 +56,6 @@ def _inner_and_fitting_nets(sample: SampleRun) -> tuple[list[Network], list[Netw
     place = {node: i for i, node in enumerate(graph.nodes.values())}
     networks.sort(key=lambda network: place[network.output])
     return [n for n in networks if n.output in feeding], [n for n in networks if n.output not in feeding]
-
-
-@dataclasses.dataclass
-class _Fitting:
-    """An atom's energy is `scale * (network(x) - vacuum(x with a zero descriptor)) + bias`."""
-
-    networks: dict[int, Network]
-    vacuum: set[int]
-    scale: np.ndarray
-    bias: np.ndarray
-
-    @classmethod
-    def of(cls, networks: list[Network], sample: SampleRun) -> "_Fitting":
-        """Finds each type's network: it changes each network's output, and sees which atom's energy changes."""
-        if unknown := [network for network in networks if network.shape[1] != 1] or networks[2 * sample.type_count :]:
-            raise unknown[0].not_understood()
-        zeroed = {network.output: np.zeros_like(sample.values[network.output]) for network in networks}
-        bias = sample.energies_with(zeroed)
-        fitting, step = cls({}, set(), np.ones_like(bias), bias), 2.0**60  # so large that the bias rounds away
-        for network in networks:
-            response = (sample.energies_with({**zeroed, network.output: zeroed[network.output] + step}) - bias) / step
-            if np.count_nonzero(response) not in (1, len(bias)):
-                raise ValueError(f"the network that ends at {network.output.name} serves neither one type nor all")
-            fitting.vacuum.update(np.flatnonzero(response < 0).tolist())
-            for centre in np.flatnonzero(response > 0).tolist():
-                fitting.networks[centre], fitting.scale[centre] = network, response[centre]
-        if len(fitting.networks) != len(bias):
-            raise ValueError("the graph lacks a fitting network for some type of atom")
-        return fitting
-
-    def inputs(self, sample: SampleRun) -> np.ndarray:
-        """The input of each type's fitting net in the sample run: [types, columns]."""
-        found = (sample.values[net.input].reshape(-1, net.shape[0]) for _, net in sorted(self.networks.items()))
-        return np.array([rows[centre % len(rows)] for centre, rows in enumerate(found)])
-
-    def verify(self, sample: SampleRun, features: np.ndarray, type_vectors: np.ndarray) -> None:
-        for centre, network in self.networks.items():
-            rest = np.concatenate([type_vectors[centre], sample.parameters[centre]])
-            outputs = [network(np.concatenate([d, rest])) for d in (features[centre], 0 * features[centre])]
-            energy = self.scale[centre] * (outputs[0] - (centre in self.vacuum) * outputs[1]) + self.bias[centre]
-            if not agree(energy, sample.energies[[centre]], 1 + np.abs(outputs).max()):
-                raise mismatch("atomic energy")
-        if not agree(np.asarray(sample.energies.sum()), sample.total, np.abs(sample.energies).sum()):
-            raise mismatch("total energy")
-
-    def nodes(self, parts: list[Part], type_vectors: np.ndarray, is_shared: bool) -> Tree:
-        """The networks, with the scales multiplied into their weights. Unless `is_shared`, the type vectors too."""
-        by_feature, networks = np.concatenate([np.full(part.size, part.scale) for part in parts]), []
-        for centre in range(1 if is_shared else len(self.networks)):
-            network = self.networks[centre]
-            if type_vectors.size and not is_shared:
-                span = slice(len(by_feature), len(by_feature) + type_vectors.shape[1])
-                network = network.with_fixed_inputs(span, type_vectors[centre])
-            layers, scale = list(network.layers), self.scale[centre].item()
-            if (last := layers[-1]).activation != "none" or last.resnet or layers[0].resnet:
-                raise network.not_understood()
-            layers[-1] = last.scaled(scale)
-            layers[0] = dataclasses.replace(layers[0], w=layers[0].w.copy())
-            layers[0].w[: len(by_feature)] *= by_feature[:, None]
-            networks.append(nodes.fitting_network(Network(tuple(layers)).nodes()))
-        return nodes.collection(networks, 0 if is_shared else 1, len(self.networks))
 
 
 def _parts(
@@ -158,26 +101,28 @@ def _tree(graph: Graph) -> Tree:
         if f"t_{name}" in graph.nodes
     }
     with np.errstate(all="ignore"):
-        sample = SampleRun(graph, statistics)
-        types = range(sample.type_count)
+        sample = SampleRun(graph, _fitting_type(graph), statistics)
         names = (graph.text("model_attr/tmap") or "").split()  # optional in DeePMD-kit, which knows types by number
-        type_map = [names[t] if t < len(names) else f"Type_{t}" for t in types]
+        type_map = [names[t] if t < len(names) else f"Type_{t}" for t in range(sample.type_count)]
         inner, last = _inner_and_fitting_nets(sample)
-        fitting = _Fitting.of(last, sample)
-        inputs = fitting.inputs(sample)
+        fitting = FittingNets.of(last, sample)
+        inputs = fitting.inputs()
+        sample.end_descriptors_at(network.output for network in last)
         parts, vectors = _parts(sample, inner, inputs, type_map)
-        fitting.verify(sample, inputs[:, : sum(part.size for part in parts)], vectors)
+        outputs = fitting.outputs(inputs[:, : sum(part.size for part in parts)], vectors)
+        is_energy = _fitting_type(graph) == "ener"
+        head = energy_head(fitting, *outputs) if is_energy else tensor_head(fitting, outputs[0], parts)
 
     # A .dp file can have one net for all types only with se_atten. With atom_ener, it would zero the type vector.
     is_shared = "tebd_dim" in parts[-1].node and bool(vectors.size) and not fitting.vacuum
-    if is_shared := is_shared and len({*fitting.networks.values()}) == len({*fitting.scale.tolist()}) == 1:
+    if is_shared := is_shared and len({*fitting.networks.values()}) == 1 and (head.factors == head.factors[0]).all():
         parts[-1].node["concat_output_tebd"] = True
-    atom_ener = [fitting.bias[t].item() if t in fitting.vacuum else None for t in types] if fitting.vacuum else []
-    variables = {**statistics, "bias_atom_e": fitting.bias[:, None]}
+    nets = fitting.nodes(parts, vectors, head.factors, is_shared)
     model = nodes.model(
         parts[0].node if len(parts) == 1 else nodes.hybrid([part.node for part in parts]),
-        nodes.fitting({"atom_ener": atom_ener}, type_map, fitting.nodes(parts, vectors, is_shared), variables),
-        out_bias=np.zeros((1, len(types), 1)),
+        nodes.fitting(head.options, type_map, nets, {**statistics, "bias_atom_e": head.bias_atom_e}),
+        head.out_bias[None],
+        [t for t in range(sample.type_count) if t not in sample.selected],
     )
     closest = graph.nodes.get("train_attr/min_nbor_dist")
     return nodes.top_level(model, "TensorFlow", closest and graph.constant(closest).item(), "tensorflow")

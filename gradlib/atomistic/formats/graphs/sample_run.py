@@ -1,6 +1,7 @@
 """Runs a graph on one atom of each type. Random numbers replace the outputs of its neighbour search."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -68,7 +69,7 @@ def _neighbor_op(graph: Graph, node: GraphNode, rng: np.random.Generator) -> Nei
 class SampleRun:
     """The value of every node, and in `sources` the descriptors that it depends on."""
 
-    def __init__(self, graph: Graph, statistics: dict[str, np.ndarray]) -> None:
+    def __init__(self, graph: Graph, fitting_type: str, statistics: dict[str, np.ndarray]) -> None:
         rng = np.random.default_rng(0)
         self.graph = graph
         self.neighbor_ops = [_neighbor_op(graph, node, rng) for node in graph.nodes.values() if node.op in _OPS]
@@ -91,20 +92,42 @@ class SampleRun:
                 node = graph[each.node.name + suffix]
                 inputs[node], self.sources[node] = value.reshape(1, -1), {each}
 
-        ordered = graph.ancestors(graph["o_energy"], lambda node: [] if node in inputs else graph.inputs(node))
+        is_energy, self.selected = fitting_type == "ener", list(range(types))
+        """The types that have a value."""
+        if not is_energy:
+            self.selected = sorted(set(graph.constant(graph["model_attr/sel_type"]).ravel().tolist()))
+        self._output = graph["o_atom_energy" if is_energy else f"o_{fitting_type}"]
+        ordered = graph.ancestors(
+            graph["o_energy"] if is_energy else self._output, lambda node: [] if node in inputs else graph.inputs(node)
+        )
         self.computed = [node for node in ordered if node not in inputs]
         for node in self.computed:
             self.sources[node] = set().union(*(self.sources[x] for x in graph.inputs(node) if node.op != "Shape"))
         # Enough for networks of a few hundred outputs, on each slot or pair of slots.
         room = 2**22 + sum(2**10 * each.rows.size * (2 + each.rows.shape[1]) for each in self.neighbor_ops)
         self._interpreter = Interpreter(graph, min(room, limits.MAX_UNPACKED_BYTES // 8))
-        self._output = graph["o_atom_energy"]
         self.values = self._interpreter.run(ordered, inputs)
-        self.energies = self.values[self._output].reshape(types)
-        self.total = self.values[graph["o_energy"]].reshape(())
+        self.outputs = self._by_type(self.values)
+        """The value of each type's atom: [types, size]."""
+        if is_energy and not agree(self.outputs.sum(), self.values[ordered[-1]].reshape(()), abs(self.outputs).sum()):
+            raise mismatch("total energy")
 
-    def energies_with(self, replaced: Values) -> np.ndarray:
-        return self._interpreter.run(self.computed, replaced, self.values)[self._output].ravel()
+    def outputs_with(self, replaced: Values) -> np.ndarray:
+        return self._by_type(self._interpreter.run(self.computed, replaced, self.values))
+
+    def end_descriptors_at(self, ends: Iterable[GraphNode]) -> None:
+        """From now on, `ends` and all that follows them belong to no descriptor."""
+        later = set(ends)
+        for node in self.computed:
+            if node in later or not later.isdisjoint(self.graph.inputs(node)):
+                later.add(node)
+                self.sources[node] = set()
+
+    def _by_type(self, values: Values) -> np.ndarray:
+        rows = values[self._output].reshape(len(self.selected), -1)
+        every = np.zeros((self.type_count, rows.shape[1]))
+        every[self.selected] = rows
+        return every
 
 
 def agree(ours: np.ndarray, theirs: np.ndarray, scale: float | None = None) -> bool:

@@ -25,7 +25,9 @@ _IGNORED = {
     *("data_stat_nbatch", "data_stat_protect", "data_bias_nsample", "finetune_head", "model_branch_alias"),
     *("srtab_add_bias", "bridging_r_inner", "bridging_r_outer", "hessian_mode", "compress", "resuming"),
     *("preset_out_bias", "ntypes", "type_map", "dim_descrpt", "mixed_types", "out_dim", "embedding_width"),
+    *("sel_type", "scale", "r_differentiable", "c_differentiable"),  # this backend ignores sel_type
 }
+_CLASS_PREFIXES = {"ener": "Energy", "dipole": "Dipole", "polar": "Polar"}
 
 
 def _options(state: State, prefixes: list[str], section: Tree, defaults: Tree) -> Tree:
@@ -127,10 +129,18 @@ def _attention(state: State, prefix: str) -> dict[str, np.ndarray]:
 
 def _fitting(state: State, prefix: str, section: Tree, type_map: list[str], is_mixed: bool) -> Tree:
     module = state.class_of(prefix)
-    if section.get("type", "ener") != "ener" or module not in (None, "EnergyFittingNet"):
+    by_class = {f"{start}FittingNet": kind for kind, start in _CLASS_PREFIXES.items()}
+    if (kind := section.get("type", "ener") if module is None else by_class.get(module)) not in _CLASS_PREFIXES:
         raise Unsupported(f"fitting type = {section.get('type', module)!r} is not supported")
-    options = _options(state, [prefix], section, nodes.FITTING_OPTIONS)
-    if prefix + "remove_vaccum_contribution" in state.values:  # DeePMD-kit's spelling; it marks types
+    defaults = {key: value for key, value in nodes.FITTING_OPTIONS[kind].items() if key != "scale"}
+    options = _options(state, [prefix], section, defaults) | {"type": kind}
+    if kind == "polar":  # a checkpoint of `dp --pt train` has the scale only in its training input
+        scale = state.array(prefix + "scale", optional=True)
+        options["scale"] = section.get("scale") or 1.0 if scale is None else scale.ravel().tolist()
+        state.array(prefix + "constant_matrix", optional=True)  # training leaves it zero, and PyTorch never adds it
+    if (
+        kind == "ener" and prefix + "remove_vaccum_contribution" in state.values
+    ):  # DeePMD-kit's spelling; it marks types
         subtracted = state.attribute(prefix + "remove_vaccum_contribution", None) or []
         stated = [*options["atom_ener"], *[None] * len(subtracted)]
         options["atom_ener"] = [(value or 0.0) if flag else None for flag, value in zip(subtracted, stated)]
@@ -166,7 +176,7 @@ def _model(state: State, script: Tree) -> Tree:
     descriptor = _descriptor(state, prefix + "descriptor.", script.get("descriptor", {}), type_map)
     is_mixed = any("type_embedding" in part for part in descriptor.get("list", [descriptor]))
     fitting = _fitting(state, prefix + "fitting_net.", script.get("fitting_net", {}), type_map, is_mixed)
-    _require_class(state.class_of(prefix), "DPEnergyAtomicModel", "DPAtomicModel")
+    _require_class(state.class_of(prefix), f"DP{_CLASS_PREFIXES[fitting['type']]}AtomicModel", "DPAtomicModel")
     if state.class_of(prefix):
         atoms, pairs = [], []  # a frozen model that excludes anything has masks
     atoms = _excluded_atoms(state, whole + "atom_excl.", atoms)
@@ -222,5 +232,7 @@ def decode(data: bytes) -> Tree:
     min_distance = state.array("min_nbor_dist").item() if is_tensor else state.attribute("min_nbor_dist", None)
     rules = "pt-expt" * _leaves_out_padding(archive.root, state, model)
     state.check_all_read()
-    _require_class(getattr(archive.root, "kind", None), "EnergyModel", "DPZBLModel")
+    _require_class(
+        getattr(archive.root, "kind", None), *(f"{start}Model" for start in _CLASS_PREFIXES.values()), "DPZBLModel"
+    )
     return nodes.top_level(model, "PyTorch", min_distance, rules)

@@ -126,7 +126,7 @@ def _recognise(path: Path) -> str:
 
 def _deepmd_frames(path: Path, elements: Sequence[str] | None, type_map: Collection[str]) -> Iterator[ase.Atoms]:
     for system in deepmd_data.systems(path):
-        for _, arrays in deepmd_data.frames(*system, elements):
+        for _, arrays in deepmd_data.frames(*system, elements, None):
             names = [n if n in type_map or n.capitalize() not in SYMBOLS else element(n) for n in arrays.pop("symbols")]
             symbols = [name if name in SYMBOLS else "X" for name in names]
             atoms = ase.Atoms(symbols, **{key: arrays.pop(key, None) for key in ("positions", "cell", "pbc")})
