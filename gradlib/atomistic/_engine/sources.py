@@ -89,7 +89,7 @@ class MoleculeSource:
         return is_small and are_apart(structure.positions)
 
     def block(self, atoms: np.ndarray, size: int) -> tuple[Blocks, np.ndarray]:
-        no_atom = np.int32(shapes.MOST_IN_MOLECULE)
+        no_atom = shapes.MOST_IN_MOLECULE
         own = padded(atoms.astype(np.int32), size, no_atom)[:, None]
         index = np.where((own == self._slots) | (own == no_atom), no_atom, self._slots)
         types = self.types[padded(atoms, size, atoms[0])]

@@ -34,9 +34,9 @@ class ReducedLayer(Layer):
     def of(cls, layer: Layer, uses: np.ndarray) -> "ReducedLayer":
         """`layer` is a stack in NumPy arrays, and `uses` has the `Use` of each input."""
         starts = np.flatnonzero(np.diff(uses, prepend=-1))
-        weights = {"w": layer.w[:, uses == Use.FULL], "small_w": layer.w[:, uses == Use.FLOAT32].astype(np.float32)}
-        runs = {"starts": tuple(starts.tolist()), "uses": tuple(uses[starts].tolist())}
-        return cls(**vars(layer) | weights | runs)
+        w, small_w = layer.w[:, uses == Use.FULL], layer.w[:, uses == Use.FLOAT32].astype(np.float32)
+        others = layer.b, layer.idt, layer.activation, layer.skip
+        return cls(w, *others, small_w, tuple(starts.tolist()), tuple(uses[starts].tolist()))
 
     def _product(self, x: Array) -> Array:
         runs, terms = jnp.split(x, self.starts[1:], axis=-1), []
