@@ -109,7 +109,7 @@ def test_another_encoding_is_refused():
     ("changes", "cause"),
     [
         ({"loss__start_pref_ae": 1}, "loss.start_pref_ae = 1 is not supported"),
-        ({"loss__type": "tensor"}, "loss.type = 'tensor' is not supported"),
+        ({"loss__type": "dos"}, "loss.type = 'dos' is not supported"),
         ({"loss__start_pref_f": "1,5"}, "loss.start_pref_f must be a finite number, but was '1,5'"),
         ({"loss__use_huber": True, "loss__limit_pref_h": 1}, "loss.use_huber"),
         ({"loss__limit_pref_h": 1}, "no training frame has a hessian.npy"),
