@@ -138,6 +138,7 @@ def test_the_steps_follow_the_loss_and_a_restart_repeats_them(selection):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:more neighbours")
 def test_fine_tuning_a_graph_refits_its_shifts_and_checks_the_input():
     types = write_tensor_system("data", 7)[1]
     graph, job = TENSORS / "v3_tensor_polar.pb.gz", changed(POLAR_JOB, model={}, training__numb_steps=0)
