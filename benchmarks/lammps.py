@@ -26,7 +26,7 @@ CASES = {
     "water": (lambda: systems.water_box(2), 0.5, 0.89),
     "mo": (lambda: systems.bcc_crystal(3.163, 8), 2.0, 1.5),
     "w_hybrid": (lambda: systems.bcc_crystal(3.172, 8), 2.0, 1.5),
-    "se_atten_v2": (lambda: systems.water_box(2), 0.5, 0.89),
+    "se_atten_v2": (lambda: systems.water_box(2), 0.1, 0.89),  # untrained, so longer steps make atoms collide
 }
 
 

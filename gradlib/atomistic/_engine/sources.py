@@ -40,11 +40,13 @@ class ListSource:
         self._rows[self.blocks.atoms.ravel()] = np.arange(self.blocks.atoms.size)
 
     def block(self, atoms: np.ndarray, size: int) -> tuple[Blocks, np.ndarray]:
+        own, number = padded(atoms, size, self._no_atom), self._rows[atoms[0]] // self.blocks.atoms.shape[1]
+        if isinstance(self.blocks.index, np.ndarray) and np.array_equal(self.blocks.atoms[number], own):
+            return Blocks(*(array[number, None] for array in self.blocks)), self.blocks.index[number]  # with no copy
         centres, is_atom = padded(atoms, size, atoms[0]), np.arange(size) < len(atoms)
         index, shifts = (self._rows_of(array, centres) for array in (self.blocks.index, self.blocks.shifts))
         index = np.where(is_atom[:, None], index, np.int32(self._no_atom))
-        own = np.where(is_atom, centres, self._no_atom).astype(np.int32)
-        return Blocks(own[None], self.types[centres][None], index[None], shifts[None]), index
+        return Blocks(own[None].astype(np.int32), self.types[centres][None], index[None], shifts[None]), index
 
     def block_sizes(self, atoms: int) -> tuple[int, int]:
         return shapes.host_block(atoms), shapes.host_block(atoms)

@@ -67,7 +67,7 @@ def _with_every_matrix(x: Array, stack: Array, indices: Array, transposed: bool)
 def _in_order(x: Array, stack: Array, indices: Array, transposed: bool) -> Array:
     """Sorts the blocks, and takes each matrix through its own in steps. A later matrix overwrites any overshoot."""
     step, order = _blocks_in_step(x, stack), jnp.argsort(indices)
-    bounds = jnp.searchsorted(indices[order], jnp.arange(len(stack) + 1), method="compare_all")
+    bounds = jnp.searchsorted(indices[order], jnp.arange(len(stack) + 1, dtype=indices.dtype), method="compare_all")
     in_order = x[jnp.pad(order, (0, step))]
 
     def with_matrix(index: Array, found: Array) -> Array:
