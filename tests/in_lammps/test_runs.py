@@ -318,7 +318,7 @@ def test_a_published_model_is_fine_tuned_with_its_types_in_the_other_order_and_r
     lmp("clear\n".join(start(atoms, units, elements=["H", "O"]) + measure(units) for units in ("metal", "real")), 2)
     tuned = atomistic.load("tuned.dp")
     for units in "metal", "real":
-        assert_like_evaluate(tuned, atoms, units)
+        assert_like_evaluate(tuned, atoms, units, atol=1e-7)  # its float32 terms round otherwise in smaller blocks
     before, after = atomistic.load(published).evaluate(atoms).forces, tuned.evaluate(atoms).forces
     assert tuned.is_tabulated and np.std(after - before) > 1e-5
     assert np.std(after - labels) < 1.1 * np.std(before - labels) < 0.5 * np.std(labels)  # no elements were swapped
