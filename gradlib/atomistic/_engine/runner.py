@@ -149,7 +149,7 @@ class Runner:
 
     @functools.cached_property
     def without_noise(self) -> "Runner":
-        """The variants for second derivatives have none. That runner's `fastest` is this one."""
+        """A runner on the variants for second derivatives, which have no noise. Its `fastest` is this one."""
         if not self.has_noise:
             return self
         smooth = Runner(self.model, 2, self._threads)

@@ -107,7 +107,7 @@ def of_equal_widths(models: Sequence[M]) -> Sequence[M]:
 def narrowing_of(model: Model, order: int, least: Sequence[Widths] | None = None) -> Narrowing | None:
     """The smallest bases that keep the tables' tolerance, if there is any gain. `least` is for each part.
 
-    Above the first `order` only the second step is taken. The short cuts for Hessians gain nothing from the others.
+    For an `order` above 1, only the second step is taken. The short cuts for Hessians gain nothing from the others.
     """
     first = model.fitting.networks.layers[0]
     if model.min_distance is None or model.table_tolerance is None or first.skip:
@@ -174,9 +174,10 @@ def _narrow_part(part: Descriptor, w: np.ndarray, limits: _Limits, least: Widths
     shared = shared if own else shared_basis(samples)
 
     change, count = part.in_basis(shared), len(shared.vectors)
-    largest_small = limits.rounding / _FLOAT32_ROUNDING
-    large = fewest(counts(least.large, count), samples, change.coordinates(samples), change.vectors, largest_small)
-    widths = Widths(len(own[0].vectors) if own else width, count, large if limits.rounding else count)
+    widths = Widths(len(own[0].vectors) if own else width, count, count)
+    if largest_small := limits.rounding / _FLOAT32_ROUNDING:
+        large = fewest(counts(least.large, count), samples, change.coordinates(samples), change.vectors, largest_small)
+        widths = widths._replace(large=large)
     if widths == unchanged.widths:
         return unchanged
     rows_each = part.features_per_output

@@ -80,9 +80,10 @@ def slots_for_many(spec: ListSpec, needed: np.ndarray, atoms: int, skin: float) 
 
     Compiling takes as long as evaluating hundreds of small structures, and empty slots cost little.
     """
+    density = _DENSE_SOLID / max(1, needed.shape[1] - 1)  # of three types, one seldom has all the neighbours
 
     def width(count: int, cutoff: float, sel: int) -> int:
-        dense = min(_DENSE_SOLID * 4 / 3 * np.pi * cutoff**3, sel if sel < MAX_NEIGHBORS else _MOST_WITHOUT_SEL)
+        dense = min(density * 4 / 3 * np.pi * cutoff**3, sel if sel < MAX_NEIGHBORS else _MOST_WITHOUT_SEL)
         least = max(1, min(16 * math.ceil(dense * (1 + skin / cutoff) ** 3 / 16), MAX_NEIGHBORS if skin else sel))
         return _step_for(count, (least, max(least, sel), 2 * least, 4 * least, 8 * least))
 
