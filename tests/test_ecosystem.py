@@ -11,6 +11,7 @@ from gradlib import Table, math
 from tests.quick import quick_jit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("solve", "solver"),
     [(optimistix.root_find, optimistix.Newton), (optimistix.least_squares, optimistix.LevenbergMarquardt)],

@@ -84,6 +84,7 @@ def test_host_functions_point_traced_code_to_energy(model, atoms, function):
         jax.eval_shape(lambda fparam: getattr(model, function)(atoms, fparam=fparam), 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", slow_unless(["se_e2_a", "se_r"], KINDS))
 def test_nothing_relies_on_rank_promotion(kind, tune):
     tune(largest_block=2, one_step=0 if kind == "se_r" else 320)

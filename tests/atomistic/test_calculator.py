@@ -54,6 +54,7 @@ def energy_history(atoms, timestep, steps, kelvin):
     return np.array([(atoms.get_total_energy(), atoms.get_potential_energy()) for _ in run]).T
 
 
+@pytest.mark.slow
 def test_ase_is_imported_only_with_the_calculator():
     code = "import sys, gradlib.atomistic as a; assert not {'ase', 'jax_md'} & set(sys.modules); a.Calculator"
     subprocess.run([sys.executable, "-c", code + "; assert 'ase' in sys.modules"], check=True, timeout=300)
@@ -77,6 +78,7 @@ def test_without_a_cell_there_is_no_stress(model):
         atoms.get_stress()
 
 
+@pytest.mark.slow
 def test_a_path_is_read_in_float64_and_the_setting_is_left_alone(model, tmp_path):
     model.save(tmp_path / "model.dp")
     with jax.enable_x64(False), warnings.catch_warnings():
@@ -180,6 +182,7 @@ def test_a_random_model_conserves_energy_to_second_order_in_the_step(model, host
     assert np.ptp(coarse) / np.ptp(fine) == pytest.approx(4, rel=0.05)
 
 
+@pytest.mark.slow
 def test_an_optimiser_with_a_cell_filter_finds_the_perfect_crystal(host_searches):
     atoms = bulk("Cu", cubic=True, a=3.68)
     atoms.set_cell(atoms.cell @ [[1, 0.03, 0], [0, 0.98, 0], [0.02, 0, 1]], scale_atoms=True)

@@ -28,6 +28,7 @@ def model():
     return atomistic.load(MODELS / NAME)
 
 
+@pytest.mark.slow
 def test_it_is_tabulated_as_it_is(model):
     assert model.tabulated() is model
     assert (model.is_tabulated, model.has_networks, model.table_order) == (True, False, 2)

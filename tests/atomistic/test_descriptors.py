@@ -79,6 +79,7 @@ def test_dense_and_tabulated_models_agree_with_the_oracle(name):
     assert_like_oracle(model.tabulated(), tree, 5e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "is_tabulated"),
     [

@@ -144,6 +144,7 @@ def test_a_parameter_that_the_model_lacks_and_weights_of_nan_are_refused(model):
         model.with_parameters(parameters).measured().evaluate(np.eye(2, 3), [0, 1])
 
 
+@pytest.mark.slow
 def test_float32_loses_nothing_to_large_offsets_or_far_away_atoms():
     tree = model_tree()
     for network in tree["model"]["fitting"]["nets"]["networks"]:

@@ -138,8 +138,8 @@ def test_forces_alone_are_fused_unless_they_are_exported_or_turned_off(model, tu
     assert not kernels_in(jax.export.export(jax.jit(forces), platforms=["cuda"])(POSITIONS).mlir_module())
     with gradlib.use_implementation("xla"):
         assert not kernels_in(lowered_for("cuda", forces, POSITIONS))
-    assert "pair_gradients" in str(jax.make_jaxpr(forces)(POSITIONS))
-    assert "pair_gradients" not in str(jax.make_jaxpr(lambda x: jax.jvp(forces, [x], [x]))(POSITIONS))
+    assert " pair_gradients" in str(jax.make_jaxpr(forces)(POSITIONS))
+    assert " pair_gradients" not in str(jax.make_jaxpr(lambda x: jax.jvp(forces, [x], [x]))(POSITIONS))
 
 
 def test_a_prepared_model_runs_the_kernels_on_its_narrow_tables_under_jit(tune, monkeypatch):

@@ -67,6 +67,7 @@ def test_that_hessian_has_derivatives_of_its_own_and_comes_in_reverse_mode_too()
     assert slope == pytest.approx((on_host(1e-6) - on_host(-1e-6)) / 2e-6, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_the_rows_of_a_few_atoms_come_from_plain_derivatives(monkeypatch, tune):
     tune(hessian_block=1)
     calls, tree = spying_on(monkeypatch, site_terms, "hessian_blocks"), model_tree(neuron=[2])

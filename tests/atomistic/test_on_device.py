@@ -94,6 +94,7 @@ def moved_next_to(atom, offset):
     return np.vstack([POSITIONS[:-1], POSITIONS[atom] + offset])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("positions", "types", "cell", "message"),
     [

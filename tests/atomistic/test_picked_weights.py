@@ -35,6 +35,7 @@ def test_each_way_gives_the_products(way):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axes", [(0, None, 0), (0, None, None), (None, None, 0), (0, 0, 0)])
 def test_derivatives_through_lanes_are_those_of_plain_indexing(axes):
     whole = X, RNG.normal(size=(len(X), *STACK.shape)), RNG.integers(0, len(STACK), len(X))

@@ -162,6 +162,7 @@ def test_evaluate_many_names_the_structure_that_it_refuses(model):
         model.evaluate_many(["POSCAR"])
 
 
+@pytest.mark.slow
 def test_blocks_that_need_too_much_scratch_memory_are_cut(model, tune, compilations):
     structure = random_structure(5)
     atoms = as_atoms(*structure, pbc=True)

@@ -28,6 +28,7 @@ def model():
     return from_tree(TREE).tabulated()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("send", [lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy], ids=["pickle", "deepcopy"])
 def test_a_float64_model_stays_float64_where_x64_is_off(model, send, tmp_path):
     atoms = ase.Atoms(np.take(SYMBOLS, TYPES), POSITIONS, cell=CELL, pbc=True)

@@ -83,6 +83,7 @@ def test_clamped_constants_are_the_differences_of_any_stress(model, seed, count)
     assert_close(model.elastic_constants(atoms, relaxed=False), stress_differences(model, atoms, False), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:relaxed elastic constants need atoms at a minimum")
 @pytest.mark.parametrize(
     "atoms", [bulk("OH", "zincblende", a=3.9), bulk("O", "hcp", a=2.1, c=3.3)], ids=["cubic", "hcp"]

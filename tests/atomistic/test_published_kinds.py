@@ -53,6 +53,7 @@ def test_a_tree_keeps_every_number_and_option(name):
             np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", slow_unless(["zbl.pth"], ONE_OF_EACH))
 def test_tables_give_deepmds_forces_and_are_saved(name):
     model, (inputs, expected) = atomistic.load(MODELS / name).tabulated(), references(name)["roomy"]

@@ -103,6 +103,7 @@ DAMAGE = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(place=st.sampled_from(list(places(WHOLE))), damage=st.sampled_from(DAMAGE))
 def test_damage_anywhere_gives_a_model_or_a_value_error_that_names_the_file(place, damage):

@@ -80,6 +80,7 @@ def test_after_any_change_the_energy_is_right_unless_the_neighbours_do_not_fit(m
     assert 10 < sum(numbers) < len(numbers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pbc", [False, (True, False, True)])
 def test_a_hybrid_has_its_forces_on_an_outrun_list_of_a_cluster_or_a_thin_slab(pbc):
     tree = model_tree([("se_r", {"neuron": [2], "rcut": rcut, "sel": [64, 64]}) for rcut in (3.0, 2.0)])
@@ -143,6 +144,7 @@ def test_finite_differences_need_no_skin(model):
     assert energy(model, positions, CELL @ strain, neighbors) == exact(positions, CELL @ strain)
 
 
+@pytest.mark.slow
 def test_an_update_that_overflows_gives_up_the_skin_first(model):
     neighbors = model.neighbors(POSITIONS, TYPES, CELL, skin=1.0)
     positions, cell = 0.73 * POSITIONS, 0.73 * CELL
@@ -151,6 +153,7 @@ def test_an_update_that_overflows_gives_up_the_skin_first(model):
     assert np.isnan(energy(model, positions / 2, cell / 2, update(neighbors, positions / 2, cell / 2)))
 
 
+@pytest.mark.slow
 def test_a_list_with_too_small_a_capacity_or_a_cell_too_skewed_to_search_gives_nan(model):
     with pytest.warns(UserWarning, match="left out"):
         assert np.isnan(energy(model, POSITIONS, CELL, model.neighbors(POSITIONS, TYPES, CELL, capacity=4)))

@@ -208,6 +208,7 @@ class Dipoles(LocalModel):
         return (weights[..., None] * sites.vectors).sum(2)
 
 
+@pytest.mark.slow
 def test_the_engine_takes_any_local_model_even_one_whose_values_are_vectors():
     def dipoles(positions):
         vectors = positions - positions[:, None]

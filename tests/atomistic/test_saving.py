@@ -59,6 +59,7 @@ def test_float32_keeps_the_offsets_exact_and_says_its_precision():
     assert written["model_def_script"]["fitting_net"]["precision"] == "float32"
 
 
+@pytest.mark.slow
 def test_float64_weights_that_were_read_with_x64_off_are_saved_unrounded(tmp_path):
     tree = model_tree("se_r", neuron=[2])
     for network in tree["model"]["fitting"]["nets"]["networks"]:

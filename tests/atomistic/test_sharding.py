@@ -54,6 +54,7 @@ def first(tree):
     return jax.tree.map(lambda leaf: leaf[0], tree)
 
 
+@pytest.mark.slow
 @either_axis_type
 def test_a_large_structure_is_split_and_only_forces_and_energy_are_communicated(tabulated, kind):
     positions, types, cell = shaken_crystal((11, 11, 12))  # so many atoms that each device loops over its blocks

@@ -74,6 +74,7 @@ def test_values_turn_with_the_structure_and_the_jacobian_is_their_derivative(nam
     assert abs(jacobian.sum(-2)).max() < 1e-12 * abs(jacobian).max()
 
 
+@pytest.mark.slow
 def test_many_structures_even_without_a_selected_atom():
     model, (positions, types, cell) = loaded(DIPOLE), reference(DIPOLE)[0].values()
     structures = [(positions[own], types[own], cell) for own in (slice(None), types == 1, slice(0), slice(2, 9))]

@@ -77,7 +77,13 @@ def test_any_structure_gives_the_differences_of_its_hessians(model, seed, count,
 
 @pytest.mark.parametrize(
     ("name", "flaw"),
-    [*zip(CRYSTALS, itertools.cycle([None, "rotated"])), ("rocksalt", "aparam"), ("zincblende", "position")],
+    [
+        ("zincblende", "position"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [*zip(CRYSTALS, itertools.cycle([None, "rotated"])), ("rocksalt", "aparam")]
+        ),
+    ],
 )
 def test_what_symmetry_copies_is_what_differences_give(model, name, flaw):
     atoms = CRYSTALS[name].copy()
@@ -143,6 +149,7 @@ def test_a_model_that_tells_directions_apart_is_not_copied_by_symmetry():
     assert error(model, constants, atoms.positions, atoms.symbols, atoms.cell.array, **options) < 1e-7
 
 
+@pytest.mark.slow
 def test_coarse_tables_give_way_to_the_networks_and_without_those_there_is_no_number(model):
     got, want = (m.force_constants(*STRUCTURE, aparam=[0], order=3) for m in (model.tabulated(1e-2, order=3), model))
     np.testing.assert_array_equal(got, want)

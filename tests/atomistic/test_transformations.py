@@ -59,6 +59,7 @@ def test_stacked_lists_of_different_elements_with_a_skin_and_shuffled_slots(mode
         assert slope == pytest.approx(oracle.slope(TREE, POSITIONS, types, CELL, SECOND, strain), rel=1e-6)
 
 
+@pytest.mark.slow
 def test_descriptor_is_in_the_callers_order_and_nan_is_not_hidden(model):
     neighbors = model.neighbors(*STRUCTURE)
     features = model.descriptor(POSITIONS, CELL, neighbors)
@@ -159,6 +160,7 @@ def test_check_flags(model):
     assert flags(POSITIONS, neighbors=dataclasses.replace(neighbors, overflow=np.True_)) == {"overflow"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", slow_unless(["se_e2_a"], ["se_e2_a", "se_atten_v2"]))
 def test_models_and_lists_can_be_arguments_of_an_export_that_is_serialised(kind):
     model = from_tree(tree := model_tree(kind, neuron=[2])).tabulated().prepared()

@@ -151,6 +151,7 @@ def test_overflow_is_flagged_exactly_and_stays(model):
     assert back.overflow and quick_jit(model.check)(positions, cell, back)[:2] == (False, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["flat", "zero", "collapsed", "tiny", "far"])
 def test_what_cannot_be_searched_is_flagged(model, fault):
     neighbors, positions, cell = start(model)

@@ -35,6 +35,7 @@ def emt_phonons():
     return phonons.band_structure(np.array(points)) * _e / _hplanck / 1e12
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning:ase")
 def test_the_demo_prints_what_it_promises(gradlib, monkeypatch):
     monkeypatch.setattr(demo, "TASK_SIZES", {"forces": 1, "Hessian": 1})  # the same work on fewer atoms

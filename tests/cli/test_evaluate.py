@@ -62,6 +62,7 @@ def test_results_match_the_oracle_in_the_file_and_in_the_summary(gradlib, models
     np.testing.assert_allclose(np.array(first[3:], float), want, rtol=0, atol=6e-5)
 
 
+@pytest.mark.slow
 def test_hessians(gradlib, models, trees):
     ase.io.write("in.xyz", [crystal(cell=1.01 * CELL), crystal()])
     assert gradlib("evaluate", models["plain"], "in.xyz", "--hessian", "all.npz").status == 0

@@ -63,6 +63,7 @@ def test_hessians_and_labels_under_other_names(gradlib):
     assert "<svg" in Path("plot.svg").read_text()
 
 
+@pytest.mark.slow
 def test_the_output_of_evaluate_is_compared_with_its_reference_labels(gradlib, refusal):
     crystal, molecule = labelled(2), labelled(2, pbc=False, virial=np.full((3, 3), 1e3))
     ase.io.write("a.xyz", [crystal, molecule])

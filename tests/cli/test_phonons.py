@@ -130,6 +130,7 @@ def test_noise_and_left_handed_cells_change_nothing(gradlib, model):
     assert "4 in the primitive cell" in run(atoms, "--symprec", 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pbc", [(1, 1, 0), (1, 0, 1), (0, 0, 1)])
 @pytest.mark.filterwarnings("ignore:Warning. Point group symmetries:UserWarning:phonopy")  # from the test's own `load`
 def test_slabs_and_wires_with_open_axes_or_with_vacuum(gradlib, model, pbc):

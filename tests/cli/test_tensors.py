@@ -54,6 +54,7 @@ def test_errors_of_totals_and_of_the_selected_atoms(gradlib, tmp_path):
     assert re.search(r"all +1 +1.7321e\+00 +1.0000e\+00 +2.5000e-01 +2.5000e-01", out)
 
 
+@pytest.mark.slow
 def test_tabulate(gradlib):
     assert gradlib("tabulate", DIPOLE, "-o", "fast.dp").status == 0
     model, (inputs, expected) = atomistic.load("fast.dp"), reference(DIPOLE.name)

@@ -44,6 +44,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAMILIES)
 def test_one_export_serves_any_size(name):
     def with_gradient(x):

@@ -65,6 +65,7 @@ def valid_sizes(draw):
     return Sizes(draw(st.integers(1, 6)), block * draw(st.integers(1, 4)), block, patterns, width)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(valid_sizes(), st.booleans())
 def test_any_valid_sizes(sizes, causal):

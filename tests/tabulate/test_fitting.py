@@ -61,6 +61,7 @@ def test_errors_at_rounding_level_count_as_zero(fn):
     assert table.rows <= 16 and not any(table.error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tol", [1e-5, 1e-8])
 def test_with_x64_off_the_fit_is_float64_and_the_error_stays_true(tol):
     rates, centres = np.array([0.5, 20], "float32"), np.array([1, 7], "float32")

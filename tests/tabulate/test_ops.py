@@ -41,6 +41,7 @@ def test_awkward_sizes_in_tiles_that_overlap(rng, monkeypatch, atoms, count, com
     assert_close(got, value_and_gradients(plain_contract, *args), 100 * np.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 @given(seed=st.integers(0, 2**32 - 1), live=st.lists(st.integers(0, 60), min_size=3, max_size=3))
 def test_the_order_of_slots_does_not_matter(seed, live):
     rng = np.random.default_rng(seed)
@@ -89,6 +90,7 @@ def test_float32_next_to_knots():
     assert_close(lookup(table, x, order=1)[:, 0], np.cos(x.astype("float64")), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(), (4,), (3, 1), (2, 1, 4), (3, 4), (5, 2, 3, 4)])
 def test_a_gate_broadcasts(rng, shape):
     table, (x, weights), gate = random_table(rng, 4), slots(rng, 2, 3, 2), rng.normal(size=shape)

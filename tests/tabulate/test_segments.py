@@ -26,6 +26,7 @@ def compiled(x, weights, ids, gate, which, is_sorted):
     return segment_contract(STACK, x, weights, ids, 3, gate=gate, which=which, indices_are_sorted=is_sorted)
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(-2, 4), min_size=13, max_size=13), st.booleans())
 @example([1] * 13, False)
 @example([0] * 4 + [1] * 4 + [2] * 5, True)

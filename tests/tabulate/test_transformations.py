@@ -44,6 +44,7 @@ def test_vmap_over_any_arguments(axes):
     assert_close(batched(contract), batched(plain_contract))
 
 
+@pytest.mark.slow
 def test_hessian_reads_each_row_once_for_all_directions(inputs):
     table, x, weights = inputs
     hessians = [
@@ -89,6 +90,7 @@ def test_shard_map(inputs):
     assert_close(quick_jit(second_order(op))(*spread(mesh, *inputs)), quick_jit(second_order(plain_contract))(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("op", [contract, jax.vmap(contract, (None, 0, 0))], ids=["direct", "vmap"])
 def test_sharded_atoms_stay_sharded(inputs, kind, op):
@@ -212,6 +214,7 @@ def test_the_gradient_through_a_scan_does_not_save_the_table_at_each_step(stack)
     assert plan.temp_size_in_bytes < 10 * table.coefficients.size * 8
 
 
+@pytest.mark.slow
 def test_memory_has_no_slots_by_width_term_at_second_order():
     atoms, count, width = 2048, 128, 128
     table = Table(jax.ShapeDtypeStruct((65,), float), jax.ShapeDtypeStruct((66, 6, width), float))

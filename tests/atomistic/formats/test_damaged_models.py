@@ -76,6 +76,7 @@ def whole(tmp_path_factory):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "examples"),
     [
@@ -111,6 +112,7 @@ def test_damage_ends_in_a_model_or_a_refusal(whole, tmp_path, kind, examples):
     assert refusals
 
 
+@pytest.mark.slow
 def test_a_file_on_which_hdf5_never_returns_is_refused(whole, tmp_path):
     """The heap that holds the JSON text gets a first object of number 0 and size 0, which HDF5 steps over for ever."""
     data = bytearray(whole["dp"])

@@ -261,6 +261,7 @@ def test_the_first_frames_are_read_without_the_rest(name):
     assert_silica(read(name, head + frame * 2 + frame[:40], chosen=slice(2)), count=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.xyz", "a.dump", "XDATCAR"])
 def test_memory_does_not_grow_with_the_file(name):
     head, frame = TRAJECTORIES[name]

@@ -148,6 +148,7 @@ def test_a_changed_weight_fails_the_archives_checksum(tmp_path):
     assert_refused(tmp_path / "model.pth", "CRC")
 
 
+@pytest.mark.slow
 def test_reading_imports_only_what_the_format_needs():
     program = (
         "import sys; from gradlib.atomistic import formats; formats.read_model(sys.argv[1]);"

@@ -111,6 +111,7 @@ def test_a_pair_table_must_be_the_models_own(frames):
     assert names == {"descriptor 0 attention norm_w", "descriptor 0 attention norm_b", "fitting 0 w", "fitting 0 b"}
 
 
+@pytest.mark.slow
 def test_precision_and_atom_ener_are_honoured_and_numbered_types_follow_the_input(pretrained):
     write_system("numbered", type_map="", shifts=(-100, 0))  # its type 0 has -140 eV, and its type 1 has -7 eV
     section = changed(section_for("HO"), fitting_net__atom_ener=[None, -7.5], fitting_net__precision="float32")

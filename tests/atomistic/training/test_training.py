@@ -107,6 +107,7 @@ def test_training_lowers_the_error_on_other_frames_and_moves_only_weights(start,
     np.testing.assert_array_equal(trained.core.parts[0].table.knots, start.core.parts[0].table.knots)
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_invariant_under_rotation(trained, frames):
     frame, rotation = frames[0], np.linalg.qr(np.random.default_rng(0).normal(size=(3, 3)))[0]
     plain = trained.evaluate(frame.positions, frame.types, frame.cell)

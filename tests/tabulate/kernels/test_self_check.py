@@ -67,6 +67,7 @@ def not_a_number(right, *arguments):
     return right(*arguments) * np.float32("nan")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "changes"),
     [

@@ -39,6 +39,7 @@ def test_sorted_deposit_in_many_tiles_keeps_a_nan_in_its_row(monkeypatch):
     oracle.assert_close(got[:7], expected[:7], "float64")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "kernels"),
     [
